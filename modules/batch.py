@@ -1,0 +1,76 @@
+"""One rank's share of one step's rows."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+from torchrec.streamable import Pipelineable
+
+
+def single_valued(keys: list[str], ids: Tensor) -> KeyedJaggedTensor:
+    """[F, B] ids -> bags of length one."""
+    rows = ids.shape[1]
+    return KeyedJaggedTensor(
+        keys=keys,
+        values=ids.flatten(),
+        lengths=torch.ones(ids.numel(), dtype=torch.int32, device=ids.device),
+        stride=rows,
+        # Known here, so that nothing has to be read back from the device.
+        length_per_key=[rows] * len(keys),
+    )
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a rank's rows lie in the global batch, and that batch's seed."""
+
+    seed: int
+    first: int
+    total: int
+    """Rows in the global batch, without padding."""
+
+
+@dataclass
+class Batch(Pipelineable):
+    """Rows as they are read, or as an objective has corrupted them.
+
+    Every rank holds equally many rows. Those that only fill up the batch have weight 0, and the
+    others have weight ranks / rows in the global batch: TorchRec averages gradients over ranks,
+    so a weighted sum on each rank gives the gradient of the global mean.
+    """
+
+    features: KeyedJaggedTensor
+    labels: Tensor
+    weights: Tensor
+    place: Place
+    masked: Tensor | None = None
+    """[B, F]: true where the backbone must see the mask and not the value."""
+    candidates: KeyedJaggedTensor | None = None
+    """Ids to look up in the objective's own tables."""
+    targets: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def ids(self) -> Tensor:
+        """[B, F]."""
+        values: Tensor = self.features.values()
+        return values.view(len(self.features.keys()), -1).T
+
+    def mean(self, per_row: Tensor) -> Tensor:
+        """[B] -> this rank's part of the mean over the global batch."""
+        return (per_row * self.weights).sum()
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
+        moved = {
+            name: value.to(device, non_blocking=non_blocking)
+            for name, value in self._parts().items()
+        }
+        targets = {k: v.to(device, non_blocking=non_blocking) for k, v in self.targets.items()}
+        return replace(self, targets=targets, **moved)
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for value in (*self._parts().values(), *self.targets.values()):
+            value.record_stream(stream)
+
+    def _parts(self) -> dict[str, Tensor | KeyedJaggedTensor]:
+        return {k: v for k, v in vars(self).items() if isinstance(v, Tensor | KeyedJaggedTensor)}

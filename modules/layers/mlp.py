@@ -1,0 +1,25 @@
+"""The stack of dense layers that most CTR models have."""
+
+from pydantic import Field, PositiveInt
+from torch import nn
+
+from prectr.modules.interaction import Interaction
+from prectr.modules.settings import CommaList
+
+
+class MLP(nn.Sequential):
+    """Linear, batch norm, ReLU and dropout, for each hidden size."""
+
+    class Config(Interaction.Config):
+        hidden: CommaList[PositiveInt] = Field((256, 256, 256), min_length=1)
+
+    def __init__(self, config: Config, input_dim: int) -> None:
+        super().__init__()
+        for size in config.hidden:
+            # Every layer keeps its place when switched off, so that weights keep their names.
+            self.append(nn.Linear(input_dim, size))
+            self.append(nn.BatchNorm1d(size) if config.batch_norm else nn.Identity())
+            self.append(nn.ReLU(inplace=True))
+            self.append(nn.Dropout(config.dropout))
+            input_dim = size
+        self.output_dim = input_dim

@@ -1,0 +1,79 @@
+"""Random draws that are the same on any number of ranks."""
+
+import hashlib
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from prectr.modules.batch import Batch
+from prectr.modules.schema import Schema
+
+
+def derive_seed(*parts: int | str) -> int:
+    """An independent seed for each distinct tuple of parts."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+class Draws:
+    """Uniform numbers for one batch.
+
+    Each rank draws for the whole global batch and keeps its own part, so a row's numbers do not
+    depend on the rank that holds it.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self._place = batch.place
+        self._rows = len(batch.weights)
+        self._device = batch.weights.device
+        self._generator = torch.Generator(self._device).manual_seed(batch.place.seed)
+
+    def per_row(self, count: int) -> Tensor:
+        """[B, count]."""
+        return self.per_group(1, count)
+
+    def per_group(self, size: int, count: int) -> Tensor:
+        """[groups, count], for each run of `size` rows of the global batch that this rank meets.
+
+        A rank's rows may start inside a run. All ranks get the count of groups that the worst
+        start needs, since their lookups must be equally long.
+        """
+        drawn = torch.rand(
+            (-(-self._place.total // size), count),
+            generator=self._generator,
+            device=self._device,
+            dtype=torch.float64,  # float32 has fewer distinct values than a large log has rows
+        )
+        groups = -(-(self._rows + size - 1) // size)
+        own = torch.arange(groups, device=self._device) + self._place.first // size
+        return drawn[own % len(drawn)]
+
+
+class FrequencySampler(nn.Module):
+    """Draws features as often as they occur in the training rows, by inverting their CDF."""
+
+    cumulative: Tensor
+    offsets: Tensor
+    totals: Tensor
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        counts = [field.counts for field in schema.fields]
+        buffers = {
+            "cumulative": np.concatenate(counts).cumsum(),
+            "offsets": schema.offsets,
+            "totals": np.array([field.sum() for field in counts]),
+        }
+        for name, values in buffers.items():
+            self.register_buffer(name, torch.from_numpy(values), persistent=False)
+
+    def within(self, fields: Tensor, uniform: Tensor) -> Tensor:
+        """An id of each given field, numbered within that field."""
+        before = self.totals.cumsum(0) - self.totals
+        occurrence = before[fields] + (uniform * self.totals[fields]).long()
+        return torch.searchsorted(self.cumulative, occurrence, right=True) - self.offsets[fields]
+
+    def anywhere(self, uniform: Tensor) -> Tensor:
+        """A feature of any field, numbered from 0 to M."""
+        occurrence = (uniform * self.cumulative[-1]).long()
+        return torch.searchsorted(self.cumulative, occurrence, right=True)

@@ -1,0 +1,89 @@
+"""Embedding tables of any width, ready to be sharded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchrec.modules.embedding_configs import EmbeddingBagConfig
+from torchrec.modules.embedding_modules import EmbeddingBagCollection
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
+
+KERNEL_ALIGNMENT = 4
+"""FBGEMM's fused kernel takes only multiples of this width. Padding columns stay zero."""
+
+
+class Tables(nn.Module):
+    """One table for each key, declared on the meta device: the pipeline places and fills them.
+
+    Call it once a step. Fused tables update in backward, so a second lookup would be a second
+    optimizer step.
+    """
+
+    def __init__(
+        self, sizes: Mapping[str, int], width: int, init_std: float, decays: bool = True
+    ) -> None:
+        super().__init__()
+        self.width = width
+        self.padded_width = -(-width // KERNEL_ALIGNMENT) * KERNEL_ALIGNMENT
+        self.init_std = init_std
+        self.decays = decays
+        configs = [
+            EmbeddingBagConfig(
+                name=key,
+                feature_names=[key],
+                num_embeddings=size,
+                embedding_dim=self.padded_width,
+                init_fn=lambda weight: weight,
+            )
+            for key, size in sizes.items()
+        ]
+        self.bags = EmbeddingBagCollection(configs, device=torch.device("meta"))
+        self.readout = Readout(list(sizes), width)
+
+    def forward(self, features: KeyedJaggedTensor) -> Tensor:
+        """-> [B, keys, width]."""
+        embeddings: Tensor = self.readout(self.bags(features))
+        return embeddings
+
+
+class Readout(nn.Module):
+    """Puts looked-up rows in the declared order, without padding, at their true scale.
+
+    A true weight is `scale` times the stored one. Lowering `scale` decays every row of every
+    table at no cost. Gradients pass through unscaled, so they are those of the true weights.
+    """
+
+    def __init__(self, keys: list[str], width: int) -> None:
+        super().__init__()
+        self.keys = keys
+        self.width = width
+        self.scale = 1.0
+        self._order: Tensor | None = None
+
+    def forward(self, pooled: KeyedTensor) -> Tensor:
+        rows: Tensor = pooled.values().unflatten(1, (len(self.keys), -1))
+        if pooled.keys() != self.keys:  # a sharded collection answers in its plan's order
+            if self._order is None:
+                order = [pooled.keys().index(key) for key in self.keys]
+                self._order = torch.tensor(order, device=rows.device)
+            rows = rows.index_select(1, self._order)
+        if self.width != rows.shape[2]:
+            rows = rows[..., : self.width]
+        scaled: Tensor = _ScaleForwardOnly.apply(rows, self.scale)
+        return scaled
+
+
+class _ScaleForwardOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, scale: float) -> Tensor:
+        return rows * scale
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0].contiguous(), None
+
+
+def named_tables(model: nn.Module) -> dict[str, Tables]:
+    """Every `Tables` in a model, by its path."""
+    return {name: module for name, module in model.named_modules() if isinstance(module, Tables)}

@@ -1,0 +1,28 @@
+"""Messages for the person who watches a job. Results go to stdout, and these to stderr."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def is_leader() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    """Print once for the whole job."""
+    if is_leader():
+        print(message, file=sys.stderr, flush=True)
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        # Text keeps a column named "[bold]" from being read as markup.
+        table.add_row(*(Text(cell if cell.isprintable() else repr(cell)) for cell in row))
+    if is_leader():
+        Console(stderr=True, width=None if sys.stderr.isatty() else 200).print(table)

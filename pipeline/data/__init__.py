@@ -1,0 +1,1 @@
+"""From raw files to batches of ids. Only `stream` imports torch."""

@@ -1,0 +1,123 @@
+"""The prepared folder: ids in Parquet, beside the encoder that made them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, count, islice
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from prectr.modules.schema import Schema
+from prectr.pipeline import storage
+from prectr.pipeline.errors import UserError
+
+GROUP_ROWS = 16_384
+"""A row group is what a rank reads, and what an epoch shuffles."""
+CHUNKS_PER_PART = 16
+
+
+class Chunk(NamedTuple):
+    ids: NDArray[np.int32]
+    """[F, rows]."""
+    labels: pa.Array
+    source_rows: pa.Array
+
+
+class Group(NamedTuple):
+    file: str
+    number: int
+    rows: int
+
+
+class Split(BaseModel):
+    parts: dict[str, list[int]]
+    """The sizes of each file's row groups."""
+    positives: int
+
+    @property
+    def rows(self) -> int:
+        return sum(map(sum, self.parts.values()))
+
+
+class Prepared(storage.Manifest):
+    FILE: ClassVar[str] = "prepared.json"
+    fingerprint: str
+    labelled: bool
+    splits: dict[str, Split]
+    request: dict[str, Any]
+    """The digests and settings that it was made from."""
+
+
+def write_split(folder: str, name: str, schema: Schema, chunks: Iterable[Chunk]) -> Split:
+    types = {key: pa.int32() for key in schema.keys} | {"label": pa.int8(), "row": pa.int64()}
+    columns = pa.schema(types, metadata={"fingerprint": schema.fingerprint})
+    split, remaining = Split(parts={}, positives=0), iter(chunks)
+    for number in count():
+        first = next(remaining, None)
+        if first is None:
+            break
+        file = f"{name}/part-{number:05d}.parquet"
+        with storage.writing(storage.join(folder, file)) as draft:
+            with pq.ParquetWriter(draft, columns, use_dictionary=False, compression="zstd") as out:
+                for chunk in chain([first], islice(remaining, CHUNKS_PER_PART - 1)):
+                    table = pa.table([*chunk.ids, chunk.labels, chunk.source_rows], schema=columns)
+                    out.write_table(table, row_group_size=GROUP_ROWS)
+                    split.positives += int(table["label"].fill_null(0).to_numpy().sum())
+            written = pq.read_metadata(draft)
+        split.parts[file] = [written.row_group(i).num_rows for i in range(written.num_row_groups)]
+    return split
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some row groups of a prepared folder."""
+
+    folder: str
+    schema: Schema
+    groups: tuple[Group, ...]
+
+    @classmethod
+    def of(cls, folder: str, schema: Schema, split: Split) -> "Rows":
+        groups = (
+            Group(file, number, rows)
+            for file, sizes in split.parts.items()
+            for number, rows in enumerate(sizes)
+        )
+        return cls(folder, schema, tuple(groups))
+
+    def __len__(self) -> int:
+        return sum(group.rows for group in self.groups)
+
+    def share(self, fraction: float) -> "Rows":
+        """The first rows. Training rows are stored shuffled, so these are a random sample."""
+        wanted, kept = max(1, round(len(self) * fraction)), []
+        for group in self.groups:
+            if wanted > 0:
+                kept.append(group._replace(rows=min(group.rows, wanted)))
+            wanted -= group.rows
+        return Rows(self.folder, self.schema, tuple(kept))
+
+    def read(self, group: Group) -> NDArray[np.int32]:
+        """[rows, F + 1]: the ids, then the label, which is 0 where there is none."""
+        path = storage.join(self.folder, group.file)
+        names = [*self.schema.keys, "label"]
+        try:
+            with pq.ParquetFile(storage.local(path)) as file:
+                stamp = (file.schema_arrow.metadata or {}).get(b"fingerprint", b"").decode()
+                if stamp != self.schema.fingerprint:
+                    raise UserError(f"{path} was encoded with another vocabulary.")
+                table = file.read_row_group(group.number, names, use_threads=False)[: group.rows]
+        except (pa.ArrowException, OSError) as error:
+            raise UserError(f"{path} is damaged. Prepare the data again.") from error
+        block = np.stack([table[name].fill_null(0).to_numpy() for name in names], dtype=np.int32)
+        # A fused kernel would read row 0 for an id out of range, and say nothing.
+        if block.min() < 0 or (block[:-1].max(axis=1) >= self.schema.sizes).any():
+            raise UserError(f"{path} holds an id outside its vocabulary. Prepare the data again.")
+        return block.T
+
+    def labels(self) -> Iterator[NDArray[np.int32]]:
+        return (self.read(group)[:, -1] for group in self.groups)

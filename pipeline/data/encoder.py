@@ -1,0 +1,106 @@
+"""Raw cells -> ids. The one encoder serves training and prediction."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from prectr.modules.schema import Field, Schema
+from prectr.pipeline import storage
+from prectr.pipeline.data.columns import Column
+from prectr.pipeline.data.raw import RawFile, open_file, reading
+from prectr.pipeline.data.sql import Database
+from prectr.pipeline.data.vocabulary import Vocabulary, read_vocabularies, write_vocabularies
+from prectr.pipeline.errors import UserError
+
+CHUNK_ROWS = 65_536
+_FOLDER = "encoder"
+_VOCABULARY = "vocabulary.parquet"
+
+
+class _Manifest(storage.Manifest):
+    FILE: ClassVar[str] = "encoder.json"
+    fingerprint: str
+    columns: list[Column]
+    layouts: list[list[str]]
+    sizes: list[int]
+
+
+def token_sql(columns: Sequence[Column]) -> list[str]:
+    """SQL for every field's token, from text columns named c0, c1 and so on."""
+    return [token for i, column in enumerate(columns) for token in column.tokens(f"c{i}")]
+
+
+class Encoder:
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        vocabularies: Sequence[Vocabulary],
+        layouts: Sequence[Sequence[str]] = (),
+    ) -> None:
+        self.columns = list(columns)
+        self.vocabularies = list(vocabularies)
+        self.layouts = [list(layout) for layout in layouts]
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @cached_property
+    def schema(self) -> Schema:
+        # Defaults are left out, so that a new option does not change stored fingerprints.
+        rules = [column.model_dump(exclude_defaults=True) for column in self.columns]
+        digest = hashlib.sha256(json.dumps(rules, sort_keys=True).encode())
+        for vocabulary in self.vocabularies:
+            digest.update(vocabulary.digest())
+        names = [name for column in self.columns for name in column.field_names]
+        fields = (Field(n, v.counts) for n, v in zip(names, self.vocabularies, strict=True))
+        return Schema(tuple(fields), digest.hexdigest()[:32])
+
+    def encode(self, tokens: Sequence[pa.Array]) -> NDArray[np.int32]:
+        """Each field's tokens -> [F, rows] ids."""
+        return np.stack([v.encode(t) for v, t in zip(self.vocabularies, tokens, strict=True)])
+
+    def open(self, database: Database, path: str) -> RawFile:
+        """A file that has every column this encoder needs."""
+        file = open_file(database, path, self.names, self.layouts)
+        for name in self.names:
+            file.index(name)
+        return file
+
+    def encode_file(self, database: Database, file: RawFile) -> Iterator[NDArray[np.int32]]:
+        """A file's rows in order, as chunks of [F, rows] ids."""
+        query = f"SELECT {', '.join(token_sql(self.columns))} FROM ({file.select(self.names)})"
+        with reading(file.path):
+            for chunk in database.sql(query).to_arrow_reader(CHUNK_ROWS):
+                yield self.encode(chunk.columns)
+
+    def save(self, parent: str) -> None:
+        folder = storage.join(parent, _FOLDER)
+        with storage.writing(storage.join(folder, _VOCABULARY)) as draft:
+            write_vocabularies(draft, self.vocabularies)
+        _Manifest(
+            fingerprint=self.schema.fingerprint,
+            columns=self.columns,
+            layouts=self.layouts,
+            sizes=self.schema.sizes,
+        ).save(folder)
+
+    @classmethod
+    def load(cls, parent: str) -> "Encoder":
+        folder = storage.join(parent, _FOLDER)
+        manifest = _Manifest.load(folder)
+        path = storage.join(folder, _VOCABULARY)
+        try:
+            vocabularies = read_vocabularies(storage.local(path), manifest.sizes)
+            encoder = cls(manifest.columns, vocabularies, manifest.layouts)
+            if encoder.schema.fingerprint == manifest.fingerprint:
+                return encoder
+        except (pa.ArrowException, OSError) as error:
+            raise UserError(f"{path} is damaged.") from error
+        raise UserError(f"{path} does not match its fingerprint: it belongs to other data.")

@@ -1,0 +1,184 @@
+"""The user's files, as SQL that yields trimmed text, with NULL for an empty cell."""
+
+import csv
+import glob
+import io
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+
+import duckdb
+import pyarrow as pa
+
+from prectr.pipeline import storage
+from prectr.pipeline.data.sql import Database, identifier, literal
+from prectr.pipeline.errors import UserError, quoted
+
+MAX_COLUMNS = 2000
+HEADER_WITHIN_LINES = 20
+_DIALECT = "quote = '\"', escape = '\"', comment = ''"
+
+
+def same_name(name: str) -> str:
+    """The form in which column names are compared."""
+    return name.strip().casefold()
+
+
+def list_files(paths: Sequence[str]) -> list[str]:
+    """The given files, with each folder replaced by the files in it."""
+    files = []
+    for path in paths:
+        if not storage.exists(path):
+            raise UserError(f"{path}: no such file.")
+        if not storage.is_folder(path):
+            files.append(path)
+            continue
+        names = [name for name in storage.names_in(path) if not name.startswith((".", "_"))]
+        inside = [storage.join(path, name) for name in names]
+        if not inside or any(map(storage.is_folder, inside)):
+            raise UserError(f"{path}: a folder of data must hold files, and no further folders.")
+        files += inside
+    return files
+
+
+@dataclass(frozen=True)
+class RawFile:
+    path: str
+    names: list[str]
+    cells: list[str]
+    """SQL for each column's text."""
+    rows: str
+    """SQL for what follows FROM."""
+
+    def find(self, name: str) -> int | None:
+        found = [i for i, own in enumerate(self.names) if same_name(own) == same_name(name)]
+        if len(found) > 1:
+            raise UserError(f"{self.path}: two columns are named {quoted(name)}. Rename one.")
+        return found[0] if found else None
+
+    def index(self, name: str, what: str = "column") -> int:
+        index = self.find(name)
+        if index is None:
+            shown = ", ".join(map(quoted, self.names[:30])) + ", ..." * (len(self.names) > 30)
+            raise UserError(f"{self.path} has no {what} {quoted(name)}. Its columns are {shown}.")
+        return index
+
+    def select(self, names: Sequence[str]) -> str:
+        """A query for the named columns, as c0, c1 and so on."""
+        cells = (f"{self.cells[self.index(name)]} AS c{i}" for i, name in enumerate(names))
+        return f"SELECT {', '.join(cells)} FROM {self.rows}"
+
+
+def open_file(
+    database: Database, path: str, expected: Sequence[str], layouts: Sequence[Sequence[str]] = ()
+) -> RawFile:
+    """Learn a file's columns.
+
+    The header is the first line that holds an `expected` name. A file with no such line takes
+    its names from the one of `layouts` that has as many columns.
+    """
+    local = storage.absolute(storage.local(path))
+    with open(local, "rb") as stream:
+        is_parquet = stream.read(4) == b"PAR1"
+    with reading(path):
+        if is_parquet:
+            file = _parquet(database, path, local)
+        else:
+            file = _delimited(database, path, local, expected, layouts)
+    if len(file.names) > MAX_COLUMNS:
+        raise UserError(f"{path} has {len(file.names):,} columns. The limit is {MAX_COLUMNS:,}.")
+    return file
+
+
+def _parquet(database: Database, path: str, local: str) -> RawFile:
+    rows = f"read_parquet({literal(glob.escape(local))}, hive_partitioning = false)"
+    described = database.execute(f"DESCRIBE FROM {rows}").fetchall()
+    cells = []
+    for name, kind, *_ in described:
+        value = identifier(name)
+        text = f"{value}::VARCHAR"
+        if kind in ("FLOAT", "DOUBLE") or kind.startswith("DECIMAL"):
+            # An integer column with gaps is often stored as floats. 1e16 must read as its digits.
+            text = (
+                f"CASE WHEN isnan({value}) THEN NULL"
+                f" WHEN {value} = trunc({value}) AND abs({value}) < 1e30"
+                f" THEN {value}::HUGEINT::VARCHAR ELSE {text} END"
+            )
+        cells.append(f"nullif(trim({text}), '')")
+    return RawFile(path, [row[0] for row in described], cells, rows)
+
+
+def _delimited(
+    database: Database,
+    path: str,
+    local: str,
+    expected: Sequence[str],
+    layouts: Sequence[Sequence[str]],
+) -> RawFile:
+    with io.TextIOWrapper(pa.input_stream(local), encoding="utf-8-sig", newline="") as stream:
+        head = list(islice(stream, HEADER_WITHIN_LINES))
+    if not "".join(head).strip():
+        raise UserError(f"{path} is empty.")
+    # Only the separator is sniffed. Left to itself, the sniffer takes a ragged file for one
+    # column, or skips the rows above the fault.
+    source = literal(glob.escape(local))
+    sniff = f"sniff_csv({source}, all_varchar = true, null_padding = true, strict_mode = false)"
+    separator = database.execute(f"SELECT Delimiter FROM {sniff}").fetchall()[0][0]
+    lines = [next(csv.reader([line], delimiter=separator), []) for line in head]
+    skip, names = _header(lines, expected, layouts)
+    types = ", ".join(f"'r{i}': 'VARCHAR'" for i in range(len(names)))
+    rows = (
+        f"read_csv({source}, auto_detect = false, header = false, hive_partitioning = false,"
+        f" skip = {skip}, delim = {literal(separator)}, {_DIALECT}, columns = {{{types}}})"
+    )
+    cells = [f"nullif(trim(r{i}), '')" for i in range(len(names))]
+    if len(names) > 1:  # a row of separators alone is a blank row
+        rows += f" WHERE coalesce({', '.join(cells)}) IS NOT NULL"
+    return RawFile(path, names, cells, rows)
+
+
+def _header(
+    lines: list[list[str]], expected: Sequence[str], layouts: Sequence[Sequence[str]]
+) -> tuple[int, list[str]]:
+    """The count of lines above the first row, and the columns' names."""
+    wanted = set(map(same_name, expected))
+    filled = [sum(bool(cell.strip()) for cell in line) for line in lines]
+    # A title fills one cell, and a header more.
+    wide = [i for i, count in enumerate(filled) if count >= min(2, max(filled))]
+    named = [i for i in wide if wanted.intersection(map(same_name, lines[i]))]
+    if not named:
+        for layout in layouts:
+            if len(layout) == len(lines[wide[0]]):
+                return 0, list(layout)
+    header = (named or wide)[0]
+    return header + 1, [name.strip() for name in lines[header]]
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Turn the libraries' reports of a bad file into one line."""
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text or Parquet. Save it as one of them.") from error
+    except (duckdb.InvalidInputException, duckdb.IOException, csv.Error, OSError) as error:
+        report = str(error)
+        line = re.search(r"CSV Error on Line: (\d+)", report)
+        place = f"{path}, line {line[1]}" if line else path
+        if counts := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", report):
+            # The parser stops counting at the first cell too many.
+            found = counts[2] if int(counts[2]) < int(counts[1]) else f"more than {counts[1]}"
+            cause = f"ragged row: it has {found} cells, and the file has {counts[1]} columns"
+        elif "unterminated quote" in report:
+            cause = "a quote is not closed, or text follows its end"
+        elif "Invalid unicode" in report:
+            cause = "not UTF-8 text. Save the file as UTF-8"
+        elif "Maximum line size" in report:
+            cause = "the line is longer than the limit of 2 MB"
+        elif "state machine reached an invalid state" in report:
+            cause = "its line endings are mixed, or a quote is out of place"
+        else:
+            cause = "cannot be read: " + report.partition("\n")[0].rstrip(".")
+        raise UserError(f"{place}: {cause}.") from error

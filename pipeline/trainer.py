@@ -1,0 +1,116 @@
+"""The one trainer, for every objective, stage, rank count and device."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
+
+from prectr.modules.batch import Batch
+from prectr.modules.objective import Outcome
+from prectr.modules.sampling import derive_seed
+from prectr.modules.schema import Schema
+from prectr.pipeline.config import Config
+from prectr.pipeline.data.dataset import Rows
+from prectr.pipeline.data.stream import Stream
+from prectr.pipeline.errors import UserError
+from prectr.pipeline.metrics import click_metrics
+from prectr.pipeline.models import build_model
+from prectr.pipeline.optimizers import Optimizer
+from prectr.pipeline.schedules import Schedule
+from prectr.pipeline.sharding import shard
+from prectr.pipeline.world import World
+
+
+class Trainer:
+    """A stage's sharded model, with its optimizer and schedule, under TorchRec's pipeline."""
+
+    def __init__(
+        self, config: Config, stage: str, schema: Schema, rows_per_epoch: int, world: World
+    ) -> None:
+        self.config = config
+        self.stage = stage
+        self.world = world
+        self.step = 0
+        self.steps_per_epoch = math.ceil(rows_per_epoch / config.batch_size)
+        settings = config.stage(stage)
+        seed = derive_seed(config.seed, stage, "tables")
+        model = build_model(config, stage, schema)
+        self.sharded = shard(model, config.tables, config.batch_size, seed, world)
+        self.model: nn.Module = self.sharded.module
+        self.optimizer = Optimizer(
+            self.model, settings, config.tables.optimizer, self.steps_per_epoch
+        )
+        self.schedule = Schedule(settings.schedule, settings.epochs * self.steps_per_epoch)
+        self.bf16 = world.uses_bf16(config.precision)
+        self.pipeline = TrainPipelineSparseDist(
+            self.sharded,
+            self.optimizer,
+            world.device,
+            pipeline_postproc=True,
+            custom_model_fwd=self._forward,
+        )
+        torch.manual_seed(derive_seed(config.seed, stage, "dropout", world.rank))
+
+    def stream(self, rows: Rows) -> Stream:
+        seed = derive_seed(self.config.seed, self.stage, "rows")
+        return Stream(rows, self.config.batch_size, seed, self.world.rank, self.world.size)
+
+    def train(self, batches: Iterator[Batch]) -> Iterator[Tensor]:
+        """Take a step for each batch, and yield this rank's loss, which stays on the device."""
+        self.sharded.train()
+        self.optimizer.factor = self.schedule.factor(self.step)
+        for loss, _, _ in self._run(batches):
+            self.step += 1
+            self.optimizer.factor = self.schedule.factor(self.step)
+            yield loss
+        self._average_statistics()
+
+    @torch.no_grad()
+    def evaluate(self, rows: Rows) -> dict[str, float]:
+        """AUC and logloss if the objective predicts clicks, and otherwise its loss."""
+        self.sharded.eval()
+        total = torch.zeros((), dtype=torch.float64, device=self.world.device)
+        logits, labels = [], []
+        for loss, outcome, batch in self._run(self.stream(rows).epoch(0)):
+            real = batch.weights > 0
+            total += loss * batch.place.total / self.world.size
+            if outcome.logits is not None:
+                logits.append(outcome.logits[real].cpu())
+                labels.append(batch.labels[real].bool().cpu())
+        mean = self.finite(self.world.sum(total).item() / len(rows))
+        if not logits:
+            return {"loss": mean, "rows": len(rows)}
+        return click_metrics(torch.cat(logits).numpy(), torch.cat(labels).numpy(), self.world)
+
+    def finite(self, loss: float) -> float:
+        if not math.isfinite(loss):
+            raise UserError(
+                f"The {self.stage} loss is not finite ({loss}) by step {self.step}, so the run"
+                f" stops. Lower {self.stage}.lr or {self.stage}.table_lr."
+            )
+        return loss
+
+    def _run(self, batches: Iterator[Batch]) -> Iterator[tuple[Tensor, Outcome, Batch]]:
+        while True:
+            try:
+                yield self.pipeline.progress(batches)
+            except StopIteration:
+                return
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, Outcome, Batch]]:
+        # Evaluation is in fp32, as prediction is, so that both give the same AUC.
+        reduced = self.bf16 and self.sharded.training
+        with torch.autocast(self.world.device.type, torch.bfloat16, enabled=reduced):
+            outcome = self.sharded(batch)
+        loss = torch.stack(list(outcome.losses.values())).sum()
+        return loss, (loss.detach(), outcome, batch)
+
+    def _average_statistics(self) -> None:
+        """Each rank's batch norm saw its own rows. All must evaluate the model that is saved."""
+        for module in self.model.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                for statistic in (module.running_mean, module.running_var):
+                    if statistic is not None:
+                        statistic.copy_(self.world.sum(statistic) / self.world.size)
