@@ -1,6 +1,7 @@
 """One rank's share of one step's rows."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ class Place:
 
 
 @dataclass
-class Batch(Pipelineable):
+class Batch(Pipelineable):  # type: ignore[misc]
     """Rows as they are read, or as an objective has corrupted them.
 
     Every rank holds equally many rows. Those that only fill up the batch have weight 0, and the
@@ -72,5 +73,5 @@ class Batch(Pipelineable):
         for value in (*self._parts().values(), *self.targets.values()):
             value.record_stream(stream)
 
-    def _parts(self) -> dict[str, Tensor | KeyedJaggedTensor]:
+    def _parts(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if isinstance(v, Tensor | KeyedJaggedTensor)}

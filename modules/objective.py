@@ -1,6 +1,6 @@
 """What every training objective is, and the model that joins one to a backbone."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -9,9 +9,12 @@ from prectr.modules.batch import Batch
 from prectr.modules.settings import Settings
 
 
-@dataclass
-class Outcome:
-    """An objective's answer for one batch."""
+class Outcome(NamedTuple):
+    """An objective's answer for one batch.
+
+    It must be a tuple. DistributedDataParallel does not find tensors in a dataclass, and then
+    silently leaves the dense gradients unaveraged.
+    """
 
     losses: dict[str, Tensor]
     """Terms that add up to the loss."""

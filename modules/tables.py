@@ -70,7 +70,7 @@ class Readout(nn.Module):
             rows = rows.index_select(1, self._order)
         if self.width != rows.shape[2]:
             rows = rows[..., : self.width]
-        scaled: Tensor = _ScaleForwardOnly.apply(rows, self.scale)
+        scaled: Tensor = _ScaleForwardOnly.apply(rows, self.scale)  # type: ignore[no-untyped-call]
         return scaled
 
 

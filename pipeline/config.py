@@ -109,6 +109,16 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def first_difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+    """One way in which two sets of settings or digests differ, in words."""
+    for key in {**old, **new}:
+        before, after = old.get(key, "unset"), new.get(key, "unset")
+        if before != after:
+            is_setting = key.partition(".")[0] in Config.model_fields
+            return f"{key} was {before}, and is now {after}" if is_setting else f"other {key}"
+    return None
+
+
 def read_settings(toml: str | None, overrides: Sequence[str]) -> dict[str, Any]:
     """What the user set, by dotted key."""
     try:

@@ -56,14 +56,18 @@ def _construct(kind: type[Interaction | Objective], options: dict[str, Any], *sh
     return constructor(kind.Config(**options), *shape)
 
 
+def build_interaction(config: Config, schema: Schema) -> Interaction:
+    model = config.model
+    kind = INTERACTIONS[model.name]
+    built: Interaction = _construct(kind, model.options, len(schema.fields), model.embedding_dim)
+    return built
+
+
 def build_model(config: Config, stage: str, schema: Schema) -> Model:
     """A stage's model from resolved settings. Its tables are declared, but hold nothing yet."""
     torch.manual_seed(derive_seed(config.seed, stage, "dense"))
-    width, settings = config.model.embedding_dim, config.stage(stage)
-    interaction = _construct(
-        INTERACTIONS[config.model.name], config.model.options, len(schema.fields), width
-    )
+    settings, interaction = config.stage(stage), build_interaction(config, schema)
     objective = _construct(
         OBJECTIVES[stage][settings.objective], settings.options, schema, interaction.output_dim
     )
-    return Model(Backbone(schema, width, interaction), objective)
+    return Model(Backbone(schema, config.model.embedding_dim, interaction), objective)

@@ -80,11 +80,8 @@ class Optimizer:
             else:
                 decay = settings.table_decay / steps_per_epoch
                 self._adagrads.append(DecayedAdagrad(tables, settings.table_lr, decay))
-        self._adamw = torch.optim.AdamW(
-            [{"params": decayed}, {"params": spared, "weight_decay": 0.0}],
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        self._adamw = torch.optim.AdamW(decayed, weight_decay=settings.weight_decay, fused=True)
+        self._adamw.add_param_group({"params": spared, "weight_decay": 0.0})
 
     def zero_grad(self) -> None:
         """Begin a step. Rates are set here, since fused tables have updated before `step`."""
@@ -100,6 +97,6 @@ class Optimizer:
             adagrad.step()
 
     def settle(self) -> None:
-        """Make the stored weights the true ones. Call it before they are saved or loaded."""
+        """Make the stored weights the true ones. Call it before they are saved."""
         for adagrad in self._adagrads:
             adagrad.settle()

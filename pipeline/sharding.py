@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import Tensor, nn
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
@@ -27,7 +27,7 @@ REPLICATE_UP_TO_ROWS = 4096
 _INIT_BLOCK_ROWS = 16_384
 
 
-class Sharder(EmbeddingBagCollectionSharder):
+class Sharder(EmbeddingBagCollectionSharder):  # type: ignore[misc]
     def __init__(self) -> None:
         # Without an optimizer, fused tables would silently train by SGD.
         fused = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "eps": ADAGRAD_EPS}
@@ -150,7 +150,9 @@ def _initialise(model: nn.Module, seed: int) -> None:
             rows.zero_()
             if not tables.init_std:
                 continue
-            for start in range(first - first % _INIT_BLOCK_ROWS, first + len(rows), _INIT_BLOCK_ROWS):
+            for start in range(
+                first - first % _INIT_BLOCK_ROWS, first + len(rows), _INIT_BLOCK_ROWS
+            ):
                 generator = torch.Generator().manual_seed(derive_seed(seed, path, name, start))
                 block = torch.randn(_INIT_BLOCK_ROWS, tables.width, generator=generator)
                 low, high = max(start, first), min(start + _INIT_BLOCK_ROWS, first + len(rows))

@@ -11,19 +11,19 @@ from prectr.pipeline.data.dataset import Rows
 from prectr.pipeline.reporting import Reporter
 from prectr.pipeline.sharding import describe_plan
 from prectr.pipeline.trainer import Trainer
-from prectr.pipeline.weights import Weights, load_weights, save_weights
+from prectr.pipeline.weights import Weights, save_weights
 
 
 def run_stage(
     trainer: Trainer, train: Rows, valid: Rows | None, run: str, patience: int | None = None
-) -> dict[str, float]:
-    """Train, and leave the kept model both in the trainer and in the run's folder.
+) -> None:
+    """Train, and save the model in the run's folder.
 
     With `patience`, the epoch that validates best is kept, and training stops after that many
-    epochs without a better one. Without, the last is kept. Returns the kept epoch's validation.
+    epochs without a better one. Without, the last is kept.
     """
     world, stage = trainer.world, trainer.stage
-    folder, fingerprint = storage.join(run, stage), train.schema.fingerprint
+    folder = storage.join(run, stage)
     epochs = trainer.config.stage(stage).epochs
     plan = {"format_version": 1, "ranks": world.size, "tables": describe_plan(trainer.sharded)}
     world.once(lambda: storage.write_json(storage.join(folder, "plan.json"), plan))
@@ -31,10 +31,6 @@ def run_stage(
         f"{stage}: {trainer.config.stage(stage).objective} on {len(train):,} rows, {world.size}"
         f" x {world.device.type}, {'bf16' if trainer.bf16 else 'fp32'}"
     )
-
-    def save() -> Weights:
-        trainer.optimizer.settle()
-        return save_weights(trainer.model, folder, fingerprint, world)
 
     best, best_epoch = -math.inf, 0
     with Reporter(run, stage, epochs * trainer.steps_per_epoch) as reporter:
@@ -48,16 +44,15 @@ def run_stage(
                 best, best_epoch = score, epoch
             trainer.schedule.end_epoch(improved=best_epoch == epoch)
             if epoch == (best_epoch if patience else epochs):
-                weights, kept = save(), metrics | {"epoch": epoch}
+                trainer.optimizer.settle()
+                tensors = save_weights(trainer.model, folder, world)
+                kept = Weights(fingerprint=train.schema.fingerprint, epoch=epoch, tensors=tensors)
             if patience and epoch - best_epoch >= patience and epoch < epochs:
                 say(f"{stage}: no better in {patience} epochs, so stopping early")
                 break
-    if kept["epoch"] != epoch:
-        say(f"{stage}: keeping epoch {best_epoch}")
-        trainer.optimizer.settle()
-        load_weights(trainer.model, folder, weights, fingerprint)
-    world.once(lambda: weights.save(folder))
-    return kept
+    if kept.epoch != epoch:
+        say(f"{stage}: keeping epoch {kept.epoch}")
+    world.once(lambda: kept.save(folder))
 
 
 def _train_epoch(

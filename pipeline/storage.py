@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -53,8 +54,10 @@ def digest(path: str) -> str:
 
 
 def remove(path: str) -> None:
-    """Delete a file, or every file under a folder, if there is one."""
-    if is_folder(path):
+    """Delete a file, or a folder, if there is one."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)  # iopath removes only files
+    elif "://" in path and is_folder(path):
         for name in names_in(path):
             remove(join(path, name))
     elif exists(path):
@@ -66,13 +69,16 @@ def writing(path: str) -> Iterator[str]:
     """Yield a local path to write. It becomes `path` only if the block ends without an error."""
     remote = "://" in _checked(path)
     folder, name = os.path.split(path)
+    if is_folder(path):
+        raise UserError(f"Cannot write {path}: it is a folder. Choose another --out.")
     try:
-        if is_folder(path):
-            raise IsADirectoryError(0, "it is a folder")
         g_pathmgr.mkdirs(folder or ".")
         scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=None if remote else folder)
     except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
+        cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+        raise UserError(
+            f"Cannot write in {folder or '.'}: {cause}. Choose another --out."
+        ) from error
     with scratch:
         draft = join(scratch.name, name)
         yield draft
@@ -82,13 +88,18 @@ def writing(path: str) -> Iterator[str]:
             os.replace(draft, path)
 
 
-def check_writable(folder: str) -> None:
-    probe = join(folder, ".probe")
-    try:
-        write_text(probe, "")
-    except UserError as error:
-        raise UserError(str(error).replace(probe, f"to {folder}")) from error
-    remove(probe)
+def claim(folder: str, contents: Collection[str], marker: str) -> None:
+    """Check that `folder` can be written, and that any of `contents` in it is ours to replace.
+
+    It is ours if the file `marker` is there, which this creates.
+    """
+    names = names_in(folder)
+    if marker not in names and (foreign := sorted(set(names).intersection(contents))):
+        raise UserError(
+            f"{folder} holds {foreign[0]}, which this command would replace. Choose another --out."
+        )
+    path = join(folder, marker)
+    write_text(path, read_text(path) if marker in names else "")
 
 
 def read_text(path: str) -> str:

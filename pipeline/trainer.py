@@ -11,6 +11,7 @@ from prectr.modules.batch import Batch
 from prectr.modules.objective import Outcome
 from prectr.modules.sampling import derive_seed
 from prectr.modules.schema import Schema
+from prectr.pipeline.batch_norm import RunningStatistics
 from prectr.pipeline.config import Config
 from prectr.pipeline.data.dataset import Rows
 from prectr.pipeline.data.stream import Stream
@@ -43,6 +44,7 @@ class Trainer:
             self.model, settings, config.tables.optimizer, self.steps_per_epoch
         )
         self.schedule = Schedule(settings.schedule, settings.epochs * self.steps_per_epoch)
+        self._statistics = RunningStatistics(self.model)
         self.bf16 = world.uses_bf16(config.precision)
         self.pipeline = TrainPipelineSparseDist(
             self.sharded,
@@ -60,12 +62,12 @@ class Trainer:
     def train(self, batches: Iterator[Batch]) -> Iterator[Tensor]:
         """Take a step for each batch, and yield this rank's loss, which stays on the device."""
         self.sharded.train()
-        self.optimizer.factor = self.schedule.factor(self.step)
+        self._begin_step()
         for loss, _, _ in self._run(batches):
             self.step += 1
-            self.optimizer.factor = self.schedule.factor(self.step)
+            self._begin_step()
             yield loss
-        self._average_statistics()
+        self._statistics.agree(self.world)
 
     @torch.no_grad()
     def evaluate(self, rows: Rows) -> dict[str, float]:
@@ -92,6 +94,10 @@ class Trainer:
             )
         return loss
 
+    def _begin_step(self) -> None:
+        self.optimizer.factor = self.schedule.factor(self.step)
+        self._statistics.begin(self.step)
+
     def _run(self, batches: Iterator[Batch]) -> Iterator[tuple[Tensor, Outcome, Batch]]:
         while True:
             try:
@@ -106,11 +112,3 @@ class Trainer:
             outcome = self.sharded(batch)
         loss = torch.stack(list(outcome.losses.values())).sum()
         return loss, (loss.detach(), outcome, batch)
-
-    def _average_statistics(self) -> None:
-        """Each rank's batch norm saw its own rows. All must evaluate the model that is saved."""
-        for module in self.model.modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
-                for statistic in (module.running_mean, module.running_var):
-                    if statistic is not None:
-                        statistic.copy_(self.world.sum(statistic) / self.world.size)

@@ -29,11 +29,17 @@ class Stored(BaseModel):
 class Weights(storage.Manifest):
     FILE: ClassVar[str] = "weights.json"
     fingerprint: str
+    epoch: int
     tensors: dict[str, Stored]
 
+    @classmethod
+    def digest(cls, folder: str) -> list[str]:
+        files = {file for stored in cls.load(folder).tensors.values() for file in stored.files}
+        return [storage.digest(storage.join(folder, file)) for file in sorted(files)]
 
-def save_weights(model: nn.Module, folder: str, fingerprint: str, world: World) -> Weights:
-    """Write the tensors. The caller saves the returned manifest when they are final."""
+
+def save_weights(model: nn.Module, folder: str, world: World) -> dict[str, Stored]:
+    """Write the tensors. The caller saves the manifest once they are final."""
     file = f"rank-{world.rank:05d}.safetensors"
     own = [shard for shard in local_shards(model) if world.rank == 0 or not shard.replicated]
 
@@ -50,13 +56,12 @@ def save_weights(model: nn.Module, folder: str, fingerprint: str, world: World) 
     for written in world.each(write):
         for name, stored in written.items():
             tensors.setdefault(name, stored).files.update(stored.files)
-    return Weights(fingerprint=fingerprint, tensors=tensors)
+    return tensors
 
 
-def load_weights(
-    model: nn.Module, folder: str, weights: Weights, fingerprint: str, prefix: str = ""
-) -> None:
+def load_weights(model: nn.Module, folder: str, fingerprint: str, prefix: str = "") -> None:
     """Fill every tensor whose name starts with `prefix`. Nothing that does not fit is skipped."""
+    weights = Weights.load(folder)
     if weights.fingerprint != fingerprint:
         raise UserError(f"{folder} was trained with another vocabulary than this data's.")
     for shard in local_shards(model):

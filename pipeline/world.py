@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from prectr.pipeline.errors import UserError
+from prectr.pipeline.quiet import quiet_libraries
 
 T = TypeVar("T")
 
@@ -82,6 +83,7 @@ def usable_cores() -> int:
 @contextmanager
 def join_world() -> Iterator[World]:
     """Join the ranks that torchx or torchrun started: NCCL where there is a GPU, else gloo."""
+    quiet_libraries()
     # Rows that are never looked up decay towards denormal numbers, which are slow on a CPU.
     torch.set_flush_denormal(True)
     device, backend = torch.device("cpu"), "gloo"
@@ -94,7 +96,8 @@ def join_world() -> Iterator[World]:
     if "RANK" in os.environ:
         dist.init_process_group(backend)
     else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
     control = dist.new_group(backend="gloo", timeout=_WAIT_FOR_LEADER)
     hosts = [""] * dist.get_world_size()
     dist.all_gather_object(hosts, socket.gethostname(), group=control)

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from prectr.modules.schema import Schema
 from prectr.pipeline import storage
+from prectr.pipeline.data.encoder import Encoder
 from prectr.pipeline.errors import UserError
 
 GROUP_ROWS = 16_384
@@ -121,3 +122,8 @@ class Rows:
 
     def labels(self) -> Iterator[NDArray[np.int32]]:
         return (self.read(group)[:, -1] for group in self.groups)
+
+
+def open_splits(folder: str) -> dict[str, Rows]:
+    prepared, schema = Prepared.load(folder), Encoder.load(folder).schema
+    return {name: Rows.of(folder, schema, split) for name, split in prepared.splits.items()}

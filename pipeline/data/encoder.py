@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import ClassVar
@@ -91,16 +92,24 @@ class Encoder:
             sizes=self.schema.sizes,
         ).save(folder)
 
+    @staticmethod
+    def copy(source: str, target: str) -> None:
+        """From one parent folder to another."""
+        for name in (_VOCABULARY, _Manifest.FILE):
+            with storage.writing(storage.join(target, _FOLDER, name)) as draft:
+                shutil.copyfile(storage.local(storage.join(source, _FOLDER, name)), draft)
+
     @classmethod
     def load(cls, parent: str) -> "Encoder":
         folder = storage.join(parent, _FOLDER)
         manifest = _Manifest.load(folder)
         path = storage.join(folder, _VOCABULARY)
+        mismatch = f"{path} is damaged, or belongs to other data."
         try:
             vocabularies = read_vocabularies(storage.local(path), manifest.sizes)
             encoder = cls(manifest.columns, vocabularies, manifest.layouts)
             if encoder.schema.fingerprint == manifest.fingerprint:
                 return encoder
         except (pa.ArrowException, OSError) as error:
-            raise UserError(f"{path} is damaged.") from error
-        raise UserError(f"{path} does not match its fingerprint: it belongs to other data.")
+            raise UserError(mismatch) from error
+        raise UserError(mismatch)

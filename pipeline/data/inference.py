@@ -17,9 +17,22 @@ _QUANTITY_WORDS = {
 }
 _FEW_VALUES = 32
 
-_DATES = ("%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y")
-_DATES += ("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y")
-_DATES += tuple(date.replace("%Y", "%y") for date in _DATES)
+_DATES = [
+    date + year
+    for date in (
+        "%d.%m.",
+        "%d/%m/",
+        "%m/%d/",
+        "%d-%m-",
+        "%m-%d-",
+        "%d %b ",
+        "%d %B ",
+        "%d-%b-",
+        "%b %d, ",
+        "%B %d, ",
+    )
+    for year in ("%Y", "%y")
+]
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _WRITTEN_TIMES = [date + clock for date in _DATES for clock in _CLOCKS]
 _TIMES_BY_DIGITS = {

@@ -1,11 +1,12 @@
 """Raw files -> a prepared folder."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
 from prectr.pipeline import storage
-from prectr.pipeline.config import DataSettings, flatten
+from prectr.pipeline.config import DataSettings, first_difference, flatten
 from prectr.pipeline.console import say, show_table
 from prectr.pipeline.data.columns import Column
 from prectr.pipeline.data.dataset import Chunk, Prepared, write_split
@@ -44,6 +45,7 @@ class Preparation:
         if needs_label and not self.label:
             raise UserError("Name the label column with --label, or choose a --preset.")
 
+    @cached_property
     def request(self) -> dict[str, Any]:
         """All that the result depends on."""
         request = flatten({"data": self.settings.model_dump(mode="json", exclude_none=True)})
@@ -53,7 +55,10 @@ class Preparation:
             request["vocabulary"] = self.encoder.schema.fingerprint
         return request
 
-    def write(self, folder: str, request: dict[str, Any]) -> None:
+    def is_in(self, folder: str) -> bool:
+        return Prepared.is_in(folder) and Prepared.load(folder).request == self.request
+
+    def write(self, folder: str) -> None:
         layouts = self.encoder.layouts if self.encoder else self.preset.layouts
         known = self.encoder.names if self.encoder else [*self.preset.roles, *self.settings.columns]
         expected = [*known, self.label] if self.label else known
@@ -84,7 +89,7 @@ class Preparation:
             fingerprint=encoder.schema.fingerprint,
             labelled=label is not None,
             splits=splits,
-            request=request,
+            request=self.request,
         ).save(folder)
         for name, split in splits.items():
             clicks = f", {split.positives / split.rows:.1%} positive" if label else ", unlabelled"
@@ -150,6 +155,20 @@ class Preparation:
         encoder = Encoder(columns, vocabularies, self.preset.layouts)
         _describe(encoder, roles, rows)
         return encoder
+
+
+def prepare(paths: Mapping[str, Sequence[str]], settings: DataSettings, out: str) -> None:
+    """Write a prepared folder that any number of runs can share."""
+    preparation = Preparation(paths, settings, needs_label=False)
+    if preparation.is_in(out):
+        say(f"{out} already holds this data.")
+        return
+    if Prepared.is_in(out):
+        changed = first_difference(Prepared.load(out).request, preparation.request)
+        raise UserError(f"{out} holds other prepared data ({changed}). Choose another --out.")
+    storage.claim(out, CONTENTS, marker=".preparing")
+    preparation.write(out)
+    storage.remove(storage.join(out, ".preparing"))
 
 
 def _edges(staging: Staging, value: str, buckets: int) -> tuple[float, ...]:

@@ -18,6 +18,7 @@ from prectr.pipeline.errors import UserError, quoted
 
 MAX_COLUMNS = 2000
 HEADER_WITHIN_LINES = 20
+_UNSPLIT = "cannot be split into columns: a quote is out of place, or line endings are mixed"
 _DIALECT = "quote = '\"', escape = '\"', comment = ''"
 
 
@@ -124,10 +125,12 @@ def _delimited(
     # Only the separator is sniffed. Left to itself, the sniffer takes a ragged file for one
     # column, or skips the rows above the fault.
     source = literal(glob.escape(local))
-    sniff = f"sniff_csv({source}, all_varchar = true, null_padding = true, strict_mode = false)"
+    sniff = f"sniff_csv({source}, all_varchar = true, null_padding = true, {_DIALECT})"
     separator = database.execute(f"SELECT Delimiter FROM {sniff}").fetchall()[0][0]
     lines = [next(csv.reader([line], delimiter=separator), []) for line in head]
     skip, names = _header(lines, expected, layouts)
+    if len(names) == 1 and re.search("[,;\t|]", names[0]):
+        raise UserError(f"{path}: {_UNSPLIT}.")
     types = ", ".join(f"'r{i}': 'VARCHAR'" for i in range(len(names)))
     rows = (
         f"read_csv({source}, auto_detect = false, header = false, hive_partitioning = false,"
@@ -177,8 +180,8 @@ def reading(path: str) -> Iterator[None]:
             cause = "not UTF-8 text. Save the file as UTF-8"
         elif "Maximum line size" in report:
             cause = "the line is longer than the limit of 2 MB"
-        elif "state machine reached an invalid state" in report:
-            cause = "its line endings are mixed, or a quote is out of place"
+        elif "Error when sniffing" in report or "reached an invalid state" in report:
+            cause = _UNSPLIT
         else:
             cause = "cannot be read: " + report.partition("\n")[0].rstrip(".")
         raise UserError(f"{place}: {cause}.") from error

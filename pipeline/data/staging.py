@@ -59,7 +59,8 @@ class Staging:
         number, word = f"try_cast({self._label_cell} AS DOUBLE)", f"lower({self._label_cell})"
         return (
             f"(CASE WHEN {number} = 1 THEN 1 WHEN {number} IN (0, -1) THEN 0"
-            f" WHEN {word} IN ({_POSITIVE}) THEN 1 WHEN {word} IN ({_NEGATIVE}) THEN 0 END)::TINYINT"
+            f" WHEN {word} IN ({_POSITIVE}) THEN 1"
+            f" WHEN {word} IN ({_NEGATIVE}) THEN 0 END)::TINYINT"
         )
 
     def _first(self, cell: str, condition: str) -> tuple[str, str] | None:

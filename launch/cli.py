@@ -1,0 +1,135 @@
+"""The `prectr` command. Heavy libraries are imported only once a verb runs."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from prectr import __version__
+from prectr.pipeline.errors import UserError
+
+ERROR_FILE = "PRECTR_ERROR_FILE"
+"""Under torchx, workers leave a user's error here, for the agent to print once."""
+
+_SETTINGS_HELP = "Settings follow as key=value, for example finetune.epochs=2 model.name=dnn."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="prectr",
+        description="Pretrain, finetune and score click-through-rate models.",
+        epilog="To run a verb on several ranks: torchx run -s local_cwd prectr.VERB -j 1x2 -- ARGS",
+    )
+    parser.add_argument("--version", action="version", version=f"prectr {__version__}")
+    verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
+
+    def verb(name: str, summary: str, epilog: str | None = None) -> _Parser:
+        return verbs.add_parser(
+            name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
+        )
+
+    def data_verb(name: str, summary: str, out: str) -> _Parser:
+        own = verb(name, summary, _SETTINGS_HELP)
+        own.add_argument(
+            "data", nargs="*", metavar="DATA", help="CSV, TSV or Parquet files, or a folder"
+        )
+        own.add_argument("--out", required=True, metavar=out, help="the folder to write")
+        own.add_argument("--label", metavar="COL", help="the column that holds the click")
+        own.add_argument("--preset", metavar="NAME", help="criteo or avazu")
+        for split in ("valid", "test"):
+            text = f"a file or folder of {split} rows (default: cut from DATA, 8:1:1)"
+            own.add_argument(f"--{split}", action="append", default=[], metavar="F", help=text)
+        own.add_argument("--config", metavar="TOML", help="a file of settings")
+        return own
+
+    data_verb("fit", "prepare, pretrain, finetune and test", "RUN")
+    data_verb("prepare", "encode raw files once, for many runs", "DIR")
+    data_verb("pretrain", "pretrain a backbone; needs no label", "RUN")
+    own = data_verb("finetune", "finetune and test a pretrained backbone", "RUN")
+    own.add_argument(
+        "--pretrained", required=True, metavar="RUN", help="its data is used if DATA is left out"
+    )
+
+    own = verb("evaluate", "print a run's AUC and logloss as JSON")
+    own.add_argument("run", metavar="RUN")
+    own.add_argument("data", nargs="*", metavar="DATA", help="default: the run's own splits")
+    own.add_argument("--label", metavar="COL", help="default: the run's")
+
+    own = verb("predict", "score raw rows")
+    own.add_argument("run", metavar="RUN")
+    own.add_argument("data", nargs="*", metavar="DATA", help="rows to score; labels are ignored")
+    own.add_argument("--out", required=True, metavar="FILE", help=".csv or .parquet")
+
+    own = verb("synth", "write a synthetic click log")
+    own.add_argument("--rows", type=int, default=100_000, metavar="N")
+    own.add_argument("--features", type=int, default=10_000, metavar="M", help="distinct ids")
+    own.add_argument("--seed", type=int, default=0)
+    own.add_argument("--out", required=True, metavar="FILE", help=".csv or .parquet")
+
+    own = verb("bench", "time the trainer against the papers' recipe in plain PyTorch")
+    own.add_argument("--objective", choices=("rfd", "mfp", "click"), default="rfd")
+    own.add_argument("--features", type=int, default=4_400_000, metavar="M")
+    own.add_argument("--precision", choices=("auto", "fp32", "bf16"), default="auto")
+    own.add_argument("--rounds", type=int, default=5, help="turns that each side takes")
+    own.add_argument("--steps", type=int, default=6, help="steps in a turn")
+    own.add_argument("--no-baseline", action="store_true")
+    own.add_argument("--json", action="store_true", help="print one JSON object")
+
+    verb("doctor", "check that torch and FBGEMM fit each other and this machine")
+    return parser
+
+
+def _is_setting(word: str) -> bool:
+    # A partition's path, day=1/part.parquet, looks like a setting too.
+    return bool(re.match(r"[A-Za-z_][\w-]*(\.[^=/]+)?=", word)) and not os.path.exists(word)
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Files, flags and settings may come in any order."""
+    arguments, rest = _parser().parse_known_args(argv)
+    words = [*getattr(arguments, "data", []), *(word for word in rest if word != "--")]
+    arguments.settings = [word for word in words if _is_setting(word)]
+    unknown = [word for word in words if word.startswith("-") or "data" not in arguments]
+    if "config" not in arguments:
+        unknown += arguments.settings
+    if unknown:
+        raise UserError(f"Unknown argument {unknown[0]}. See `prectr {arguments.verb} --help`.")
+    arguments.data = [word for word in words if not _is_setting(word)]
+    if not arguments.data and arguments.verb in ("fit", "prepare", "pretrain", "predict"):
+        raise UserError(f"No DATA was given. See `prectr {arguments.verb} --help`.")
+    return arguments
+
+
+def report(error: UserError) -> int:
+    line = "prectr: " + " ".join(str(error).splitlines())
+    if path := os.environ.get(ERROR_FILE):
+        with open(path, "a", encoding="utf-8") as file:
+            print(line, file=file)
+    else:
+        print(line, file=sys.stderr)
+    return 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = parse(sys.argv[1:] if argv is None else argv)
+        from prectr.launch import verbs
+
+        verbs.run(arguments)
+    except UserError as error:
+        return report(error)
+    except OSError as error:
+        if not error.strerror:
+            raise
+        # The system's own refusals: a file that may not be read, a full disk.
+        return report(UserError(": ".join(filter(None, (error.filename, error.strerror))) + "."))
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,107 @@
+"""What each verb of the command line calls. Each imports only what it needs."""
+
+import json
+from argparse import Namespace
+from typing import Any
+
+from prectr.launch import doctor
+from prectr.pipeline.config import make_config, read_settings
+from prectr.pipeline.console import is_leader
+
+
+def run(arguments: Namespace) -> None:
+    on_all_ranks = {"evaluate": _evaluate, "bench": _bench}
+    on_all_ranks |= dict.fromkeys(("fit", "pretrain", "finetune"), _train)
+    on_one_rank = {"prepare": _prepare, "predict": _predict, "synth": _synth, "doctor": _doctor}
+    if arguments.verb in on_all_ranks:
+        on_all_ranks[arguments.verb](arguments)
+    elif is_leader():
+        on_one_rank[arguments.verb](arguments)
+
+
+def _paths(arguments: Namespace) -> dict[str, list[str]]:
+    return {"train": arguments.data, "valid": arguments.valid, "test": arguments.test}
+
+
+def _given(arguments: Namespace) -> dict[str, Any]:
+    flags = {"data.label": arguments.label, "data.preset": arguments.preset}
+    given = read_settings(arguments.config, arguments.settings)
+    return given | {key: value for key, value in flags.items() if value is not None}
+
+
+def _train(arguments: Namespace) -> None:
+    paths, given = _paths(arguments), _given(arguments)
+    make_config(given)  # most typing errors are found without waiting for torch
+    doctor.require()
+    from prectr.pipeline import jobs
+    from prectr.pipeline.world import join_world
+
+    with join_world() as world:
+        if arguments.verb == "pretrain":
+            jobs.pretrain(paths, given, arguments.out, world)
+            return
+        if arguments.verb == "fit":
+            result = jobs.fit(paths, given, arguments.out, world)
+        else:
+            result = jobs.finetune(paths, given, arguments.pretrained, arguments.out, world)
+    for split in ("valid", "test") if is_leader() else ():
+        print(
+            "{}: AUC {auc:.4f}, logloss {logloss:.4f}, {rows:,} rows".format(split, **result[split])
+        )
+
+
+def _evaluate(arguments: Namespace) -> None:
+    doctor.require()
+    from prectr.pipeline.jobs import evaluate
+    from prectr.pipeline.world import join_world
+
+    with join_world() as world:
+        result = evaluate(arguments.run, arguments.data, arguments.label, world)
+    if is_leader():
+        print(json.dumps(result))
+
+
+def _bench(arguments: Namespace) -> None:
+    doctor.require()
+    from prectr.benchmarks.throughput import Benchmark
+    from prectr.pipeline.world import join_world
+
+    benchmark = Benchmark(
+        objective=arguments.objective,
+        features=arguments.features,
+        precision=arguments.precision,
+        rounds=arguments.rounds,
+        steps=arguments.steps,
+        baseline=not arguments.no_baseline,
+    )
+    with join_world() as world:
+        figures = benchmark.run(world)
+    if is_leader():
+        lines = (f"{name:28}{value}" for name, value in figures.items() if value is not None)
+        print(json.dumps(figures) if arguments.json else "\n".join(lines))
+
+
+def _prepare(arguments: Namespace) -> None:
+    from prectr.pipeline.data.prepare import prepare
+
+    prepare(_paths(arguments), make_config(_given(arguments)).data, arguments.out)
+
+
+def _predict(arguments: Namespace) -> None:
+    doctor.require()
+    from prectr.pipeline.predict import predict
+
+    predict(arguments.run, arguments.data, arguments.out)
+
+
+def _synth(arguments: Namespace) -> None:
+    from prectr.pipeline.data.synth import synthesise
+
+    best = synthesise(arguments.out, arguments.rows, arguments.features, arguments.seed)
+    bound = "undefined, as all labels are equal" if best is None else f"{best:.4f}"
+    print(f"Wrote {arguments.rows:,} rows to {arguments.out}. Best possible AUC: {bound}")
+
+
+def _doctor(arguments: Namespace) -> None:
+    for line in doctor.examine():
+        print(line, flush=True)

@@ -1,0 +1,200 @@
+"""The verbs that train or evaluate. Every rank runs them."""
+
+import gc
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from prectr.pipeline import storage
+from prectr.pipeline.config import Config, DataSettings, first_difference, make_config
+from prectr.pipeline.console import say
+from prectr.pipeline.data.dataset import Prepared, Rows, open_splits
+from prectr.pipeline.data.encoder import Encoder
+from prectr.pipeline.data.prepare import Preparation
+from prectr.pipeline.errors import UserError
+from prectr.pipeline.models import NO_PRETRAINING, resolve
+from prectr.pipeline.run import DATA, RESULT, Run
+from prectr.pipeline.stages import run_stage
+from prectr.pipeline.trainer import Trainer
+from prectr.pipeline.weights import Weights, load_weights
+from prectr.pipeline.world import World
+
+Paths = Mapping[str, Sequence[str]]
+"""Files by split, or one prepared folder as the `train` entry."""
+Given = Mapping[str, Any]
+"""What the user set, by dotted key."""
+Result = dict[str, Any]
+
+
+def fit(paths: Paths, given: Given, out: str, world: World) -> Result:
+    """Prepare, pretrain, finetune and test. Stages that `out` has finished are not run again."""
+    run = Run(out)
+    config = world.once(lambda: _set_up(run, paths, given, finetunes=True))
+    splits = open_splits(run.data)
+    pretrains = config.pretrain.objective != NO_PRETRAINING
+    if pretrains:
+        _pretrain(run, config, splits, world)
+    return _finetune(run, config, splits, run if pretrains else None, world)
+
+
+def pretrain(paths: Paths, given: Given, out: str, world: World) -> None:
+    if make_config(given).pretrain.objective == NO_PRETRAINING:
+        raise UserError("With pretrain.objective=none there is nothing to pretrain.")
+    run = Run(out)
+    config = world.once(lambda: _set_up(run, paths, given, finetunes=False))
+    _pretrain(run, config, open_splits(run.data), world)
+    say(f"The pretrained backbone is in {out}.")
+
+
+def finetune(paths: Paths, given: Given, pretrained: str, out: str, world: World) -> Result:
+    """Finetune and test another run's backbone, on new data or on that run's own."""
+    run, source = Run(out), Run(pretrained)
+
+    def set_up() -> Config:
+        source.require("pretrain")
+        if storage.absolute(out) == storage.absolute(pretrained):
+            raise UserError("--out must not be the pretrained run, which is never changed.")
+        data = paths if paths.get("train") else {**paths, "train": [source.data]}
+        return _set_up(run, data, _inherit(source.config, given), finetunes=True, source=source)
+
+    config = world.once(set_up)
+    return _finetune(run, config, open_splits(run.data), source, world)
+
+
+def evaluate(folder: str, files: Sequence[str], label: str | None, world: World) -> Result:
+    """A finished run's metrics on labelled files, or on its own valid and test rows."""
+    run = Run(folder)
+    run.require("finetune")
+    config = run.config
+    if not files or _prepared_folder({"train": files}):
+        data = files[0] if files else run.data
+        _check_labelled(data)
+        return _test(run, config, open_splits(data), world)
+    settings = DataSettings(label=label or config.data.label, preset=config.data.preset)
+    with tempfile.TemporaryDirectory(prefix="prectr-") as scratch:
+
+        def encode() -> str:
+            Preparation({"test": files}, settings, True, Encoder.load(folder)).write(scratch)
+            return scratch
+
+        return _test(run, config, open_splits(world.once(encode, per_host=True)), world)
+
+
+def _prepared_folder(paths: Paths) -> str | None:
+    every = [path for group in paths.values() for path in group]
+    prepared = [path for path in every if Prepared.is_in(path)]
+    if prepared and len(every) > 1:
+        raise UserError(f"{prepared[0]} is a prepared folder, with its own splits. Give it alone.")
+    return prepared[0] if prepared else None
+
+
+def _check_labelled(data: str) -> None:
+    if not Prepared.load(data).labelled:
+        raise UserError(f"{data} has no labels. Give labelled files, and --label.")
+
+
+def _inherit(pretrained: Config, given: Given) -> dict[str, Any]:
+    """The pretrained run's settings, under those that finetuning is free to change."""
+    base = {k: v for k, v in pretrained.flat().items() if not k.startswith("finetune.")}
+    merged = base | dict(given)
+    fixed = ("model.", "pretrain.", "data.")
+    free = ("model.dropout", "data.label", "data.split_seed")
+    before, after = (
+        {key: value for key, value in flat.items() if key.startswith(fixed) and key not in free}
+        for flat in (base, resolve(make_config(merged)).flat())
+    )
+    if changed := first_difference(before, after):
+        raise UserError(f"The pretrained run fixes this setting: {changed}.")
+    return merged
+
+
+def _set_up(
+    run: Run, paths: Paths, given: Given, finetunes: bool, source: Run | None = None
+) -> Config:
+    """All that comes before training, and so every check of the user's input."""
+    config = resolve(make_config(given))
+    encoder = Encoder.load(source.folder) if source else None
+    inputs = {}
+    if source:
+        inputs["pretrained weights"] = Weights.digest(source.path("pretrain"))
+    if data := _prepared_folder(paths):
+        prepared = Prepared.load(data)
+        stored = {k: v for k, v in prepared.request.items() if k.startswith("data.")}
+        asked = {k: v for k, v in config.flat().items() if k.startswith("data.") and k in given}
+        if encoder and prepared.fingerprint != encoder.schema.fingerprint:
+            raise UserError(
+                f"{data} has another vocabulary than the pretrained run. Give raw files."
+            )
+        if changed := first_difference(stored, stored | asked):
+            raise UserError(f"{data} is already prepared: {changed}. Give the raw files.")
+        config = make_config(config.flat() | stored)
+        run.begin(config, inputs | prepared.request, storage.absolute(data))
+    else:
+        data, preparation = run.path(DATA), Preparation(paths, config.data, finetunes, encoder)
+        run.begin(config, inputs | preparation.request, DATA)
+        if not preparation.is_in(data):
+            preparation.write(data)
+    if finetunes:
+        _check_labelled(data)
+        _check_label_fraction(open_splits(data)["train"], config.finetune.label_fraction)
+    if not run.finished("pretrain") and not run.finished("finetune"):
+        Encoder.copy(data, run.folder)
+    return config
+
+
+def _check_label_fraction(train: Rows, fraction: float) -> None:
+    rows, seen = train.share(fraction), set()
+    for labels in rows.labels():
+        seen |= {labels.min(), labels.max()}
+        if len(seen) == 2:
+            return
+    raise UserError(
+        f"finetune.label_fraction={fraction} leaves one class, in {len(rows):,} training rows."
+        " Raise it."
+    )
+
+
+def _is_done(run: Run, stage: str, world: World) -> bool:
+    done = world.once(lambda: run.finished(stage))
+    if done:
+        say(f"{stage}: already finished in {run.folder}")
+    return done
+
+
+def _new_trainer(config: Config, stage: str, rows: Rows, world: World) -> Trainer:
+    gc.collect()  # the last stage's tables lie in reference cycles, and both may not fit
+    return Trainer(config, stage, rows.schema, len(rows), world)
+
+
+def _pretrain(run: Run, config: Config, splits: Mapping[str, Rows], world: World) -> None:
+    if not _is_done(run, "pretrain", world):
+        trainer = _new_trainer(config, "pretrain", splits["train"], world)
+        run_stage(trainer, splits["train"], splits.get("valid"), run.folder)
+
+
+def _finetune(
+    run: Run, config: Config, splits: Mapping[str, Rows], source: Run | None, world: World
+) -> Result:
+    if not _is_done(run, "finetune", world):
+        train = splits["train"].share(config.finetune.label_fraction)
+        trainer = _new_trainer(config, "finetune", train, world)
+        if source:
+            fingerprint = train.schema.fingerprint
+            load_weights(trainer.model, source.path("pretrain"), fingerprint, "backbone.")
+        run_stage(trainer, train, splits["valid"], run.folder, config.finetune.patience)
+        del trainer
+    path = run.path(RESULT)
+    if not world.once(lambda: storage.exists(path)):
+        epoch = Weights.load(run.path("finetune")).epoch
+        tested = {"format_version": 1, **_test(run, config, splits, world), "best_epoch": epoch}
+        world.once(lambda: storage.write_json(path, tested))
+    result: Result = world.once(lambda: json.loads(storage.read_text(path)))
+    return result
+
+
+def _test(run: Run, config: Config, splits: Mapping[str, Rows], world: World) -> Result:
+    """The saved model is the one measured."""
+    trainer = _new_trainer(config, "finetune", splits["test"], world)
+    load_weights(trainer.model, run.path("finetune"), splits["test"].schema.fingerprint)
+    return {name: trainer.evaluate(splits[name]) for name in ("valid", "test") if name in splits}

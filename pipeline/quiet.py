@@ -1,0 +1,29 @@
+"""Hiding the libraries' notices about their own internals, on which no user can act."""
+
+import logging
+import warnings
+
+_WARNINGS = (
+    "Please use DTensor",
+    "`broadcast_buffers` is deprecated",
+    # The gradients are right: tests compare them with an unsharded model's.
+    "fbgemm::dense_embedding_codegen_lookup_function: an autograd kernel",
+)
+_LOG_LINES = {
+    "root": "Sharding spec not found",
+    "torch.fx._symbolic_trace": "is_fx_tracing",
+    "torchrec.distributed.planner.types": "The topology was constructed directly",
+    "torchrec.distributed.train_pipeline.postproc": "has no dist stream",  # a CPU has no streams
+    "torchrec.distributed.utils": "caching params will be ignored",
+}
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return _LOG_LINES[record.name] not in record.getMessage()
+
+
+def quiet_libraries() -> None:
+    for message in _WARNINGS:
+        warnings.filterwarnings("ignore", message)
+    for name in _LOG_LINES:
+        logging.getLogger(name).addFilter(_is_news)

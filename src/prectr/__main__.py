@@ -1,0 +1,5 @@
+import sys
+
+from prectr.launch.cli import main
+
+sys.exit(main())

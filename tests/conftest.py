@@ -1,0 +1,74 @@
+import os
+from pathlib import Path
+
+# The suite runs several ranks on one host, which would need a GPU for each.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+import pytest
+from support import QUICK
+
+from prectr.launch.cli import main
+from prectr.pipeline.data.synth import synthesise
+from prectr.pipeline.world import join_world
+
+
+@pytest.fixture
+def world():
+    with join_world() as joined:
+        yield joined
+
+
+@pytest.fixture
+def prectr(capsys):
+    """Runs a command that must succeed, and returns what it printed."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert status == 0, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def refused(capsys):
+    """Runs a command that must be refused before it trains, and returns its one-line reason."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        assert main([str(argument) for argument in arguments]) == 2
+        printed = capsys.readouterr().err
+        assert printed.count("prectr: ") == 1
+        assert "  step " not in printed
+        reason = printed.splitlines()[-1]
+        assert reason.startswith("prectr: ")
+        return reason
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def log(tmp_path_factory):
+    path = tmp_path_factory.mktemp("log") / "clicks.csv"
+    synthesise(str(path), rows=2003, features=200, seed=0)
+    return path
+
+
+@pytest.fixture(scope="session")
+def run(log, tmp_path_factory):
+    """A finished run, which tests must not change."""
+    out = tmp_path_factory.mktemp("run")
+    assert main(["fit", str(log), "--label", "click", "--out", str(out), *QUICK]) == 0
+    return out
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(os.environ.get("PRECTR_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        absent = pytest.fail if os.environ.get("PRECTR_REQUIRE_DATA") else pytest.skip
+        absent(f"No public data sets in {folder}. Set PRECTR_DATA to their folder.")
+    return folder

@@ -1,0 +1,199 @@
+"""Whole runs."""
+
+import json
+import math
+import pickle
+import shutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import reference
+import torch
+from sklearn.metrics import log_loss, roc_auc_score
+from support import QUICK, SMALL, on_ranks, read_csv, read_scores, snapshot, write_csv
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from prectr.pipeline import jobs
+from prectr.pipeline.config import read_settings
+from prectr.pipeline.errors import UserError
+
+
+def result(run):
+    return json.loads((run / "result.json").read_text())
+
+
+def logged(run, stage):
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["stage"] == stage]
+
+
+def fit(world, paths, out, overrides):
+    paths = {split: [str(path)] for split, path in paths.items()}
+    try:
+        return jobs.fit(
+            paths, read_settings(None, ["data.label=click", *overrides]), str(out), world
+        )
+    except UserError as error:
+        return str(error)
+
+
+def assert_scores_give_the_result(prectr, run, log, scores):
+    prectr("predict", run, log, "--out", scores)
+    predicted, clicks = read_scores(scores), np.array([int(row[0]) for row in read_csv(log)[1:]])
+    assert len(predicted) == len(clicks)
+    for split in ("valid", "test"):
+        rows, own = pq.read_table(run / "data" / split)["row"].to_numpy(), result(run)[split]
+        assert own["rows"] == len(rows)
+        assert own["auc"] == pytest.approx(roc_auc_score(clicks[rows], predicted[rows]), abs=1e-4)
+        assert own["logloss"] == pytest.approx(log_loss(clicks[rows], predicted[rows]), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "more"),
+    [
+        (1, ["precision=bf16"]),
+        (2, ["pretrain.objective=mfp", "tables.sharding=row_wise"]),
+        (3, ["model.name=dnn", "tables.optimizer=adamw", "batch_size=100"]),
+    ],
+)
+def test_predict_in_one_process_gives_the_result_of_any_ranks(prectr, log, tmp_path, ranks, more):
+    results = on_ranks(ranks, fit, {"train": log}, tmp_path / "run", [*QUICK, *more])
+    assert results == [result(tmp_path / "run")] * ranks
+    assert json.loads((tmp_path / "run/finetune/plan.json").read_text())["ranks"] == ranks
+    assert_scores_give_the_result(prectr, tmp_path / "run", log, tmp_path / "scores.csv")
+
+
+@pytest.mark.parametrize(("batch_size", "objective"), [(1, "rfd"), (2, "mfp"), (10**6, "mfp")])
+def test_fewer_rows_than_ranks(tmp_path, batch_size, objective):
+    path = write_csv(tmp_path / "two.csv", [["click", "a"], [0, "x"], [1, "y"]])
+    paths = dict.fromkeys(("train", "valid", "test"), path)
+    more = [f"batch_size={batch_size}", f"pretrain.objective={objective}"]
+    assert on_ranks(3, fit, paths, tmp_path / "run", [*QUICK, *more])[0]["test"]["rows"] == 2
+
+
+def test_every_rank_stops_on_a_mistake_or_a_bad_loss(log, tmp_path):
+    for setting, cause in {"data.drop=usr": "no column", "pretrain.lr=1e30": "not finite"}.items():
+        messages = on_ranks(2, fit, {"train": log}, tmp_path, [*QUICK, setting])
+        assert all(cause in message for message in messages)
+
+
+def test_the_run_folder(run):
+    for stage, steps in (("pretrain", [13]), ("finetune", [13, 26])):
+        assert [line["step"] for line in logged(run, stage)] == steps
+        events = EventAccumulator(str(run / "tensorboard" / stage)).Reload()
+        losses = [event.value for event in events.Scalars(f"{stage}/loss")]
+        assert losses == pytest.approx([line["loss"] for line in logged(run, stage)])
+    assert json.loads((run / "run.json").read_text())["versions"]["torch"] == torch.__version__
+
+
+def test_saved_settings_repeat_the_run(prectr, log, run, tmp_path):
+    prectr("fit", log, "--config", run / "settings.toml", "--out", tmp_path)
+    assert result(tmp_path) == result(run)
+
+
+def test_the_same_command_resumes_and_then_does_nothing(prectr, log, run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    for name in ("result.json", "finetune/weights.json"):
+        (copy / name).unlink()
+    command = ["fit", log, "--label", "click", "--out", copy, *QUICK]
+    printed = prectr(*command).err
+    assert "pretrain: already finished" in printed
+    assert "finetune  epoch 2" in printed
+    assert result(copy) == result(run)
+    assert [line["step"] for line in logged(copy, "finetune")] == [13, 26]
+    before = snapshot(copy)
+    assert f"AUC {result(run)['test']['auc']:.4f}" in prectr(*command).out
+    assert snapshot(copy) == before
+
+
+def test_the_separate_verbs_equal_fit(prectr, refused, log, run, tmp_path):
+    data, backbone = tmp_path / "data", tmp_path / "backbone"
+    prectr("prepare", log, "--label", "click", "--out", data)
+    prectr("pretrain", data, "--out", backbone, *QUICK)
+    before = snapshot(backbone)
+    for name, given in {"own": [], "prepared": [data], "raw": [log]}.items():
+        command = ["finetune", *given, "--pretrained", backbone, "--out", tmp_path / name]
+        prectr(*command, "finetune.epochs=2")
+        assert result(tmp_path / name) == result(run)
+    assert snapshot(backbone) == before
+    assert "fixes this setting" in refused(*command, "model.embedding_dim=8")
+    assert "already prepared" in refused("fit", data, "--out", tmp_path / "x", "data.min_count=9")
+    assert "no finished finetune" in refused("predict", backbone, log, "--out", tmp_path / "x.csv")
+
+
+def test_finetuning_starts_from_a_backbone_pretrained_without_labels(prectr, log, tmp_path):
+    unlabelled = write_csv(tmp_path / "rows.csv", [row[1:] for row in read_csv(log)])
+    prectr("pretrain", unlabelled, "--out", tmp_path / "a", *QUICK, "pretrain.objective=mfp")
+    still = ["finetune.lr=1e-12", "finetune.table_lr=1e-12", "finetune.table_decay=0"]
+    command = ["--pretrained", tmp_path / "a", "--out", tmp_path / "b", "finetune.epochs=1"]
+    prectr("finetune", log, "--label", "click", *command, *still)
+    before = reference.read_whole(tmp_path / "a" / "pretrain")
+    after = reference.read_whole(tmp_path / "b" / "finetune")
+    names = [n for n in after if n.startswith("backbone.") and not ("running" in n or "num_" in n)]
+    assert len(names) > 20
+    for name in names:
+        torch.testing.assert_close(after[name], before[name], atol=1e-7, rtol=0)
+
+
+def test_a_backbone_that_saw_the_label_is_refused(prectr, refused, log, tmp_path):
+    prectr("pretrain", log, "--out", tmp_path / "a", *QUICK)
+    command = ["finetune", "--pretrained", tmp_path / "a", "--out", tmp_path / "b"]
+    assert "one of the model's inputs" in refused(*command, log, "--label", "click")
+    assert "has no labels" in refused(*command)
+
+
+def test_early_stopping_keeps_the_best_epoch_and_a_plateau_cuts_the_rate(prectr, log, tmp_path):
+    overfit = ["finetune.epochs=40", "finetune.patience=3", "finetune.table_decay=0"]
+    overfit += ["finetune.lr=0.01", "finetune.schedule=plateau", "pretrain.objective=none"]
+    prectr("fit", log, "--label", "click", "--out", tmp_path / "run", *SMALL, *overfit)
+    lines = logged(tmp_path / "run", "finetune")
+    aucs = [line["valid_auc"] for line in lines]
+    best = int(np.argmax(aucs))
+    assert len(aucs) == best + 4 < 40
+    assert result(tmp_path / "run")["valid"]["auc"] == pytest.approx(aucs[best], abs=1e-9)
+    assert result(tmp_path / "run")["best_epoch"] == best + 1
+    rates = [line["lr"] / lines[best]["lr"] for line in lines[best:]]
+    assert rates == pytest.approx([1, 1, 0.1, 0.01])
+    assert_scores_give_the_result(prectr, tmp_path / "run", log, tmp_path / "scores.csv")
+
+
+def test_label_fraction_shortens_only_finetuning(prectr, log, tmp_path):
+    more = ["finetune.label_fraction=0.25", "finetune.schedule=constant", "log.every_steps=3"]
+    prectr("fit", log, "--label", "click", "--out", tmp_path, *QUICK, *more)
+    assert logged(tmp_path, "pretrain")[-1]["step"] == math.ceil(1603 / 128)
+    assert [line["step"] for line in logged(tmp_path, "finetune")] == [3, 4, 6, 8]
+    assert len({line["lr"] for line in logged(tmp_path, "finetune")}) == 1
+    assert result(tmp_path)["valid"]["rows"] == 200
+
+
+def evaluate(world, run, files):
+    return jobs.evaluate(str(run), files, None, world)
+
+
+def test_evaluate(prectr, log, run, tmp_path):
+    assert json.loads(prectr("evaluate", run).out)["test"] == result(run)["test"]
+    prectr("predict", run, log, "--out", tmp_path / "scores.parquet")
+    clicks = [int(row[0]) for row in read_csv(log)[1:]]
+    auc = roc_auc_score(clicks, pq.read_table(tmp_path / "scores.parquet")["score"])
+    measured = on_ranks(2, evaluate, run, [str(log)])[0]["test"]
+    assert (measured["rows"], measured["auc"]) == (2003, pytest.approx(auc, abs=1e-5))
+
+
+def test_predict_takes_new_rows_as_they_come(prectr, log, run, tmp_path, monkeypatch):
+    for name in ("load", "loads", "Unpickler"):
+        monkeypatch.delattr(pickle, name)
+    prectr("predict", run, log, "--out", tmp_path / "clean.csv")
+    header, *rows = read_csv(log)
+    rows = rows[:100]
+    for row in rows[:25]:
+        row[header.index("site")], row[header.index("price")] = "never seen", "free"
+    table = [["extra", *row[:0:-1]] for row in [header, *rows]]
+    path = write_csv(tmp_path / "new.tsv", table, delimiter="\t")
+    printed = prectr("predict", run, path, path, "--out", tmp_path / "new.csv").err
+    clean, new = read_scores(tmp_path / "clean.csv"), read_scores(tmp_path / "new.csv")
+    assert len(new) == 200
+    assert new[25:100] == pytest.approx(clean[25:100], abs=1e-6)
+    assert (new[:25] != clean[:25]).all()
+    shares = {line.split()[0]: line.split()[1] for line in printed.splitlines()}
+    assert (shares["site"], shares["price"], shares["slot"]) == ("25.0%", "25.0%", "0.0%")

@@ -1,0 +1,160 @@
+"""Sharded training against training without TorchRec.
+
+The comparison fails on each of TorchRec's silent traps that this code could meet: tables that
+train by SGD, replicated tables that ignore their optimizer, decay that is ignored, a schedule that
+is a step late, a second update in a step, padding rows that count, and an idle second epoch.
+"""
+
+import pytest
+import reference
+import torch
+from support import make_rows, on_ranks, settings
+
+from prectr.pipeline import optimizers
+from prectr.pipeline.data.stream import Stream
+from prectr.pipeline.errors import UserError
+from prectr.pipeline.sharding import describe_plan, local_shards
+from prectr.pipeline.trainer import Trainer
+from prectr.pipeline.weights import Weights, load_weights, save_weights
+
+ROWS, BATCH, EPOCHS = 100, 37, 2
+
+
+def exact_settings(objective, **more):
+    stage = "finetune" if objective == "click" else "pretrain"
+    own = {"objective": objective, "epochs": EPOCHS, "lr": 0.003, "weight_decay": 5}
+    own |= {"table_lr": 0.05, "table_decay": 0.7, "schedule": "cosine"}
+    values = {f"{stage}__{key}": value for key, value in own.items()}
+    values |= {"model__dropout": 0, "model__batch_norm": False, "model__hidden": "12"}
+    values |= {"model__embedding_dim": 10, "batch_size": BATCH, "precision": "fp32"}
+    return stage, settings(**values | more)
+
+
+def save(trainer, folder):
+    trainer.optimizer.settle()
+    tensors = save_weights(trainer.model, str(folder), trainer.world)
+    trainer.world.once(
+        lambda: Weights(fingerprint="test", epoch=1, tensors=tensors).save(str(folder))
+    )
+
+
+def train_sharded(world, config, stage, rows, folder):
+    trainer = Trainer(config, stage, rows.schema, len(rows), world)
+    save(trainer, folder / "start")
+    losses = []
+    for epoch in range(EPOCHS):
+        losses += trainer.train(trainer.stream(rows).epoch(epoch))
+        trainer.evaluate(rows)  # which must change nothing
+    save(trainer, folder / "end")
+    return {
+        "losses": (world.sum(torch.stack(losses)) / world.size).tolist(),
+        "plan": describe_plan(trainer.sharded),
+        "seed": trainer.stream(rows).seed,
+        "overlapped": len(trainer.pipeline._pipelined_modules),
+    }
+
+
+def compare(result, config, stage, rows, folder):
+    model = reference.plain_model(config, stage, rows.schema)
+    start = reference.without_padding(reference.read_whole(folder / "start"), model)
+    model.load_state_dict(start)
+    stream = Stream(rows, BATCH, result["seed"])
+    batches = [batch for epoch in range(EPOCHS) for batch in stream.epoch(epoch)]
+    losses = reference.train(model, config, stage, batches, stream.steps)
+    assert len(losses) == 6
+    assert result["losses"] == pytest.approx(losses, abs=2e-5)
+    end = reference.without_padding(reference.read_whole(folder / "end"), model)
+    torch.testing.assert_close(end, dict(model.state_dict()), atol=5e-5, rtol=0)
+    assert all((end[name] - start[name]).abs().max() > 1e-3 for name in end if ".rows." in name)
+
+
+@pytest.mark.parametrize("objective", ["click", "rfd", "mfp"])
+@pytest.mark.parametrize("optimizer", ["rowwise_adagrad", "adamw"])
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "data_parallel"])
+def test_two_ranks_update_as_an_unsharded_model(tmp_path, sharding, optimizer, objective):
+    rows, _, _ = make_rows(tmp_path, ROWS)
+    stage, config = exact_settings(
+        objective, tables__sharding=sharding, tables__optimizer=optimizer
+    )
+    result = on_ranks(2, train_sharded, config, stage, rows, tmp_path)[0]
+    tables = [table for module in result["plan"].values() for table in module.values()]
+    assert {table["sharding"] for table in tables} == {sharding}
+    assert result["overlapped"] == len(result["plan"])
+    compare(result, config, stage, rows, tmp_path)
+
+
+@pytest.mark.parametrize("objective", ["rfd", "mfp"])
+@pytest.mark.parametrize(("ranks", "sharding"), [(1, "auto"), (3, "auto"), (3, "row_wise")])
+def test_mixed_plans_update_as_an_unsharded_model(tmp_path, ranks, sharding, objective):
+    rows, _, _ = make_rows(tmp_path, ROWS, sizes=(2, 20_000, 4, 300, 9000))
+    stage, config = exact_settings(objective, tables__sharding=sharding)
+    result = on_ranks(ranks, train_sharded, config, stage, rows, tmp_path)[0]
+    compare(result, config, stage, rows, tmp_path)
+
+
+@pytest.mark.parametrize("width", [1, 4, 33])
+def test_any_width_and_folding_the_decay_in_mid_epoch(tmp_path, world, monkeypatch, width):
+    monkeypatch.setattr(optimizers, "_SMALLEST_SCALE", 0.7)
+    rows, _, _ = make_rows(tmp_path, ROWS)
+    stage, config = exact_settings("click", model__embedding_dim=width)
+    compare(train_sharded(world, config, stage, rows, tmp_path), config, stage, rows, tmp_path)
+
+
+def initial_weights(world, config, rows, folder, source=None):
+    trainer = Trainer(config, "pretrain", rows.schema, len(rows), world)
+    if source:
+        load_weights(trainer.model, str(source), "test")
+    save(trainer, folder)
+    return sum(shard.tensor.numel() for shard in local_shards(trainer.model.backbone.tables))
+
+
+def test_initial_and_loaded_weights_depend_on_no_plan(tmp_path):
+    rows, _, _ = make_rows(tmp_path, ROWS, sizes=(40_000, 40_000))
+    row_wise = settings(tables__sharding="row_wise")
+    (whole,) = on_ranks(1, initial_weights, settings(), rows, tmp_path / "one")
+    assert on_ranks(2, initial_weights, row_wise, rows, tmp_path / "two") == [whole // 2] * 2
+    one = reference.read_whole(tmp_path / "one")
+    torch.testing.assert_close(reference.read_whole(tmp_path / "two"), one, atol=0, rtol=0)
+    tables = torch.cat([one["backbone.tables.rows.f0"], one["backbone.tables.rows.f1"]])
+    assert len(tables.unique(dim=0)) == 80_000
+    assert tables.std().item() == pytest.approx(0.01, rel=0.01)
+
+    other = settings(tables__sharding="row_wise", seed=1)
+    on_ranks(1, initial_weights, other, rows, tmp_path / "other")
+    assert not any(
+        torch.equal(tensor, one[name])
+        for name, tensor in reference.read_whole(tmp_path / "other").items()
+        if tensor.ndim == 2
+    )
+    on_ranks(3, initial_weights, other, rows, tmp_path / "three", tmp_path / "two")
+    torch.testing.assert_close(reference.read_whole(tmp_path / "three"), one, atol=0, rtol=0)
+
+
+def test_loading_skips_nothing(tmp_path, world):
+    rows, _, _ = make_rows(tmp_path, ROWS)
+    initial_weights(world, settings(), rows, tmp_path / "saved")
+    trainer = Trainer(settings(model__hidden="8"), "pretrain", rows.schema, ROWS, world)
+    with pytest.raises(UserError, match="does not fit"):
+        load_weights(trainer.model, str(tmp_path / "saved"), "test")
+    with pytest.raises(UserError, match="another vocabulary"):
+        load_weights(trainer.model, str(tmp_path / "saved"), "other")
+
+
+@pytest.mark.parametrize("objective", ["click", "rfd", "mfp"])
+def test_bf16_follows_fp32(tmp_path, world, objective):
+    rows, _, _ = make_rows(tmp_path, ROWS)
+    losses = {}
+    for precision in ("fp32", "bf16"):
+        stage, config = exact_settings(objective, precision=precision)
+        losses[precision] = train_sharded(world, config, stage, rows, tmp_path)["losses"]
+    assert losses["bf16"] != losses["fp32"]
+    assert losses["bf16"] == pytest.approx(losses["fp32"], rel=0.01)
+
+
+def test_batch_norm_statistics_are_right_from_the_first_step(tmp_path, world):
+    rows, _, _ = make_rows(tmp_path, ROWS)
+    trainer = Trainer(settings(batch_size=ROWS), "finetune", rows.schema, ROWS, world)
+    layer, seen = trainer.model.backbone.interaction.mlp[1], []
+    layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().float()))
+    list(trainer.train(trainer.stream(rows).epoch(0)))
+    torch.testing.assert_close(layer.running_var, seen[0].var(0), rtol=0.01, atol=0)
