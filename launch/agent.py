@@ -18,9 +18,10 @@ def _launch(flags: Sequence[str], command: Sequence[str]) -> int:
     from torch.distributed.launcher.api import elastic_launch
     from torch.distributed.run import config_from_args, parse_args
 
-    # Our arguments go round torchrun's parser, which would take some for its own.
+    # Our arguments go round torchrun's parser, which would take some for its own. It also
+    # expands $macros in them.
     arguments = parse_args(flags)
-    arguments.training_script_args = list(command)
+    arguments.training_script_args = [word.replace("$", "$$") for word in command]
     if arguments.nnodes == "1":
         arguments.local_addr = "localhost"  # a laptop's own name often does not resolve
     # torchrun would give each worker one thread. Left unset, workers share the cores out.

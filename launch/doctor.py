@@ -4,6 +4,7 @@ import json
 import logging
 import platform
 import shlex
+import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ class Stack:
             torchrec=_version("torchrec"),
             fbgemm=build.get("version"),
             fbgemm_build=build.get("variant"),
-            has_gpu=any(Path(path).exists() for path in ("/dev/nvidiactl", "/dev/dxg")),
+            has_gpu=_has_gpu(),
         )
 
     @property
@@ -77,6 +78,12 @@ class Stack:
             ("FBGEMM", self.fbgemm, FBGEMM),
             ("torchrec", self.torchrec, TORCHREC),
         ]
+
+
+def _has_gpu() -> bool:
+    """The Makefile asks the same way."""
+    probe = "test -e /dev/nvidiactl || nvidia-smi -L"
+    return subprocess.run(probe, shell=True, capture_output=True).returncode == 0
 
 
 def _version(package: str) -> str | None:

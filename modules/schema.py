@@ -45,6 +45,11 @@ class Schema:
         return sum(self.sizes)
 
     @property
+    def rows(self) -> int:
+        """The training rows that were counted."""
+        return int(self.fields[0].counts.sum())
+
+    @property
     def offsets(self) -> NDArray[np.int64]:
         """Where each field starts when all M features are numbered in one sequence."""
         return np.cumsum([0, *self.sizes[:-1]], dtype=np.int64)

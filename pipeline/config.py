@@ -56,22 +56,26 @@ class TableSettings(Settings):
 class StageSettings(OpenSettings):
     objective: str
     epochs: PositiveInt
-    lr: PositiveFloat = 1e-3
+    lr: PositiveFloat = 3e-3
     weight_decay: NonNegativeFloat = 0.05
-    table_lr: PositiveFloat = 0.05
-    table_decay: NonNegativeFloat = 0.0
-    """At the full rate, tables shrink by exp(-table_decay) over one epoch."""
+    table_lr: PositiveFloat
+    table_decay: NonNegativeFloat
+    """At the full rate, tables shrink by exp(-table_decay) in a pass over all training rows."""
     schedule: Literal["cosine", "constant", "plateau"] = "cosine"
 
 
 class PretrainSettings(StageSettings):
     objective: str = "rfd"
     epochs: PositiveInt = 20
+    table_lr: PositiveFloat = 0.3
+    table_decay: NonNegativeFloat = 0.02
 
 
 class FinetuneSettings(StageSettings):
     objective: str = "click"
     epochs: PositiveInt = 10
+    table_lr: PositiveFloat = 0.05
+    table_decay: NonNegativeFloat = 0.5
     patience: PositiveInt = 4
     label_fraction: float = Field(1.0, gt=0, le=1)
 

@@ -63,7 +63,7 @@ class Optimizer:
     """AdamW for the dense layers, and the chosen rule for the tables."""
 
     def __init__(
-        self, model: nn.Module, settings: StageSettings, table_rule: str, steps_per_epoch: int
+        self, model: nn.Module, settings: StageSettings, table_rule: str, steps_per_pass: int
     ) -> None:
         self.factor = 1.0
         """The schedule's multiplier for the next step."""
@@ -78,7 +78,7 @@ class Optimizer:
             if table_rule == "adamw":
                 (decayed if tables.decays else spared).extend(tables.parameters())
             else:
-                decay = settings.table_decay / steps_per_epoch
+                decay = settings.table_decay / steps_per_pass
                 self._adagrads.append(DecayedAdagrad(tables, settings.table_lr, decay))
         self._adamw = torch.optim.AdamW(decayed, weight_decay=settings.weight_decay, fused=True)
         self._adamw.add_param_group({"params": spared, "weight_decay": 0.0})

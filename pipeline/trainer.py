@@ -40,9 +40,9 @@ class Trainer:
         model = build_model(config, stage, schema)
         self.sharded = shard(model, config.tables, config.batch_size, seed, world)
         self.model: nn.Module = self.sharded.module
-        self.optimizer = Optimizer(
-            self.model, settings, config.tables.optimizer, self.steps_per_epoch
-        )
+        # An epoch over a few labelled rows must not wear away all that pretraining learned.
+        steps_per_pass = math.ceil(max(schema.rows, rows_per_epoch) / config.batch_size)
+        self.optimizer = Optimizer(self.model, settings, config.tables.optimizer, steps_per_pass)
         self.schedule = Schedule(settings.schedule, settings.epochs * self.steps_per_epoch)
         self._statistics = RunningStatistics(self.model)
         self.bf16 = world.uses_bf16(config.precision)

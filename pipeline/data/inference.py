@@ -16,6 +16,7 @@ _QUANTITY_WORDS = {
     *("revenue", "score", "seconds", "spend", "sum", "total", "views"),
 }
 _FEW_VALUES = 32
+_NUMBER = r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?"
 
 _DATES = [
     date + year
@@ -66,6 +67,10 @@ class Sample:
     def match(self, pattern: str) -> bool:
         return self.all(f"regexp_full_match(v, '{pattern}')")
 
+    def mostly(self, pattern: str) -> bool:
+        """A few broken cells must be reported, and not turn their column into a category."""
+        return self.count(f"regexp_full_match(v, '{pattern}')") >= 0.9 * self.count()
+
     def example(self, condition: str = "true") -> str:
         query = f"SELECT min(v) FROM seen WHERE {condition}"
         return quoted(self._database.execute(query).fetchall()[0][0] or "")
@@ -105,10 +110,11 @@ def _infer(sample: Sample) -> Column:
         return category
     if time_format := _time_format(sample, digits_too=bool(words & _TIME_WORDS)):
         return Column(name=sample.name, role="time", time_format=time_format)
-    # An exponent needs its sign or a point before it: 1e23 may be a hexadecimal hash.
-    if not sample.match(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?|-?[iI]nf"):
+    if not sample.mostly(_NUMBER):
         return category
-    if sample.match(r"[-+]?[0-9]+(\.0)?([eE][0-9]+)?"):
+    # 17.0 is an integer from a column with gaps, and 1e23 may be a hexadecimal hash.
+    whole = r"[-+]?[0-9]+(\.0)?([eE][0-9]+)?"
+    if sample.all(f"regexp_full_match(v, '{whole}') OR NOT regexp_full_match(v, '{_NUMBER}')"):
         # Integers are ids unless something marks them as a quantity. Signed hashes are negative
         # too, but huge.
         signed = sample.count("starts_with(v, '-')") > 2 and sample.all("length(v) < 9")
@@ -134,7 +140,7 @@ def _time_format(sample: Sample, digits_too: bool) -> str | None:
         value = Column(name="", role="time", time_format=time_format).parsed("v")
         return sample.all(f"year({value}) BETWEEN 1900 AND 2100")
 
-    if sample.match(r"[0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}([ T].*)?"):
+    if sample.mostly(r"[0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}([ T].*)?"):
         return ISO
     if sample.match(r"[0-9]+(\.[0-9]+)?"):
         for digits, formats in _TIMES_BY_DIGITS.items():

@@ -172,8 +172,8 @@ def reading(path: str) -> Iterator[None]:
         place = f"{path}, line {line[1]}" if line else path
         if counts := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", report):
             # The parser stops counting at the first cell too many.
-            found = counts[2] if int(counts[2]) < int(counts[1]) else f"more than {counts[1]}"
-            cause = f"ragged row: it has {found} cells, and the file has {counts[1]} columns"
+            found = counts[2] if int(counts[2]) < int(counts[1]) else "more"
+            cause = f"ragged row: expected {counts[1]} cells, found {found}"
         elif "unterminated quote" in report:
             cause = "a quote is not closed, or text follows its end"
         elif "Invalid unicode" in report:

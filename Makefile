@@ -1,0 +1,40 @@
+PYTHON ?= python3
+# `make install DEVICE=cuda` builds for the GPU nodes from a login node that has no GPU.
+DEVICE ?= $(shell { test -e /dev/nvidiactl || nvidia-smi -L; } >/dev/null 2>&1 && echo cuda || echo cpu)
+BIN := .venv/bin
+
+ifeq ($(DEVICE),cpu)
+FBGEMM := ./packaging/fbgemm-cpu
+RANKS := 2
+else
+RANKS := 1
+endif
+
+.PHONY: install demo test lint wheel
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml packaging/fbgemm-cpu/pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install $(FBGEMM) -e ".[dev]"
+	touch $@
+
+demo: install
+	rm -rf runs/demo
+	$(BIN)/prectr synth --rows 50000 --features 5000 --out runs/demo/clicks.csv
+	$(BIN)/torchx run -s local_cwd prectr.fit -j 1x$(RANKS) -- runs/demo/clicks.csv --label click --out runs/demo/run
+	$(BIN)/prectr predict runs/demo/run runs/demo/clicks.csv --out runs/demo/scores.csv
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel: install
+	rm -rf build dist
+	$(BIN)/python -m build --wheel --outdir dist .
+	$(BIN)/python -m build --wheel --outdir dist/cpu packaging/fbgemm-cpu
