@@ -66,7 +66,7 @@ class StageSettings(OpenSettings):
 
 class PretrainSettings(StageSettings):
     objective: str = "rfd"
-    epochs: PositiveInt = 20
+    epochs: PositiveInt = 15
     table_lr: PositiveFloat = 0.3
     table_decay: NonNegativeFloat = 0.02
 

@@ -13,6 +13,7 @@ from support import make_rows, settings
 from prectr.modules.batch import Batch, Place, single_valued
 from prectr.modules.corruption import FeatureMasking, FeatureReplacement
 from prectr.modules.interactions import DNN, DCNv2
+from prectr.modules.layers.dropout import Dropout
 from prectr.modules.sampling import FrequencySampler
 from prectr.modules.schema import Field, Schema
 
@@ -130,6 +131,16 @@ def test_dcnv2_and_dnn_formulas():
         torch.testing.assert_close(dcn(embeddings)[row], torch.cat([crossed, deep]))
         torch.testing.assert_close(dnn(embeddings)[row], deep)
     assert (dcn.output_dim, dnn.output_dim) == (10, 4)
+
+
+@pytest.mark.parametrize("rate", [0, 0.1, 0.7])
+def test_dropout_drops_each_position_at_its_rate_and_keeps_the_mean(rate):
+    torch.manual_seed(0)
+    ones = torch.ones(40_001, 7)
+    dropped = Dropout(rate)(ones)
+    assert (dropped == 0).float().mean(0).tolist() == pytest.approx([rate] * 7, abs=0.01)
+    assert dropped[dropped > 0].unique().item() == pytest.approx(1 / (1 - rate), rel=1e-4)
+    assert torch.equal(Dropout(rate).eval()(ones), ones)
 
 
 def uniform_batch(schema, rows):

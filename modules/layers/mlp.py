@@ -4,6 +4,7 @@ from pydantic import Field, PositiveInt
 from torch import nn
 
 from prectr.modules.interaction import Interaction
+from prectr.modules.layers.dropout import Dropout
 from prectr.modules.settings import CommaList
 
 
@@ -20,6 +21,6 @@ class MLP(nn.Sequential):
             self.append(nn.Linear(input_dim, size))
             self.append(nn.BatchNorm1d(size) if config.batch_norm else nn.Identity())
             self.append(nn.ReLU(inplace=True))
-            self.append(nn.Dropout(config.dropout))
+            self.append(Dropout(config.dropout))
             input_dim = size
         self.output_dim = input_dim
