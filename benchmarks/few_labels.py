@@ -1,14 +1,14 @@
 """RFD against training from scratch, with a tenth of the labels and the same tuning for both.
 
-Usage: python -m prectr.benchmarks.few_labels PREPARED_FOLDER OUT_FOLDER
+Usage: python -m prectr.benchmarks.few_labels rfd|scratch PREPARED_FOLDER OUT_FOLDER
 
 Both arms try GRID on the first seed and take the entry with the best validation AUC. That entry,
 and the default settings, then run on every seed.
 """
 
+import argparse
 import itertools
 import statistics
-import sys
 from typing import Any
 
 from prectr.pipeline import jobs, storage
@@ -27,32 +27,36 @@ GRID = [
 ]
 
 
-def study(data: str, out: str, world: World) -> list[str]:
+def study(arm: str, data: str, out: str, world: World) -> list[str]:
     paths = {"train": [data]}
 
-    def run(arm: str, seed: int, entry: int | None) -> jobs.Result:
+    def run(seed: int, entry: int | None) -> jobs.Result:
         given: dict[str, Any] = {"seed": seed, "finetune.label_fraction": 0.1}
         given |= {} if entry is None else GRID[entry]
         folder = storage.join(out, f"{arm}-{seed}-{'default' if entry is None else entry}")
-        if arm == "scratch":
+        if arm != "rfd":
             return jobs.fit(paths, given | {"pretrain.objective": "none"}, folder, world)
         backbone = storage.join(out, f"backbone-{seed}")
         jobs.pretrain(paths, {"seed": seed}, backbone, world)
         return jobs.finetune(paths, given, backbone, folder, world)
 
     lines = []
-    for arm in ("scratch", "rfd"):
-        valid = [run(arm, SEEDS[0], entry)["valid"]["auc"] for entry in range(len(GRID))]
-        for entry in (None, valid.index(max(valid))):
-            aucs = [run(arm, seed, entry)["test"]["auc"] for seed in SEEDS]
-            chosen = "defaults" if entry is None else GRID[entry]
-            spread = f"{min(aucs):.4f} to {max(aucs):.4f}"
-            lines.append(f"{arm}: test AUC {statistics.mean(aucs):.4f} ({spread}) with {chosen}")
+    valid = [run(SEEDS[0], entry)["valid"]["auc"] for entry in range(len(GRID))]
+    for entry in (None, valid.index(max(valid))):
+        aucs = [run(seed, entry)["test"]["auc"] for seed in SEEDS]
+        chosen = "defaults" if entry is None else GRID[entry]
+        spread = f"{min(aucs):.4f} to {max(aucs):.4f}"
+        lines.append(f"{arm}: test AUC {statistics.mean(aucs):.4f} ({spread}) with {chosen}")
     return lines
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("arm", choices=("rfd", "scratch"))
+    parser.add_argument("data")
+    parser.add_argument("out")
+    arguments = parser.parse_args()
     with join_world() as joined:
-        report = study(sys.argv[1], sys.argv[2], joined)
+        report = study(arguments.arm, arguments.data, arguments.out, joined)
     if is_leader():
         print("\n".join(report))

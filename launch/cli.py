@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from prectr import __version__
-from prectr.pipeline.errors import UserError
+from prectr.pipeline.errors import UserError, system_refusals
 
 ERROR_FILE = "PRECTR_ERROR_FILE"
 """Under torchx, workers leave a user's error here, for the agent to print once."""
@@ -122,14 +122,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         from prectr.launch import verbs
 
-        verbs.run(arguments)
+        with system_refusals():
+            verbs.run(arguments)
     except UserError as error:
         return report(error)
-    except OSError as error:
-        if not error.strerror:
-            raise
-        # The system's own refusals: a file that may not be read, a full disk.
-        return report(UserError(": ".join(filter(None, (error.filename, error.strerror))) + "."))
     except KeyboardInterrupt:
         return 130
     return 0

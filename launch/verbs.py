@@ -84,7 +84,13 @@ def _bench(arguments: Namespace) -> None:
 def _prepare(arguments: Namespace) -> None:
     from prectr.pipeline.data.prepare import prepare
 
-    prepare(_paths(arguments), make_config(_given(arguments)).data, arguments.out)
+    config = make_config(_given(arguments))
+    if config.model.options or config.pretrain.options or config.finetune.options:
+        doctor.require()  # only the classes that own these keys can tell whether they exist
+        from prectr.pipeline.models import resolve
+
+        resolve(config)
+    prepare(_paths(arguments), config.data, arguments.out)
 
 
 def _predict(arguments: Namespace) -> None:

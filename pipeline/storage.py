@@ -68,9 +68,11 @@ def remove(path: str) -> None:
 def writing(path: str) -> Iterator[str]:
     """Yield a local path to write. It becomes `path` only if the block ends without an error."""
     remote = "://" in _checked(path)
+    if not remote and os.path.islink(path):
+        path = os.path.realpath(path)
+    if exists(path) and not g_pathmgr.isfile(path):
+        raise UserError(f"Cannot write {path}: it is not a plain file. Choose another --out.")
     folder, name = os.path.split(path)
-    if is_folder(path):
-        raise UserError(f"Cannot write {path}: it is a folder. Choose another --out.")
     try:
         g_pathmgr.mkdirs(folder or ".")
         scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=None if remote else folder)

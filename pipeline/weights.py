@@ -4,6 +4,7 @@ No rank gathers a table to save or load it, and any number of ranks can load wha
 torch.distributed.checkpoint is not used here, because it keeps its index in a pickle.
 """
 
+from pathlib import Path
 from typing import ClassVar
 
 import torch
@@ -46,7 +47,10 @@ def save_weights(model: nn.Module, folder: str, world: World) -> dict[str, Store
     def write() -> dict[str, Stored]:
         if own:
             with storage.writing(storage.join(folder, file)) as draft:
+                Path(draft).touch()
+                mode = Path(draft).stat().st_mode
                 save_file({shard.name: shard.tensor.cpu() for shard in own}, draft)
+                Path(draft).chmod(mode)  # safetensors leaves a file that only its owner can read
         return {
             shard.name: Stored(shape=shard.shape, files={file: (shard.first_row, _rows(shard))})
             for shard in own

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from prectr.pipeline.errors import UserError
+from prectr.pipeline.errors import UserError, system_refusals
 from prectr.pipeline.quiet import quiet_libraries
 
 T = TypeVar("T")
@@ -49,7 +49,8 @@ class World:
     def each(self, work: Callable[[], T]) -> list[T]:
         """Run on every rank and share the results. A user's error on any is raised on all."""
         try:
-            outcome: T | UserError = work()
+            with system_refusals():
+                outcome: T | UserError = work()
         except UserError as error:
             outcome = error
         results = []

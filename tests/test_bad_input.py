@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 
 import pytest
@@ -103,6 +104,22 @@ def test_one_class_in_a_given_split(fit, log, tmp_path):
 )
 def test_bad_argument(fit, log, argument, cause):
     assert cause in fit(log, argument)
+
+
+def test_prepare_checks_every_setting(refused, log, tmp_path):
+    assert "Did you mean" in refused("prepare", log, "--out", tmp_path, "finetune.epoch=2")
+
+
+def test_a_ragged_first_row_without_a_header(refused, tmp_path):
+    path = write_csv(tmp_path / "day.txt", [[0] * 38, *[[1] * 40] * 20], delimiter="\t")
+    reason = refused("prepare", path, "--preset", "criteo", "--out", tmp_path / "out")
+    assert "line 1: ragged row: expected 40 or 39 cells, found 38" in reason
+
+
+def test_only_a_plain_file_is_replaced(refused, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for out in (tmp_path / "pipe", tmp_path):
+        assert "not a plain file" in refused("synth", "--rows", 9, "--out", out)
 
 
 def test_no_label(refused, log, tmp_path):

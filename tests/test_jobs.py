@@ -84,6 +84,7 @@ def test_the_run_folder(run):
         events = EventAccumulator(str(run / "tensorboard" / stage)).Reload()
         losses = [event.value for event in events.Scalars(f"{stage}/loss")]
         assert losses == pytest.approx([line["loss"] for line in logged(run, stage)])
+    assert len({path.stat().st_mode for path in snapshot(run)}) == 1
     assert json.loads((run / "run.json").read_text())["versions"]["torch"] == torch.__version__
 
 

@@ -128,7 +128,7 @@ def _delimited(
     sniff = f"sniff_csv({source}, all_varchar = true, null_padding = true, {_DIALECT})"
     separator = database.execute(f"SELECT Delimiter FROM {sniff}").fetchall()[0][0]
     lines = [next(csv.reader([line], delimiter=separator), []) for line in head]
-    skip, names = _header(lines, expected, layouts)
+    skip, names = _header(path, lines, expected, layouts)
     if len(names) == 1 and re.search("[,;\t|]", names[0]):
         raise UserError(f"{path}: {_UNSPLIT}.")
     types = ", ".join(f"'r{i}': 'VARCHAR'" for i in range(len(names)))
@@ -143,7 +143,7 @@ def _delimited(
 
 
 def _header(
-    lines: list[list[str]], expected: Sequence[str], layouts: Sequence[Sequence[str]]
+    path: str, lines: list[list[str]], expected: Sequence[str], layouts: Sequence[Sequence[str]]
 ) -> tuple[int, list[str]]:
     """The count of lines above the first row, and the columns' names."""
     wanted = set(map(same_name, expected))
@@ -151,10 +151,15 @@ def _header(
     # A title fills one cell, and a header more.
     wide = [i for i, count in enumerate(filled) if count >= min(2, max(filled))]
     named = [i for i in wide if wanted.intersection(map(same_name, lines[i]))]
-    if not named:
+    if layouts and not named:
+        found = len(lines[wide[0]])
         for layout in layouts:
-            if len(layout) == len(lines[wide[0]]):
+            if len(layout) == found:
                 return 0, list(layout)
+        sizes = " or ".join(str(len(layout)) for layout in layouts)
+        raise UserError(
+            f"{path}, line {wide[0] + 1}: ragged row: expected {sizes} cells, found {found}."
+        )
     header = (named or wide)[0]
     return header + 1, [name.strip() for name in lines[header]]
 
