@@ -33,7 +33,7 @@ def fit(paths: Paths, given: Given, out: str, world: World) -> Result:
     config = world.once(lambda: _set_up(run, paths, given, finetunes=True))
     splits = open_splits(run.data)
     pretrains = config.pretrain.objective != NO_PRETRAINING
-    if pretrains:
+    if pretrains and not world.once(lambda: run.finished("finetune")):
         _pretrain(run, config, splits, world)
     return _finetune(run, config, splits, run if pretrains else None, world)
 

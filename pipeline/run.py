@@ -78,6 +78,7 @@ class Run:
             return
         contents = (*STAGES, DATA, RESULT, SETTINGS, EVENTS, METRICS, "encoder", Record.FILE)
         storage.claim(self.folder, contents, marker=".prectr-run")
+        storage.remove(self.path(RESULT))
         for stage in set(STAGES).difference(done):
             storage.remove(self.path(stage))
             storage.remove(storage.join(self.path(EVENTS), stage))

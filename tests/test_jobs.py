@@ -95,8 +95,8 @@ def test_saved_settings_repeat_the_run(prectr, log, run, tmp_path):
 
 def test_the_same_command_resumes_and_then_does_nothing(prectr, log, run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
-    for name in ("result.json", "finetune/weights.json"):
-        (copy / name).unlink()
+    (copy / "finetune" / "weights.json").unlink()
+    (copy / "result.json").write_text("stale")
     command = ["fit", log, "--label", "click", "--out", copy, *QUICK]
     printed = prectr(*command).err
     assert "pretrain: already finished" in printed
