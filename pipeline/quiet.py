@@ -6,6 +6,7 @@ import warnings
 _WARNINGS = (
     "Please use DTensor",
     "`broadcast_buffers` is deprecated",
+    "`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is deprecated",
     # The gradients are right: tests compare them with an unsharded model's.
     "fbgemm::dense_embedding_codegen_lookup_function: an autograd kernel",
 )

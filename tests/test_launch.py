@@ -62,7 +62,9 @@ def test_a_component_with_an_image_uses_its_python():
 
 def test_fit_through_torchx(log, tmp_path):
     out = tmp_path / "a $$ ${app_id}; b"
-    done = torchx("prectr.fit", log, "--label", "click", "--out", out, *QUICK)
+    done = torchx(
+        "prectr.fit", log, "--label", "click", "--out", out, *QUICK, "tables.sharding=row_wise"
+    )
     assert done.returncode == 0, done.stderr
     assert json.loads((out / "result.json").read_text())["test"]["rows"] == 200
     assert done.stderr.count("pretrain: rfd on 1,603 rows, 2 x cpu") == 1

@@ -12,8 +12,9 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 from iopath.common.file_io import PathHandler, g_pathmgr
-from support import read_csv, write_csv
+from support import read_csv, snapshot, write_csv
 
+from prectr.pipeline.data import dataset
 from prectr.pipeline.data.encoder import Encoder
 
 
@@ -91,6 +92,19 @@ def test_row_and_file_order_do_not_change_the_vocabulary(prepare, log, tmp_path)
     one, two = prepare(log, *given), prepare(second, first, *given)
     assert content(one)[1] == content(two)[1]
     assert len(stored(two, "train")["row"]) == len(stored(two, "test")["row"]) == 2003
+
+
+def test_stored_files_do_not_depend_on_how_rows_arrive(prepare, log, monkeypatch):
+    monkeypatch.setattr(dataset, "GROUP_ROWS", 100)
+    monkeypatch.setattr(dataset, "GROUPS_PER_PART", 7)
+    folders = []
+    for size in (37, 1000):
+        monkeypatch.setattr("prectr.pipeline.data.prepare.CHUNK_ROWS", size)
+        folders.append(prepare(log, "--label", "click"))
+    first, second = ({p.relative_to(f): b for p, b in snapshot(f).items()} for f in folders)
+    assert first == second
+    parts = dataset.Prepared.load(str(folders[0])).splits["train"].parts
+    assert list(parts.values()) == [[100] * 7, [100] * 7, [100, 100, 3]]
 
 
 def test_one_given_split_leaves_the_other_to_be_cut(prepare, log):

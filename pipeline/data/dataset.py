@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, count, islice
+from itertools import chain, islice
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from prectr.pipeline.errors import UserError
 
 GROUP_ROWS = 16_384
 """A row group is what a rank reads, and what an epoch shuffles."""
-CHUNKS_PER_PART = 16
+GROUPS_PER_PART = 64
 
 
 class Chunk(NamedTuple):
@@ -53,23 +53,34 @@ class Prepared(storage.Manifest):
     """The digests and settings that it was made from."""
 
 
+def _in_groups(chunks: Iterable[Chunk], columns: pa.Schema) -> Iterator[pa.Table]:
+    """Equal groups. Chunk sizes vary with DuckDB's threads, and would change an epoch's order."""
+    waiting = columns.empty_table()
+    for chunk in chunks:
+        table = pa.table([*chunk.ids, chunk.labels, chunk.source_rows], schema=columns)
+        waiting = pa.concat_tables([waiting, table])
+        while len(waiting) >= GROUP_ROWS:
+            yield waiting[:GROUP_ROWS].combine_chunks()
+            waiting = waiting[GROUP_ROWS:]
+    if len(waiting):
+        yield waiting.combine_chunks()
+
+
 def write_split(folder: str, name: str, schema: Schema, chunks: Iterable[Chunk]) -> Split:
     types = {key: pa.int32() for key in schema.keys} | {"label": pa.int8(), "row": pa.int64()}
     columns = pa.schema(types, metadata={"fingerprint": schema.fingerprint})
-    split, remaining = Split(parts={}, positives=0), iter(chunks)
-    for number in count():
-        first = next(remaining, None)
-        if first is None:
-            break
+    split, groups = Split(parts={}, positives=0), _in_groups(chunks, columns)
+    for number, first in enumerate(groups):  # each turn also takes the rest of its part's groups
         file = f"{name}/part-{number:05d}.parquet"
-        with storage.writing(storage.join(folder, file)) as draft:
-            with pq.ParquetWriter(draft, columns, use_dictionary=False, compression="zstd") as out:
-                for chunk in chain([first], islice(remaining, CHUNKS_PER_PART - 1)):
-                    table = pa.table([*chunk.ids, chunk.labels, chunk.source_rows], schema=columns)
-                    out.write_table(table, row_group_size=GROUP_ROWS)
-                    split.positives += int(table["label"].fill_null(0).to_numpy().sum())
-            written = pq.read_metadata(draft)
-        split.parts[file] = [written.row_group(i).num_rows for i in range(written.num_row_groups)]
+        split.parts[file] = []
+        with (
+            storage.writing(storage.join(folder, file)) as draft,
+            pq.ParquetWriter(draft, columns, use_dictionary=False, compression="zstd") as writer,
+        ):
+            for group in chain([first], islice(groups, GROUPS_PER_PART - 1)):
+                writer.write_table(group)
+                split.parts[file].append(len(group))
+                split.positives += int(group["label"].fill_null(0).to_numpy().sum())
     return split
 
 

@@ -30,23 +30,23 @@ class Staging:
         self._starts: list[tuple[int, str]] = []
         wanted = [*names, label] if label else names
         columns = ", ".join(f"c{i} VARCHAR" for i in range(len(wanted)))
-        database.execute(f"CREATE TABLE raw ({columns})")
+        database.execute(f"CREATE TABLE raw ({columns}, shuffle UBIGINT)")
         ranges: dict[str, range] = {}
         total = 0
         for split, group in files.items():
             start = total
             for file in group:
                 self._starts.append((total, file.path))
+                # md5 gives the same order in every DuckDB version, which hash() does not promise.
+                shuffle = f"md5_number_lower('{seed}:' || ({total} + row_number() OVER () - 1))"
                 with reading(file.path):
-                    query = f"INSERT INTO raw {file.select(wanted)}"
+                    query = f"INSERT INTO raw SELECT *, {shuffle} FROM ({file.select(wanted)})"
                     total += database.execute(query).fetchall()[0][0]
             if total == start:
                 raise UserError(f"{group[0].path} has a header but no rows.")
             ranges[split] = range(start, total)
-        # md5 gives the same order in every DuckDB version, which hash() does not promise.
         database.execute(
-            f"CREATE VIEW staged AS SELECT *, rowid AS source_row, {self._label()} AS label,"
-            f" md5_number_lower('{seed}:' || rowid) AS shuffle FROM raw"
+            f"CREATE VIEW staged AS FROM raw SELECT *, rowid AS source_row, {self._label()} label"
         )
         if label:
             self._check_labels()
