@@ -43,7 +43,7 @@ class Baseline(nn.Module):
         self, work: Workload, rows: Rows, device: torch.device, fused: bool = False
     ) -> None:
         super().__init__()
-        schema, width = rows.schema, work.config.model.embedding_dim
+        schema, width = rows.schema, work.config.model.table_width
         self.objective, self.batch_size = work.objective, work.batch_size
         self.options = work.config.stage(work.stage).options
         self.fields, self.mask_id = len(schema.fields), schema.features

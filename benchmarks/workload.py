@@ -16,8 +16,9 @@ from prectr.pipeline.config import Config, make_config, normal_name
 from prectr.pipeline.data import dataset
 from prectr.pipeline.data.dataset import Prepared, Rows, Split, open_splits
 from prectr.pipeline.data.synth import long_tail
+from prectr.pipeline.defaults import Size
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.models import resolve
+from prectr.pipeline.models import resolve, sized
 from prectr.pipeline.trainer import Trainer
 from prectr.pipeline.world import World
 
@@ -77,7 +78,7 @@ class Workload:
     def config(self) -> Config:
         settings = {**self.given, f"{self.stage}.objective": self.objective}
         if self.data:
-            return resolve(make_config(settings))
+            return sized(settings, Size.of(open_splits(self.data)))
         settings = (_CL4CTR if self.objective == "cl4ctr" else _MAP) | _HEADS | settings
         own = find_interaction(normal_name(settings["model.name"])).Config.model_fields
         layers = {f"model.{key}": value for key, value in _LAYERS.items() if key in own}
@@ -89,13 +90,13 @@ class Workload:
 
     def check(self) -> None:
         """Without building anything."""
-        _ = self.config
         if self.data and self.features:
             raise UserError("Give either a prepared folder or --features, and not both.")
         if self.data and not Prepared.is_in(self.data):
             raise UserError(f"{self.data} is not a prepared folder. Run `prectr prepare` first.")
         if self.features and not MIN_FEATURES <= self.features <= 1e9:
             raise UserError(f"--features must lie between {MIN_FEATURES} and a billion.")
+        _ = self.config
 
     def rows(self, steps: int, scratch: str, world: World) -> Rows:
         """For so many steps, or all that the user's data has."""

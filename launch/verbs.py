@@ -136,14 +136,17 @@ def _team() -> AbstractContextManager[Team]:
 
 
 def _plan(arguments: Namespace) -> None:
-    config = make_config(read_settings(arguments.config, arguments.settings))
+    given = read_settings(arguments.config, arguments.settings)
+    make_config(given)  # a mistake shows before torch is imported
     doctor.require()
     from prectr.pipeline import forecast
-    from prectr.pipeline.models import resolve
+    from prectr.pipeline.models import sized
 
     cluster = forecast.described_cluster(arguments.j, arguments.device, arguments.host_memory)
     schema = forecast.described_schema(arguments.data, arguments.features, arguments.fields)
-    planned = forecast.forecast(resolve(config), schema, cluster)
+    planned = forecast.forecast(
+        sized(given, forecast.described_size(arguments.data)), schema, cluster
+    )
     print(json.dumps(planned) if arguments.json else "\n".join(forecast.as_text(planned)))
 
 

@@ -35,6 +35,8 @@ class Sizes(NamedTuple):
 
     width: int
     q: int
+    members: int = 1
+    """Of an ensemble, each of which has an equal part of both."""
 
 
 class Objective(nn.Module):

@@ -25,6 +25,8 @@ from prectr.pipeline.data.presets import PresetName
 from prectr.pipeline.errors import UserError, quoted
 
 S = TypeVar("S", bound=Settings)
+STAGES = ("pretrain", "finetune")
+MAX_WIDTH = 2048
 
 
 def normal_name(name: Any) -> Any:
@@ -79,8 +81,14 @@ class OpenSettings(Settings):
 class ModelSettings(OpenSettings):
     name: Name = "dcnv2"
     """A built-in model, or your own as `my_pkg.nets:MyNet`."""
-    embedding_dim: int = Field(16, ge=1, le=2048)
-    """Any width up to 2,048."""
+    embedding_dim: int = Field(16, ge=1, le=MAX_WIDTH)
+    """Any width. Times `model.members`, it may be 2,048 at most."""
+    members: int = Field(1, ge=1, le=64)
+    """So many [copies of the model](models.md#ensembles) train side by side, and score as one."""
+
+    @property
+    def table_width(self) -> int:
+        return self.embedding_dim * self.members
 
 
 Sharding = Literal["auto", "table_wise", "row_wise", "table_row_wise", "data_parallel"]
@@ -113,7 +121,7 @@ class StageSettings(OpenSettings):
     objective: Name
     """It adds its own keys. Those of the stage's other objectives are ignored."""
     epochs: PositiveInt
-    """Passes over the rows."""
+    """Passes over the rows. Large data has [fewer](objectives.md#defaults)."""
     batch_size: PositiveInt | None = None
     """Overrules the general one."""
     lr: PositiveFloat = 3e-3
@@ -127,8 +135,11 @@ class StageSettings(OpenSettings):
     table_decay: NonNegativeFloat | None = None
     """At the full rate, every table row shrinks by exp(-`table_decay`) in a pass over all training
     rows."""
+    table_l2: NonNegativeFloat = 0.0
+    """An [L2 penalty](objectives.md#regularising-the-tables) on every table row, for row-wise
+    Adagrad. Unlike decay, it shrinks rare features the most."""
     schedule: Literal["cosine", "constant", "plateau"] = "cosine"
-    """It scales both rates and both decays."""
+    """It scales both rates, and with them every decay and penalty."""
     plateau_epochs: PositiveInt = 1
     """`plateau` cuts the rate to a tenth after so many epochs without a better validation."""
     warmup_steps: NonNegativeInt = 100
@@ -148,7 +159,8 @@ class PretrainSettings(StageSettings):
 class FinetuneSettings(StageSettings):
     objective: Name = "click"
     epochs: NonNegativeInt = 10
-    """At most. With `--init-from`, 0 only grows the vocabulary."""
+    """At most. Unset, it [follows the data](objectives.md#defaults). With `--init-from`, 0 only
+    grows the vocabulary."""
     lr: PositiveFloat = 1e-3
     table_lr: PositiveFloat = 0.05
     patience: PositiveInt = 4
@@ -187,8 +199,9 @@ class CheckpointSettings(Settings):
 class Config(Settings):
     seed: NonNegativeInt = 0
     """Of initial weights, the order of rows, corruption and dropout."""
-    batch_size: PositiveInt = 1024
-    """Rows in a step, over all ranks. It need not divide by their count."""
+    batch_size: PositiveInt | None = None
+    """Rows in a step, over all ranks. It need not divide by their count. Unset, each stage's
+    [follows the data](objectives.md#defaults)."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of the dense layers in training. `auto` is bf16 on GPUs from Ampere on, and on CPUs with bf16
     instructions. Tables, evaluation and prediction are fp32."""
@@ -205,7 +218,7 @@ class Config(Settings):
         return self.pretrain if name == "pretrain" else self.finetune
 
     def batch_size_of(self, stage: str) -> int:
-        return self.stage(stage).batch_size or self.batch_size
+        return self.stage(stage).batch_size or self.batch_size or 1024
 
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump(mode="json", exclude_none=True))
@@ -255,6 +268,12 @@ def read_settings(toml: str | None, overrides: Sequence[str]) -> dict[str, Any]:
         key, _, value = override.partition("=")
         given[key] = value
     return given
+
+
+def overridden(used: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings under the user's, whose `batch_size` also overrules that of finetuning."""
+    dropped = ["finetune.batch_size"] * ("batch_size" in given)
+    return {key: value for key, value in used.items() if key not in dropped} | dict(given)
 
 
 def typed(value: Any) -> str:

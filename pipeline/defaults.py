@@ -1,18 +1,40 @@
-"""Finetuning defaults that depend on the model. They were chosen on Frappe's validation rows.
+"""Defaults that follow from the model and from the data's size. Validation rows chose them.
 
-Under batch norm the embeddings' scale is free, so strong decay regularises at no cost. Without it,
-the same decay keeps products of embeddings near zero, and the model stays linear.
+Under batch norm the embeddings' scale is free, so shrinking them regularises at no cost. Without
+it, shrinking keeps products of embeddings near zero, and the model stays linear.
 """
 
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any, NamedTuple
 
 from prectr.modules.layers.mlp import MLP
 from prectr.pipeline.catalogue import find_interaction
-from prectr.pipeline.config import Config
+from prectr.pipeline.config import STAGES, Config
 
 _UNNORMALISED = {"lr": 0.01, "table_lr": 0.3}
 _FEW_STEPS = 160
 _BY_MODEL = {"crossnet": {"epochs": 30, "patience": 10}}
+_STEPS_PER_EPOCH, _BATCH_SIZES = 200, (256, 4096)
+_ALL_EPOCHS_UP_TO = 1_000_000
+_PENALISED = {"epochs": 6, "table_lr": 0.3}
+_PRIOR, _FEWEST_ROWS = 50, 5000
+
+
+class Size(NamedTuple):
+    """In training rows."""
+
+    labelled: int
+    unlabelled: int = 0
+
+    @classmethod
+    def of(cls, splits: Mapping[str, Sized]) -> "Size":
+        return cls(len(splits["train"]), len(splits.get("unlabelled", ())))
+
+    def rows(self, config: Config, stage: str) -> int:
+        if stage == "pretrain":
+            return self.labelled + self.unlabelled
+        return max(1, round(self.labelled * config.finetune.label_fraction))
 
 
 def _is_normalised(config: Config) -> bool:
@@ -29,10 +51,46 @@ def finetune_defaults(config: Config) -> dict[str, Any]:
     return {f"finetune.{key}": value for key, value in chosen.items() if key not in given}
 
 
+def for_size(config: Config, size: Size, stages: Sequence[str] = STAGES) -> dict[str, Any]:
+    """The defaults of these stages, over which the user's settings are still to be laid."""
+    chosen: dict[str, Any] = {}
+    for stage in stages:
+        rows = size.rows(config, stage)
+        own: dict[str, Any] = {} if config.batch_size else {"batch_size": _batch_size(rows)}
+        if stage == "finetune":
+            own |= _penalised(config, rows)
+        if rows > _ALL_EPOCHS_UP_TO:
+            usual = own.get("epochs", _usual_epochs(config, stage))
+            own["epochs"] = math.ceil(usual * math.sqrt(_ALL_EPOCHS_UP_TO / rows))
+        chosen |= {f"{stage}.{key}": value for key, value in own.items()}
+    return chosen
+
+
+def _batch_size(rows: int) -> int:
+    smallest, largest = _BATCH_SIZES
+    return min(max(1 << round(math.log2(max(1, rows / _STEPS_PER_EPOCH))), smallest), largest)
+
+
+def _usual_epochs(config: Config, stage: str) -> int:
+    by_model = _BY_MODEL.get(config.model.name, {}) if stage == "finetune" else {}
+    return by_model.get("epochs", Config().stage(stage).epochs)
+
+
+def _penalised(config: Config, rows: int) -> dict[str, Any]:
+    """An L2 penalty and the rates that suit it, unless the user regularises another way."""
+    own = config.finetune
+    declined = own.table_decay is not None or "table_l2" in own.model_fields_set
+    if config.tables.optimizer != "rowwise_adagrad" or not _is_normalised(config):
+        return {}
+    if declined and not own.table_l2:
+        return {}
+    return _PENALISED | {"table_l2": float(f"{_PRIOR / max(rows, _FEWEST_ROWS):.2g}")}
+
+
 def table_decay(config: Config, stage: str, share: float, steps_per_pass: int) -> float:
     """For one step of a stage that trains on this share of the vocabulary's rows."""
-    given = config.stage(stage).table_decay
-    if given is not None:
-        return given / steps_per_pass
+    settings = config.stage(stage)
+    if settings.table_decay is not None or settings.table_l2:
+        return (settings.table_decay or 0.0) / steps_per_pass
     # Few labelled rows, or few steps, cannot restore what decay wears away of pretraining.
     return (2.0 if _is_normalised(config) else 0.3) * share / max(steps_per_pass, _FEW_STEPS)

@@ -9,9 +9,10 @@ import numpy as np
 
 from prectr.modules.schema import Field, Schema
 from prectr.pipeline.config import Config
-from prectr.pipeline.data.dataset import Prepared
+from prectr.pipeline.data.dataset import Prepared, open_splits
 from prectr.pipeline.data.encoder import load_schema
 from prectr.pipeline.data.raw import MAX_COLUMNS
+from prectr.pipeline.defaults import Size
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.footprint import gib
 from prectr.pipeline.machine import GPU_GIB, job_shape, usable_memory
@@ -22,6 +23,7 @@ from prectr.pipeline.suitability import plan_stage
 
 MAX_RANKS = 4096
 _SHOWN_TABLES = 12
+_MANY_ROWS = 1 << 40
 
 
 def described_cluster(j: str, device: str, host_gib: float | None) -> Cluster:
@@ -54,7 +56,11 @@ def described_schema(folders: Sequence[str], features: int | None, fields: int) 
     # As in a click log, a few fields hold nearly all features: each has half of the last one's.
     sizes = [2 + ((features - 2 * fields) >> (index + 1)) for index in range(1, fields)]
     counts = (np.broadcast_to(np.int32(1), size) for size in (features - sum(sizes), *sizes))
-    return Schema(tuple(Field(f"f{i}", own) for i, own in enumerate(counts)), "", rows=1 << 40)
+    return Schema(tuple(Field(f"f{i}", own) for i, own in enumerate(counts)), "", rows=_MANY_ROWS)
+
+
+def described_size(folders: Sequence[str]) -> Size:
+    return Size.of(open_splits(folders[0])) if folders else Size(_MANY_ROWS)
 
 
 def forecast(config: Config, schema: Schema, cluster: Cluster) -> dict[str, Any]:

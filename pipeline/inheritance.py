@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from prectr.modules.schema import FIRST_VALUE, UNKNOWN, Schema
 from prectr.pipeline import storage
-from prectr.pipeline.config import first_difference, make_config
+from prectr.pipeline.config import first_difference, make_config, overridden
 from prectr.pipeline.console import say
 from prectr.pipeline.data.cells import same_name
 from prectr.pipeline.data.encoder import Encoder
@@ -75,7 +75,8 @@ def inherited_settings(source: Source, given: Given, out: str) -> dict[str, Any]
     base, fixed, free = source.run.config.flat(), _FIXED, _FREE
     if source.continues:
         # Decay would wear away the rows of every value that the new data lacks.
-        base |= {"finetune.table_decay": 0.0, "finetune.label_fraction": 1.0}
+        base |= {"finetune.table_decay": 0.0, "finetune.table_l2": 0.0}
+        base["finetune.label_fraction"] = 1.0
         base["finetune.epochs"] = base["finetune.epochs"] or make_config({}).finetune.epochs
         fixed = (*fixed, "tables.optimizer")
     else:
@@ -85,7 +86,7 @@ def inherited_settings(source: Source, given: Given, out: str) -> dict[str, Any]
         if any(key.startswith("pretrain.") for key in given):
             say("--init-from does not pretrain again, so the pretrain settings are left aside.")
         given = {key: value for key, value in given.items() if not key.startswith("pretrain.")}
-    merged = base | dict(given)
+    merged = overridden(base, given)
     before, after = (
         {key: value for key, value in flat.items() if key.startswith(fixed) and key not in free}
         for flat in (base, resolve(make_config(merged)).flat())

@@ -10,11 +10,12 @@ from typing import Any
 from prectr.modules.batch import Batch
 from prectr.modules.objective import Outcome
 from prectr.pipeline import storage
-from prectr.pipeline.config import Config, first_difference, make_config
+from prectr.pipeline.config import Config, first_difference, make_config, overridden, typed
 from prectr.pipeline.console import say
 from prectr.pipeline.data.dataset import Prepared, Rows, open_splits
 from prectr.pipeline.data.encoder import Encoder
 from prectr.pipeline.data.prepare import Preparation
+from prectr.pipeline.defaults import Size, for_size
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.grouping import GroupedAuc, grouping_field
 from prectr.pipeline.inheritance import Source, inherited_settings, source_to_update, start_from
@@ -86,7 +87,7 @@ def evaluate(folder: str, files: Sequence[str], given: Given, world: World) -> R
     """A finished run's metrics on labelled files, or on its own valid and test rows."""
     run = Run(folder)
     run.require("finetune")
-    config = make_config(run.config.flat() | dict(given))
+    config = make_config(overridden(run.config.flat(), given))
     if not files or prepared_folder({"train": files}):
         data = files[0] if files else run.data
         check_labelled(data)
@@ -145,7 +146,8 @@ def _set_up(
     source: Source | None = None,
 ) -> tuple[Config, dict[str, Rows]]:
     """All that comes before training, and so every check of the user's input."""
-    config = resolve(make_config(given))
+    defaults = world.once(run.kept_defaults)
+    config = resolve(make_config({**defaults, **given}))
     check_device(config.tables, world.device.type)
     if not config.finetune.epochs and not (source and source.continues):
         raise UserError("finetune.epochs=0 needs --init-from, and a finished model of this label.")
@@ -153,7 +155,8 @@ def _set_up(
     inputs = {"starting weights": sorted(start.digests.values())} if start else {}
     if data := world.once(lambda: prepared_folder(paths) or ""):
         prepared = world.once(lambda: load_prepared(data, given, start))
-        config = make_config(config.flat() | _data_settings(prepared.request))
+        given = {**given, **_data_settings(prepared.request)}
+        config = resolve(make_config({**defaults, **given}))
         world.once(lambda: run.begin(config, inputs | prepared.request, storage.absolute(data)))
     else:
         data, encoder = run.path(DATA), Encoder.load(source.run.folder) if source else None
@@ -164,13 +167,20 @@ def _set_up(
         if not preparation.is_in(data):
             preparation.write(data)
     splits, cluster = open_splits(data), Cluster.of(world)
+    runs = {"pretrain": _pretrains(config) and not source, "finetune": finetunes}
+    settled = world.once(run.settled)
+    new = [stage for stage in runs if runs[stage] and stage not in settled]
+    fresh = for_size(make_config(given), Size.of(splits), new)
+    if chosen := [f"{key}={typed(value)}" for key, value in fresh.items() if key not in given]:
+        say(f"Chosen for {len(splits['train']):,} training rows: {' '.join(chosen)}")
+    config = resolve(make_config({**defaults, **fresh, **given}))
+    world.once(lambda: run.adopt(config, defaults | fresh))
 
     def check() -> None:
         if finetunes:
             check_labelled(data)
             check_label_fraction(splits["train"], config.finetune.label_fraction)
             grouping_field(config, splits["train"].schema)
-        runs = {"pretrain": _pretrains(config) and not source, "finetune": finetunes}
         stages = [stage for stage in runs if runs[stage] and not run.finished(stage)]
         check_suitable(config, stages, splits["train"].schema, cluster)
         if not run.finished("pretrain") and not run.finished("finetune"):

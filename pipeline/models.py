@@ -1,10 +1,11 @@
 """Settings -> modules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from prectr.modules.ensemble import Ensemble
 from prectr.modules.errors import Unsuitable
 from prectr.modules.interaction import Interaction
 from prectr.modules.interactions import INTERACTIONS
@@ -13,8 +14,8 @@ from prectr.modules.objectives import OBJECTIVES
 from prectr.modules.sampling import derive_seed
 from prectr.modules.schema import Schema
 from prectr.pipeline.catalogue import choose, find_interaction
-from prectr.pipeline.config import Config, make_config, unknown_setting, validate
-from prectr.pipeline.defaults import finetune_defaults
+from prectr.pipeline.config import MAX_WIDTH, Config, make_config, unknown_setting, validate
+from prectr.pipeline.defaults import Size, finetune_defaults, for_size
 from prectr.pipeline.errors import UserError
 
 NO_PRETRAINING = "none"
@@ -31,6 +32,11 @@ def resolve(config: Config) -> Config:
     own = validate(interaction.Config, config.model.options, "model.")
     resolved |= {f"model.{key}": value for key, value in own.model_dump(mode="json").items()}
     resolved["model.embedding_dim"] = interaction.fixed_width or config.model.embedding_dim
+    if (width := resolved["model.embedding_dim"] * config.model.members) > MAX_WIDTH:
+        raise UserError(
+            f"model.embedding_dim times model.members is {width:,}, and a table may be"
+            f" {MAX_WIDTH:,} wide."
+        )
     resolved |= finetune_defaults(config)
     mixes_fields = False
     for stage, objectives in OBJECTIVES.items():
@@ -60,6 +66,11 @@ def resolve(config: Config) -> Config:
             " Use fused_adam."
         )
     return make_config(resolved)
+
+
+def sized(given: Mapping[str, Any], size: Size) -> Config:
+    """The settings that a new run on data of this size would have."""
+    return resolve(make_config({**for_size(make_config(given), size), **given}))
 
 
 def _check_ownership(config: Config, interaction: type[Interaction]) -> None:
@@ -100,17 +111,19 @@ def build_interaction(config: Config, schema: Schema, stage: str = "pretrain") -
     if stage == "finetune" and config.finetune.dropout is not None:
         options["dropout"] = config.finetune.dropout
     try:
-        built: Interaction = _construct(kind, options, fields, model.embedding_dim)
+        members: list[Interaction] = [
+            _construct(kind, options, fields, model.embedding_dim) for _ in range(model.members)
+        ]
     except Unsuitable as reason:
         raise UserError(f"model.name={model.name} cannot be used: {reason}.") from reason
-    return built
+    return Ensemble(members) if model.members > 1 else members[0]
 
 
 def build_model(config: Config, stage: str, schema: Schema) -> Model:
     """A stage's model from resolved settings. Its tables are declared, but hold nothing yet."""
     torch.manual_seed(derive_seed(config.seed, stage, "dense"))
     settings, interaction = config.stage(stage), build_interaction(config, schema, stage)
-    sizes = Sizes(config.model.embedding_dim, interaction.output_dim)
+    sizes = Sizes(config.model.table_width, interaction.output_dim, config.model.members)
     try:
         objective = _construct(
             OBJECTIVES[stage][settings.objective], settings.options, schema, sizes

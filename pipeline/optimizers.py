@@ -13,6 +13,7 @@ from prectr.pipeline.planning import ADAGRAD_EPS
 from prectr.pipeline.shards import Shard, drop_cached_rows, local_shards, shards_of
 
 _SMALLEST_SCALE = 1e-10
+_SHORTEST_PERIOD = 8
 
 
 class FusedRule:
@@ -21,12 +22,20 @@ class FusedRule:
     FBGEMM's own decay reaches only the rows in the batch, and on a CPU none. Here the decay
     lowers the tables' common scale (see `Readout`) and the rate is divided by that scale. That
     equals shrinking the whole table each step, at a cost that does not grow with the table.
+
+    An L2 penalty shrinks each row at its own Adagrad rate, which takes a pass over the tables.
+    So it is applied for many steps at once: as many as look up about as many rows as there are.
     """
 
-    def __init__(self, tables: Tables, lr: float, decay_per_step: float) -> None:
+    def __init__(
+        self, tables: Tables, lr: float, decay_per_step: float, l2: float = 0, batch_size: int = 1
+    ) -> None:
         self._tables = tables
         self._lr = lr
         self._decay = decay_per_step if tables.decays else 0.0
+        self._l2 = l2 if tables.decays else 0.0
+        looked_up = batch_size * len(tables.readout.keys)
+        self._period = max(_SHORTEST_PERIOD, math.ceil(tables.rows / looked_up))
         self._factor = 1.0
         self._fused = tables.bags.fused_optimizer
         # A replicated table ignores the fused optimizer, and needs the same rule from outside.
@@ -60,12 +69,23 @@ class FusedRule:
         # This only hands the rate to the kernel, which updates during backward.
         self._fused.step()
 
-    def step(self) -> None:
+    def step(self, number: int) -> None:
+        """The first is number 1."""
         for optimizer in self._replicated:
             optimizer.step()
+        if self._l2 and number % self._period == 0:
+            self._penalise(self._l2 * self._lr * self._factor * self._period)
         self._tables.readout.scale *= math.exp(-self._decay * self._factor)
         if self._tables.readout.scale < _SMALLEST_SCALE:
             self.settle()
+
+    def _penalise(self, strength: float) -> None:
+        squares = {(own.name, own.first_row): own.tensor for own in self.state("")}
+        for name, rows, first, _, _ in local_shards(self._tables):
+            own = squares[f".{name.split('.')[-2]}.momentum1", first]
+            kept = (-strength / own.sqrt().add_(ADAGRAD_EPS)).exp_()
+            rows.mul_(kept.to(rows.device)[:, None])
+        drop_cached_rows(self._tables)
 
     def settle(self) -> None:
         if self._tables.readout.scale != 1:
@@ -79,11 +99,17 @@ class Optimizer:
     """AdamW for the dense layers, and the chosen rule for the tables."""
 
     def __init__(
-        self, model: nn.Module, settings: StageSettings, table_rule: str, table_decay: float
+        self,
+        model: nn.Module,
+        settings: StageSettings,
+        table_rule: str,
+        table_decay: float,
+        batch_size: int,
     ) -> None:
         """`table_decay` is that of one step at the full rate."""
         self.factor = 1.0
         """The schedule's multiplier for the next step."""
+        self._steps = 0
         self._lr = settings.lr
         all_tables = named_tables(model)
         prefixes = tuple(f"{path}." for path in all_tables)
@@ -108,7 +134,9 @@ class Optimizer:
             else:
                 # The kernel averages squared gradients over the padding columns too.
                 lr = settings.table_lr * math.sqrt(tables.width / tables.padded_width)
-                self._rules[path] = FusedRule(tables, lr, table_decay)
+                self._rules[path] = FusedRule(
+                    tables, lr, table_decay, settings.table_l2, batch_size
+                )
         self._adamw = torch.optim.Adam(
             decayed,
             weight_decay=settings.weight_decay,
@@ -127,8 +155,9 @@ class Optimizer:
 
     def step(self) -> None:
         self._adamw.step()
+        self._steps += 1
         for rule in self._rules.values():
-            rule.step()
+            rule.step(self._steps)
 
     def settle(self) -> None:
         """Make the stored weights the true ones. Call it before they are saved."""
@@ -155,6 +184,7 @@ class Optimizer:
 
     def restore(self, step: int, scales: Mapping[str, float]) -> None:
         """What `state` does not hold."""
+        self._steps = step
         for path, readout in self.readouts.items():
             readout.scale = scales[path]
         for rule in self._rules.values() if self._counts_steps else ():

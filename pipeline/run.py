@@ -2,22 +2,23 @@
 
 import json
 import platform
+from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.metadata import version
 from typing import Any, ClassVar
 
 import tomli_w
+from pydantic import Field
 
 from prectr.pipeline import storage
 from prectr.pipeline.checkpoint import checkpoints_in
-from prectr.pipeline.config import Config, first_difference, make_config
+from prectr.pipeline.config import STAGES, Config, first_difference, make_config
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.lock import locked
 from prectr.pipeline.models import resolve
 from prectr.pipeline.reporting import EVENTS, METRICS, logged_lines
 from prectr.pipeline.weights import Weights
 
-STAGES = ("pretrain", "finetune")
 DATA = "data"
 RESULT = "result.json"
 SAMPLE = "test-sample.parquet"
@@ -39,6 +40,8 @@ class Record(storage.Manifest):
     data: str
     """The prepared folder. A relative path lies inside the run."""
     versions: dict[str, str]
+    defaults: dict[str, Any] = Field(default_factory=dict)
+    """Those that followed from the data's size, also where the user's settings overruled them."""
 
 
 class Run(ExitStack):
@@ -69,6 +72,20 @@ class Run(ExitStack):
         path = Record.load(self.folder).data
         return self.path(path) if path == DATA else path
 
+    def _begun(self) -> list[str]:
+        return [s for s in STAGES if self.finished(s) or checkpoints_in(self.path(s))]
+
+    def settled(self) -> Sequence[str]:
+        """The stages whose settings saved work depends on."""
+        begun = self._begun()
+        return STAGES if "finetune" in begun else begun
+
+    def kept_defaults(self) -> dict[str, Any]:
+        """Saved work goes on with the defaults it began with, whatever the rule is by now."""
+        settled = self.settled()
+        old = Record.load(self.folder).defaults if settled else {}
+        return {key: own for key, own in old.items() if key.partition(".")[0] in settled}
+
     def begin(self, config: Config, inputs: dict[str, Any], data: str) -> None:
         """Take the folder for this request, and clear what no checkpoint accounts for.
 
@@ -77,7 +94,7 @@ class Run(ExitStack):
         complete = self.finished("finetune") and storage.exists(self.path(RESULT))
         if not complete:
             self.enter_context(locked(self.folder))
-        begun = [s for s in STAGES if self.finished(s) or checkpoints_in(self.path(s))]
+        begun = self._begun()
         if begun:
             old = Record.load(self.folder)
             free = FREE if "finetune" in begun else (*FREE, "finetune.", "metrics.")
@@ -105,10 +122,18 @@ class Run(ExitStack):
             storage.remove(storage.join(self.path(EVENTS), stage))
         kept = (line for line in logged_lines(self.folder) if line["stage"] in begun)
         storage.write_text(self.path(METRICS), "".join(json.dumps(line) + "\n" for line in kept))
-        settings = config.model_dump(mode="json", exclude_none=True)
-        storage.write_text(self.path(SETTINGS), tomli_w.dumps(settings))
         versions = {name: version(name) for name in _PACKAGES}
         versions["python"] = platform.python_version()
-        Record(settings=config.flat(), inputs=inputs, data=data, versions=versions).save(
-            self.folder
-        )
+        record = Record(settings={}, inputs=inputs, data=data, versions=versions)
+        self._save(record, config, self.kept_defaults())
+
+    def adopt(self, config: Config, defaults: dict[str, Any]) -> None:
+        """The final settings, once the data's size is known."""
+        if not self.finished("finetune"):
+            self._save(Record.load(self.folder), config, defaults)
+
+    def _save(self, record: Record, config: Config, defaults: dict[str, Any]) -> None:
+        record.settings, record.defaults = config.flat(), defaults
+        settings = config.model_dump(mode="json", exclude_none=True)
+        storage.write_text(self.path(SETTINGS), tomli_w.dumps(settings))
+        record.save(self.folder)

@@ -46,7 +46,7 @@ def _check_output(config: Config, schema: Schema) -> None:
     """A user's own class may not return what it declares."""
     interaction, shape = build_interaction(config, schema).eval(), (2, len(schema.fields))
     more = {name: torch.rand(*shape, width) for name, width in interaction.table_widths.items()}
-    q = interaction(torch.rand(*shape, config.model.embedding_dim), **more)
+    q = interaction(torch.rand(*shape, config.model.table_width), **more)
     found = list(q.shape) if isinstance(q, torch.Tensor) else f"a {type(q).__name__}"
     if found != [2, interaction.output_dim]:
         raise UserError(

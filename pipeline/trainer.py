@@ -47,7 +47,9 @@ class Trainer:
         all_rows = max(schema.rows, rows_per_epoch)
         steps_per_pass = math.ceil(all_rows / self.batch_size)
         decay = table_decay(config, stage, rows_per_epoch / all_rows, steps_per_pass)
-        self.optimizer = Optimizer(self.model, settings, config.tables.optimizer, decay)
+        self.optimizer = Optimizer(
+            self.model, settings, config.tables.optimizer, decay, self.batch_size
+        )
         steps = max(1, settings.epochs) * self.steps_per_epoch
         self.schedule = Schedule(
             settings.schedule, steps, settings.plateau_epochs, settings.warmup_steps

@@ -59,7 +59,7 @@ def without_padding(saved, model):
     return saved
 
 
-def train(model, config, stage, batches, steps_per_epoch):
+def train(model, config, stage, batches, steps_per_epoch, l2_period=1):
     """Cosine schedule, with a third of the steps to warm up. Returns each step's loss."""
     settings = config.stage(stage)
     named = dict(model.named_parameters())
@@ -88,6 +88,9 @@ def train(model, config, stage, batches, steps_per_epoch):
                 # The kernel adds its 1e-8 to a root mean square over the padded width.
                 eps = 1e-8 * math.sqrt(math.ceil(table.shape[1] / 4) * 4 / table.shape[1])
                 table -= settings.table_lr * factor * table.grad / (squares[name].sqrt() + eps)
+                if (step + 1) % l2_period == 0:
+                    rate = settings.table_lr * factor / (squares[name].sqrt() + eps)
+                    table *= (-rate * settings.table_l2 * decays[name] * l2_period).exp()
                 table *= math.exp(-settings.table_decay * factor * decays[name] / steps_per_epoch)
         losses.append(loss.item())
     return losses

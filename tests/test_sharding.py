@@ -6,6 +6,7 @@ is a step late, a second update in a step, padding rows that count, and an idle 
 """
 
 import math
+from unittest.mock import patch
 
 import pytest
 import reference
@@ -58,19 +59,19 @@ def train_sharded(world, config, stage, rows, folder):
     }
 
 
-def train_plainly(result, config, stage, rows, folder):
+def train_plainly(result, config, stage, rows, folder, l2_period=1):
     model = reference.plain_model(config, stage, rows.schema)
     start = reference.without_padding(reference.read_whole(folder / "start"), model)
     model.load_state_dict(start)
     stream = Stream(rows, BATCH, result["seed"])
     batches = [batch for epoch in range(EPOCHS) for batch in stream.epoch(epoch)]
-    losses = reference.train(model, config, stage, batches, stream.steps)
+    losses = reference.train(model, config, stage, batches, stream.steps, l2_period)
     assert len(losses) == 6
     return losses, start, model
 
 
-def compare(result, config, stage, rows, folder):
-    losses, start, model = train_plainly(result, config, stage, rows, folder)
+def compare(result, config, stage, rows, folder, l2_period=1):
+    losses, start, model = train_plainly(result, config, stage, rows, folder, l2_period)
     assert result["losses"] == pytest.approx(losses, abs=2e-5)
     end = reference.without_padding(reference.read_whole(folder / "end"), model)
     torch.testing.assert_close(end, dict(model.state_dict()), atol=5e-5, rtol=0)
@@ -127,6 +128,30 @@ def test_every_objective_updates_as_an_unsharded_model(tmp_path, objective, more
     result = on_ranks(2, train_sharded, config, stage, rows, tmp_path)[0]
     assert result["overlapped"] == len(result["plan"])
     compare(result, config, stage, rows, tmp_path)
+
+
+def train_with_short_periods(world, *arguments):
+    with patch.object(optimizers, "_SHORTEST_PERIOD", 2):
+        return train_sharded(world, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "sharding", "sizes", "period"),
+    [
+        (1, "auto", (3, 11, 50, 7), 2),
+        (2, "data_parallel", (3, 11, 50, 7), 2),
+        (2, "table_wise", (3, 11, 50, 7), 2),
+        (3, "row_wise", (2, 11, 400, 7), 3),
+    ],
+)
+def test_an_ensemble_with_an_l2_penalty_updates_as_an_unsharded_model(
+    tmp_path, ranks, sharding, sizes, period
+):
+    rows, _, _ = make_rows(tmp_path, ROWS, sizes=sizes, bags=(2,))
+    more = {"model__name": "deepfm", "model__members": 3, "finetune__table_l2": 0.01}
+    stage, config = exact_settings("click", tables__sharding=sharding, **more)
+    result = on_ranks(ranks, train_with_short_periods, config, stage, rows, tmp_path)[0]
+    compare(result, config, stage, rows, tmp_path, period)
 
 
 @pytest.mark.parametrize("name", INTERACTIONS)

@@ -56,7 +56,7 @@ class CL4CTR(Click):
 
     def __init__(self, config: Config, schema: Schema, sizes: Sizes) -> None:
         super().__init__(config, schema, sizes)
-        if sizes.width == 1:
+        if sizes.width == sizes.members:
             raise Unsuitable(
                 "it shapes embedding vectors, and this model has one number for each feature"
             )

@@ -49,7 +49,7 @@ def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -
     config, schema = run.config, load_schema(folder)
     source, interaction = RunTensors(folder, config, schema), new_interaction(config, schema)
     verify(source.folder, source.weights, ALONE)
-    dense, width = source.dense(), config.model.embedding_dim
+    dense, width = source.dense(), config.model.table_width
     tensors = {name: _Streamed(own.dtype, tuple(own.shape), [own]) for name, own in dense.items()}
     for table, own_width in table_widths(width, interaction).items():
         tensors |= _table(source, table, own_width, int8 and own_width >= _NARROWEST_INT8)

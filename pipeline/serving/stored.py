@@ -109,7 +109,7 @@ def assemble(
 
 
 def load_network(folder: str, config: Config, schema: Schema) -> Served:
-    interaction, width = new_interaction(config, schema), config.model.embedding_dim
+    interaction, width = new_interaction(config, schema), config.model.table_width
     try:
         if Export.is_in(folder):
             tensors = _exported(folder, schema)

@@ -17,7 +17,7 @@ from prectr.pipeline.sample import SAMPLE_ROWS, Sample
 from prectr.pipeline.study.arms import Arm, make_groups
 from prectr.pipeline.study.folder import Study, pretraining_kind, seconds_of
 from prectr.pipeline.study.interval import CONFIDENCE, interval, rows_variance
-from prectr.pipeline.study.search import Trial, check_space, count_trials, search
+from prectr.pipeline.study.search import Trial, check_space, confirm, count_trials, search
 from prectr.pipeline.study.space import Space, check_trials, default_space, split_search
 from prectr.pipeline.world import World
 
@@ -51,13 +51,15 @@ def compare(
     groups = make_groups(fixed, design.models, design.objectives, design.label_fractions)
     arms = [arm for group in groups for arm in group]
     _check_design(design, len(arms), searched)
-    spaces = {arm.name: _space(arm, searched) for arm in arms}
+    for arm in arms:
+        resolve(make_config(arm.given))  # a mistake shows before the data is prepared
     first = make_config(fixed).seed
     seeds = range(first, first + design.seeds)
-    trials = min(count_trials(space, design.trials)[0] for space in spaces.values())
     with Study(out, world) as study:
         study.begin(paths, arms[0].given)
         _check_test_rows(study)
+        spaces = {arm.name: _space(study, arm, searched) for arm in arms}
+        trials = min(count_trials(space, design.trials)[0] for space in spaces.values())
         for arm in arms:
             check_space(study, arm.given, spaces[arm.name])
             study.clock.expect(arm.name, trials + len(seeds))
@@ -97,11 +99,10 @@ def _check_design(design: Design, arms: int, searched: Space) -> None:
             )
 
 
-def _space(arm: Arm, searched: Space) -> Space:
+def _space(study: Study, arm: Arm, searched: Space) -> Space:
     """Without the keys of other arms' objectives."""
-    resolved = resolve(make_config(arm.given)).flat()
     if not searched:
-        return default_space(resolved, list(arm.given), pretraining=False)
+        return default_space(study.config(arm.given).flat(), list(arm.given), pretraining=False)
     own = resolve(make_config(arm.given | {key: own[0] for key, own in searched.items()})).flat()
     return {key: values for key, values in searched.items() if key in own}
 
@@ -118,9 +119,12 @@ def _check_test_rows(study: Study) -> None:
 
 def _run(study: Study, arm: Arm, space: Space, trials: int, seeds: range) -> _Tested:
     done = search(study, arm.name, arm.given, space, *count_trials(space, trials))
-    tested = _Tested(arm, done, [], [], [])
+    tested, chosen = (
+        _Tested(arm, done, [], [], []),
+        confirm(study, arm.name, arm.given, done, seeds[1]),
+    )
     for seed in seeds:
-        given = arm.given | done[0].chosen | {"seed": seed}
+        given = arm.given | chosen | {"seed": seed}
         run, result = study.tested(arm.name, f"{arm.name}, seed {seed}", given)
         tested.runs.append(run)
         tested.backbones.append(study.backbone(given))

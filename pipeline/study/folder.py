@@ -14,14 +14,15 @@ from contextlib import ExitStack
 from typing import Any, ClassVar
 
 from prectr.pipeline import jobs, storage
-from prectr.pipeline.config import first_difference, make_config
+from prectr.pipeline.config import Config, first_difference, make_config
 from prectr.pipeline.console import say
 from prectr.pipeline.data.dataset import Prepared, open_splits
 from prectr.pipeline.data.prepare import Preparation
+from prectr.pipeline.defaults import Size
 from prectr.pipeline.errors import Diverged, UserError
 from prectr.pipeline.grouping import grouping_field
 from prectr.pipeline.lock import locked
-from prectr.pipeline.models import NO_PRETRAINING, resolve
+from prectr.pipeline.models import NO_PRETRAINING, resolve, sized
 from prectr.pipeline.planning import Cluster
 from prectr.pipeline.report.diagnostics import stage_lines
 from prectr.pipeline.run import DATA, FREE, REPORTS, RESULT, Record, Run
@@ -77,8 +78,11 @@ class Study(ExitStack):
             if not preparation.is_in(self.data):
                 preparation.write(self.data)
         world.once(lambda: jobs.check_labelled(self.data))
-        self.prepared, self._train = Prepared.load(self.data), open_splits(self.data)["train"]
-        self._cluster = Cluster.of(world)
+        self.prepared, splits = Prepared.load(self.data), open_splits(self.data)
+        self._train, self._size, self._cluster = splits["train"], Size.of(splits), Cluster.of(world)
+
+    def config(self, given: jobs.Given) -> Config:
+        return sized(given, self._size)
 
     def _take(self, inputs: dict[str, Any]) -> None:
         self.enter_context(locked(self.folder))
@@ -93,7 +97,7 @@ class Study(ExitStack):
         _Record(inputs=inputs).save(self.folder)
 
     def check(self, given: jobs.Given) -> None:
-        config, schema = resolve(make_config(given)), self._train.schema
+        config, schema = self.config(given), self._train.schema
         stages = ["pretrain"] * (config.pretrain.objective != NO_PRETRAINING) + ["finetune"]
 
         def check() -> None:
@@ -107,11 +111,11 @@ class Study(ExitStack):
         """The run that these settings pretrain in, which all their finetunings share."""
         if make_config(given).pretrain.objective == NO_PRETRAINING:
             return None
-        return Run(self.path(_BACKBONES, _name(given, "pretrain")))
+        return Run(self.path(_BACKBONES, _name(self.config(given), "pretrain")))
 
     def trial(self, kind: str, title: str, given: jobs.Given) -> Score:
         """It never reads a test row."""
-        name = _name(given, "finetune")
+        name = _name(self.config(given), "finetune")
         folder = self.path(_SCORES, name)
         if self.world.once(lambda: Score.is_in(folder)):
             score = self.world.once(lambda: Score.load(folder))
@@ -148,7 +152,7 @@ class Study(ExitStack):
     ) -> tuple[Run, jobs.Result]:
         say(f"\n{title} ({self.clock})")
         paths, world, backbone = {"train": [self.data]}, self.world, self.backbone(given)
-        run = Run(self.path(_RUNS, _name(given, "finetune")))
+        run = Run(self.path(_RUNS, _name(self.config(given), "finetune")))
         if backbone:
             start = time.monotonic()
             if not world.once(lambda: backbone.finished("pretrain")):
@@ -187,8 +191,8 @@ def _for_pretraining(given: jobs.Given) -> dict[str, Any]:
     return {k: v for k, v in given.items() if not k.startswith(("finetune.", "metrics."))}
 
 
-def _name(given: jobs.Given, stage: str) -> str:
-    flat: Mapping[str, Any] = resolve(make_config(given)).flat()
+def _name(config: Config, stage: str) -> str:
+    flat: Mapping[str, Any] = config.flat()
     flat = _for_pretraining(flat) if stage == "pretrain" else flat
     counted = {key: value for key, value in flat.items() if not key.startswith((*FREE, "data."))}
     digest = hashlib.sha256(json.dumps(counted, sort_keys=True).encode()).hexdigest()[:12]

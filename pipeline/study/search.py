@@ -5,8 +5,9 @@ search that is run again retraces its steps at once, and then goes on.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import optuna
@@ -46,8 +47,7 @@ def search(
     done: list[Trial] = []
 
     def run(chosen: dict[str, Any]) -> float:
-        words = " ".join(f"{key}={typed(value)}" for key, value in chosen.items())
-        title = f"{name}, trial {len(done) + 1} of {trials}: {words or 'the settings as given'}"
+        title = f"{name}, trial {len(done) + 1} of {trials}: {_words(chosen)}"
         trial = Trial(chosen, study.trial(name, title, {**fixed, **chosen}))
         best, beaten = sorted([min(done or [trial], key=_rank), trial], key=_rank)
         if beaten.score.run != best.score.run:
@@ -65,6 +65,36 @@ def search(
     if all(trial.score.auc is None for trial in done):
         raise UserError(f"Every trial of {name} diverged. Lower finetune.lr or pretrain.lr.")
     return sorted(done, key=_rank)
+
+
+def confirm(
+    study: Study, name: str, fixed: Mapping[str, Any], done: Sequence[Trial], seed: int
+) -> dict[str, Any]:
+    """The best of many trials may owe its lead to its seed.
+
+    So it and the settings as given run on another seed, and the better sum of the two counts.
+    """
+    finalists = [done[0], *(trial for trial in done[1:] if not trial.chosen)]
+    if len(finalists) == 1:
+        return done[0].chosen
+    study.clock.expect(name, len(finalists))
+    results = []
+    for first in finalists:
+        title = f"{name}, again on seed {seed}: {_words(first.chosen)}"
+        given = {**fixed, **first.chosen, "seed": seed}
+        second = Trial(first.chosen, study.trial(name, title, given))
+        results.append((_rank(first) + _rank(second), second))
+    (_, best), (_, beaten) = sorted(results, key=itemgetter(0))
+    if beaten.score.run != best.score.run:
+        study.discard(beaten.score)
+        if beaten.chosen:
+            study.discard(done[0].score)
+    return best.chosen
+
+
+def _words(chosen: Mapping[str, Any]) -> str:
+    words = " ".join(f"{key}={typed(value)}" for key, value in chosen.items())
+    return words or "the settings as given"
 
 
 def count_trials(space: Space, wanted: int) -> tuple[int, bool]:

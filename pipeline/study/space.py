@@ -115,10 +115,14 @@ def default_space(resolved: Mapping[str, Any], fixed: Sequence[str], pretraining
     }
     if resolved["tables.optimizer"] == "adamw":
         space["finetune.weight_decay"] = Range(1e-3, 1.0)
+    elif penalty := resolved["finetune.table_l2"]:
+        space["finetune.table_l2"] = Range(*(float(f"{penalty * own:.2g}") for own in (0.2, 5)))
     else:
         space["finetune.table_decay"] = Range(0.1, 10.0)
     if resolved["tables.optimizer"] == "rowwise_adagrad":
-        space["finetune.table_lr"] = Range(0.01, 0.5)
+        space["finetune.table_lr"] = (
+            Range(0.1, 1.0) if resolved["finetune.table_l2"] else Range(0.01, 0.5)
+        )
     if pretraining:
         space["pretrain.corrupt_ratio"] = [0.1, 0.2, 0.3, 0.5]
     unset = ("finetune.dropout", "finetune.table_decay")

@@ -35,10 +35,11 @@ def tune(
     config = resolve(make_config(fixed))
     if space and combinations(space) <= MAX_TRIALS:
         trials = trials or int(combinations(space))
-    space = space or default_space(config.flat(), list(fixed), pretraining=True)
-    count, whole = count_trials(space, check_trials(trials or DEFAULT_TRIALS))
+    trials = check_trials(trials or DEFAULT_TRIALS)
     with Study(out, world) as study:
         study.begin(paths, fixed)
+        space = space or default_space(study.config(fixed).flat(), list(fixed), pretraining=True)
+        count, whole = count_trials(space, trials)
         check_space(study, fixed, space)
         study.clock.expect("tuning", count)
         if config.pretrain.objective != NO_PRETRAINING:
