@@ -26,6 +26,7 @@ from prectr.pipeline.errors import UserError, quoted
 
 S = TypeVar("S", bound=Settings)
 STAGES = ("pretrain", "finetune")
+NO_PRETRAINING = "none"
 MAX_WIDTH = 2048
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from prectr.modules.layers.mlp import MLP
 from prectr.pipeline.catalogue import find_interaction
-from prectr.pipeline.config import STAGES, Config
+from prectr.pipeline.config import NO_PRETRAINING, STAGES, Config
 
 _UNNORMALISED = {"lr": 0.01, "table_lr": 0.3}
 _FEW_STEPS = 160
@@ -19,6 +19,8 @@ _STEPS_PER_EPOCH, _BATCH_SIZES = 200, (256, 4096)
 _ALL_EPOCHS_UP_TO = 1_000_000
 _PENALISED = {"epochs": 6, "table_lr": 0.3}
 _PRIOR, _FEWEST_ROWS = 50, 5000
+_GENTLE = {"epochs": 6, "lr": 0.003, "table_decay": 0.0}
+_GENTLE_BELOW = 100_000
 
 
 class Size(NamedTuple):
@@ -58,7 +60,7 @@ def for_size(config: Config, size: Size, stages: Sequence[str] = STAGES) -> dict
         rows = size.rows(config, stage)
         own: dict[str, Any] = {} if config.batch_size else {"batch_size": _batch_size(rows)}
         if stage == "finetune":
-            own |= _penalised(config, rows)
+            own |= _regularised(config, rows)
         if rows > _ALL_EPOCHS_UP_TO:
             usual = own.get("epochs", _usual_epochs(config, stage))
             own["epochs"] = math.ceil(usual * math.sqrt(_ALL_EPOCHS_UP_TO / rows))
@@ -76,15 +78,21 @@ def _usual_epochs(config: Config, stage: str) -> int:
     return by_model.get("epochs", Config().stage(stage).epochs)
 
 
-def _penalised(config: Config, rows: int) -> dict[str, Any]:
-    """An L2 penalty and the rates that suit it, unless the user regularises another way."""
-    own = config.finetune
-    declined = own.table_decay is not None or "table_l2" in own.model_fields_set
+def _regularised(config: Config, rows: int) -> dict[str, Any]:
+    """An L2 penalty and the rates that suit it, unless the user regularises another way.
+
+    The penalty wipes what pretraining taught rare features, and few labels cannot make up for it.
+    """
+    own, pretrained = config.finetune, config.pretrain.objective != NO_PRETRAINING
     if config.tables.optimizer != "rowwise_adagrad" or not _is_normalised(config):
         return {}
-    if declined and not own.table_l2:
-        return {}
-    return _PENALISED | {"table_l2": float(f"{_PRIOR / max(rows, _FEWEST_ROWS):.2g}")}
+    if not own.table_l2:
+        if pretrained and rows < _GENTLE_BELOW:
+            return _GENTLE
+        if own.table_decay is not None or "table_l2" in own.model_fields_set:
+            return {}
+    penalty = float(f"{_PRIOR / max(rows, _FEWEST_ROWS):.2g}")
+    return _PENALISED | {"table_l2": penalty} | ({"lr": 0.01} if pretrained else {})
 
 
 def table_decay(config: Config, stage: str, share: float, steps_per_pass: int) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from prectr.modules.schema import Field, Schema
-from prectr.pipeline.config import Config
+from prectr.pipeline.config import NO_PRETRAINING, Config
 from prectr.pipeline.data.dataset import Prepared, open_splits
 from prectr.pipeline.data.encoder import load_schema
 from prectr.pipeline.data.raw import MAX_COLUMNS
@@ -16,7 +16,6 @@ from prectr.pipeline.defaults import Size
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.footprint import gib
 from prectr.pipeline.machine import GPU_GIB, job_shape, usable_memory
-from prectr.pipeline.models import NO_PRETRAINING
 from prectr.pipeline.planning import Cluster, describe_plan
 from prectr.pipeline.quiet import quiet_libraries
 from prectr.pipeline.suitability import plan_stage

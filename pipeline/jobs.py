@@ -10,7 +10,14 @@ from typing import Any
 from prectr.modules.batch import Batch
 from prectr.modules.objective import Outcome
 from prectr.pipeline import storage
-from prectr.pipeline.config import Config, first_difference, make_config, overridden, typed
+from prectr.pipeline.config import (
+    NO_PRETRAINING,
+    Config,
+    first_difference,
+    make_config,
+    overridden,
+    typed,
+)
 from prectr.pipeline.console import say
 from prectr.pipeline.data.dataset import Prepared, Rows, open_splits
 from prectr.pipeline.data.encoder import Encoder
@@ -19,7 +26,7 @@ from prectr.pipeline.defaults import Size, for_size
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.grouping import GroupedAuc, grouping_field
 from prectr.pipeline.inheritance import Source, inherited_settings, source_to_update, start_from
-from prectr.pipeline.models import NO_PRETRAINING, resolve, served
+from prectr.pipeline.models import resolve, served
 from prectr.pipeline.planning import Cluster, check_device
 from prectr.pipeline.run import DATA, RESULT, SAMPLE, Run
 from prectr.pipeline.sample import Sampler

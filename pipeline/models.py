@@ -14,11 +14,16 @@ from prectr.modules.objectives import OBJECTIVES
 from prectr.modules.sampling import derive_seed
 from prectr.modules.schema import Schema
 from prectr.pipeline.catalogue import choose, find_interaction
-from prectr.pipeline.config import MAX_WIDTH, Config, make_config, unknown_setting, validate
+from prectr.pipeline.config import (
+    MAX_WIDTH,
+    NO_PRETRAINING,
+    Config,
+    make_config,
+    unknown_setting,
+    validate,
+)
 from prectr.pipeline.defaults import Size, finetune_defaults, for_size
 from prectr.pipeline.errors import UserError
-
-NO_PRETRAINING = "none"
 
 
 def resolve(config: Config) -> Config:
@@ -60,6 +65,12 @@ def resolve(config: Config) -> Config:
             " in one table. Leave out tables.shared=false."
         )
     _check_freezing(config)
+    for stage in OBJECTIVES:
+        if config.stage(stage).table_l2 and config.tables.optimizer != "rowwise_adagrad":
+            raise UserError(
+                f"{stage}.table_l2 needs row-wise Adagrad, and tables.optimizer is"
+                f" {config.tables.optimizer}. Leave out one of the two."
+            )
     if config.tables.host_cache and config.tables.optimizer == "adamw":
         raise UserError(
             "tables.optimizer=adamw steps whole tables, which tables.host_cache keeps off the GPU."

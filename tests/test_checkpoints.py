@@ -97,7 +97,7 @@ def again(world, capsys, log, tmp_path):
         slow(1, ["precision=bf16", "pretrain.objective=joint"]),
         slow(2, ["pretrain.objective=mfp", "tables.optimizer=adamw", "tables.sharding=row_wise"]),
         (2, ["model.name=deepfm", "finetune.objective=cl4ctr", "tables.sharding=table_wise"]),
-        (3, ["pretrain.objective=mfp", "tables.sharding=row_wise"]),
+        (3, ["pretrain.objective=mfp", "tables.sharding=row_wise", "finetune.table_l2=0.01"]),
         slow(3, ["tables.sharding=data_parallel", "data.columns.site=bag:-"]),
     ],
     ids=str,

@@ -30,7 +30,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from prectr.benchmarks import models
 from prectr.benchmarks.workload import avazu_shape
 from prectr.pipeline import jobs
-from prectr.pipeline.defaults import table_decay
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.planning import Cluster
 from prectr.pipeline.schedules import Schedule
@@ -255,18 +254,6 @@ def test_a_plateau_of_several_epochs():
         schedule.end_epoch(since_best)
         factors.append(schedule.factor(0))
     assert factors == pytest.approx([1, 1, 1, 1, 0.1, 0.1, 0.01])
-
-
-def test_defaults_follow_the_model_and_the_share_of_labels_and_yield_to_the_user():
-    def chosen(share=1, steps=256, **given):
-        config = settings(**given)
-        return config.finetune.lr, table_decay(config, "finetune", share, steps) * steps
-
-    assert chosen() == (0.001, 2)
-    assert chosen(steps=16) == (0.001, 0.2)
-    assert chosen(share=0.1) == (0.001, 0.2)
-    assert chosen(model__name="fm") == chosen(model__batch_norm=False) == (0.01, 0.3)
-    assert chosen(0.1, model__name="fm", finetune__lr=0.001, finetune__table_decay=5) == (0.001, 5)
 
 
 def test_the_table_of_models(prectr, log, tmp_path, capsys, monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tomllib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from prectr.pipeline.report.of_comparison import verdict
 from prectr.pipeline.study.arms import make_groups
 from prectr.pipeline.study.clock import Clock
 from prectr.pipeline.study.compare import Design, compare
+from prectr.pipeline.study.folder import Score
+from prectr.pipeline.study.search import Trial, confirm
 from prectr.pipeline.study.space import GRIDS, Range, split_search
 
 BRIEF = [*SMALL, "batch_size=512", "pretrain.epochs=1", "finetune.epochs=1"]
@@ -45,18 +48,18 @@ def test_compare_tunes_alike_reuses_backbones_and_resumes(
     printed = prectr(*command)
     assert " left)" in printed.err
     del stages[5]
-    assert (stages.count("pretrain"), stages.count("finetune")) == (2, 4 * 3)
+    assert stages.count("pretrain") == 2
+    assert 4 * 3 <= stages.count("finetune") <= 4 * 5  # a run-off adds one or two
     report = loaded(out / "report.json")
     assert [group["label_fraction"] for group in report["groups"]] == [0.5, 1]
     for group in report["groups"]:
         scratch, rfd = group["arms"]
-        tried = [sorted(str(own["settings"]) for own in arm["trials"]) for arm in (scratch, rfd)]
-        assert tried[0] == tried[1]
-        assert len(tried[0]) == 2
+        for arm in (scratch, rfd):
+            assert sorted(len(own["settings"]) for own in arm["trials"]) == [0, 5]
         aucs = [[result(out / run)["test"]["auc"] for run in arm["runs"]] for arm in (rfd, scratch)]
         assert rfd["gain"]["mean"] == pytest.approx(np.subtract(*aucs).mean())
         assert rfd["gain"]["low"] < rfd["gain"]["mean"] < rfd["gain"]["high"]
-        assert rfd["valid_auc"]["seeds"][0] == max(own["auc"] for own in rfd["trials"])
+        assert rfd["valid_auc"]["seeds"][0] in [own["auc"] for own in rfd["trials"]]
         assert rfd["seconds"] > rfd["pretrain_seconds"] > scratch["pretrain_seconds"] == 0
         assert group["verdict"] in printed.out
         assert group["verdict"] in (out / "report.html").read_text()
@@ -64,6 +67,30 @@ def test_compare_tunes_alike_reuses_backbones_and_resumes(
     prectr("predict", out / rfd["runs"][0], log, "--out", tmp_path / "scores.csv")
     assert "other data (data.min_count" in refused(*command, "data.min_count=3")
     assert (out / "report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("tuned", "given", "wins", "discarded"),
+    [
+        ((0.72, 0.71), (0.7, 0.72), True, ["given-1"]),
+        ((0.72, 0.69), (0.7, 0.72), False, ["tuned-1", "tuned-0"]),
+        ((0.72, None), (0.7, 0.6), False, ["tuned-1", "tuned-0"]),
+    ],
+)
+def test_a_trial_must_beat_the_given_settings_over_two_seeds(tuned, given, wins, discarded):
+    def score(settings, seed):
+        name, aucs = ("tuned", tuned) if "finetune.lr" in settings else ("given", given)
+        return Score(run=f"{name}-{seed}", auc=aucs[seed], logloss=None, seconds=0)
+
+    gone, best = [], {"finetune.lr": 0.1}
+    study = SimpleNamespace(
+        clock=Clock(),
+        trial=lambda _kind, _title, settings: score(settings, settings["seed"]),
+        discard=lambda beaten: gone.append(beaten.run),
+    )
+    done = [Trial(own, score(own, 0)) for own in (best, {})]
+    assert confirm(study, "arm", {}, done, seed=1) == (best if wins else {})
+    assert gone == discarded
 
 
 def compare_on(world, log, out):

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 from prectr.modules.objectives import OBJECTIVES
 from prectr.pipeline.catalogue import find_interaction
-from prectr.pipeline.config import make_config, normal_name
+from prectr.pipeline.config import NO_PRETRAINING, make_config, normal_name
 from prectr.pipeline.errors import UserError, quoted
-from prectr.pipeline.models import NO_PRETRAINING
 
 SCRATCH = "scratch"
 DEFAULT_OBJECTIVES = ("rfd", "mfp", "cl4ctr")

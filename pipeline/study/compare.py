@@ -119,10 +119,8 @@ def _check_test_rows(study: Study) -> None:
 
 def _run(study: Study, arm: Arm, space: Space, trials: int, seeds: range) -> _Tested:
     done = search(study, arm.name, arm.given, space, *count_trials(space, trials))
-    tested, chosen = (
-        _Tested(arm, done, [], [], []),
-        confirm(study, arm.name, arm.given, done, seeds[1]),
-    )
+    chosen = confirm(study, arm.name, arm.given, done, seeds[1])
+    tested = _Tested(arm, done, [], [], [])
     for seed in seeds:
         given = arm.given | chosen | {"seed": seed}
         run, result = study.tested(arm.name, f"{arm.name}, seed {seed}", given)

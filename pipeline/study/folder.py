@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from typing import Any, ClassVar
 
 from prectr.pipeline import jobs, storage
-from prectr.pipeline.config import Config, first_difference, make_config
+from prectr.pipeline.config import NO_PRETRAINING, Config, first_difference, make_config
 from prectr.pipeline.console import say
 from prectr.pipeline.data.dataset import Prepared, open_splits
 from prectr.pipeline.data.prepare import Preparation
@@ -22,7 +22,7 @@ from prectr.pipeline.defaults import Size
 from prectr.pipeline.errors import Diverged, UserError
 from prectr.pipeline.grouping import grouping_field
 from prectr.pipeline.lock import locked
-from prectr.pipeline.models import NO_PRETRAINING, resolve, sized
+from prectr.pipeline.models import resolve, sized
 from prectr.pipeline.planning import Cluster
 from prectr.pipeline.report.diagnostics import stage_lines
 from prectr.pipeline.run import DATA, FREE, REPORTS, RESULT, Record, Run

@@ -104,10 +104,15 @@ def check_trials(trials: float) -> int:
     return int(trials)
 
 
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
 def default_space(resolved: Mapping[str, Any], fixed: Sequence[str], pretraining: bool) -> Space:
     """The settings that matter most for this run, but for those that the user has fixed."""
+    rate = resolved["finetune.lr"]
     space: Space = {
-        "finetune.lr": Range(3e-4, 1e-2),
+        "finetune.lr": Range(_rounded(0.3 * rate), max(0.01, _rounded(3 * rate))),
         "finetune.dropout": [0, 0.1, 0.2, 0.3, 0.4],
         "finetune.epochs": [math.ceil(resolved["finetune.epochs"] * own) for own in (0.3, 1, 2)],
         "finetune.alpha": Range(1e-3, 1.0),
@@ -116,7 +121,7 @@ def default_space(resolved: Mapping[str, Any], fixed: Sequence[str], pretraining
     if resolved["tables.optimizer"] == "adamw":
         space["finetune.weight_decay"] = Range(1e-3, 1.0)
     elif penalty := resolved["finetune.table_l2"]:
-        space["finetune.table_l2"] = Range(*(float(f"{penalty * own:.2g}") for own in (0.2, 5)))
+        space["finetune.table_l2"] = Range(_rounded(penalty / 5), _rounded(penalty * 5))
     else:
         space["finetune.table_decay"] = Range(0.1, 10.0)
     if resolved["tables.optimizer"] == "rowwise_adagrad":

@@ -6,9 +6,9 @@ from typing import Any
 import tomli_w
 
 from prectr.pipeline import jobs, storage
-from prectr.pipeline.config import make_config, nest, typed
+from prectr.pipeline.config import NO_PRETRAINING, make_config, nest, typed
 from prectr.pipeline.console import aligned, duration
-from prectr.pipeline.models import NO_PRETRAINING, resolve
+from prectr.pipeline.models import resolve
 from prectr.pipeline.study.folder import BEST, TRIALS, Study, pretraining_kind
 from prectr.pipeline.study.search import check_space, count_trials, search
 from prectr.pipeline.study.space import (
