@@ -20,7 +20,7 @@ _INTRODUCTION = """# Settings
 Settings come from `--config FILE.toml`, and `key=value` arguments override them. Lists are written
 `a,b,c` on the command line. A run's `settings.toml` holds them all, and repeats it as `--config`.
 A file may build on others, with `extends = ["base.toml"]`, relative to itself.
-Some [finetuning defaults](objectives.md#finetuning-defaults) follow the model and the data."""
+Some [defaults](objectives.md#defaults) follow the model and the data."""
 _COLUMNS = "\n| Key | Default | Meaning |\n|---|---|---|"
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import SMALL, on_ranks, result
 
+from prectr.benchmarks import gains
 from prectr.pipeline import jobs
 from prectr.pipeline.config import make_config, read_settings
 from prectr.pipeline.errors import Terminated
@@ -67,6 +68,12 @@ def test_compare_tunes_alike_reuses_backbones_and_resumes(
     prectr("predict", out / rfd["runs"][0], log, "--out", tmp_path / "scores.csv")
     assert "other data (data.min_count" in refused(*command, "data.min_count=3")
     assert (out / "report.html").exists()
+    groups = gains.read([f"Log={out}"])
+    last = list(gains.table(groups))[-1].split(" | ")
+    assert (last[1], float(last[3])) == ("`rfd`", round(rfd["gain"]["mean"], 4))
+    assert list(groups) == ["Log, dcnv2, 50%", "Log, dcnv2, 100%"]
+    gains.plot(groups, tmp_path / "gains.png")
+    assert (tmp_path / "gains.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 Runs = Mapping[str, Mapping[str, Any]]
 
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "prectr",
     "text.parse_math": False,  # a field may be named $x$
@@ -32,7 +32,7 @@ class Chart(NamedTuple):
 
 
 def _svg(draw: Callable[[Axes], None], height: float = 3.2, left: float = 0.14) -> str:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
         figure = Figure(figsize=(5, height))
         figure.subplots_adjust(left, 0.5 / height, 0.97, 1 - 0.3 / height)
