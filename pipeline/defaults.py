@@ -20,7 +20,7 @@ _ALL_EPOCHS_UP_TO = 1_000_000
 _PENALISED = {"epochs": 6, "table_lr": 0.3}
 _PRIOR, _FEWEST_ROWS = 50, 5000
 _GENTLE = {"epochs": 6, "lr": 0.003, "table_decay": 0.0}
-_GENTLE_BELOW = 100_000
+_GENTLE_BELOW = 50_000
 
 
 class Size(NamedTuple):

@@ -37,7 +37,7 @@ def few_rows(public_data, tmp_path_factory):
 
 
 @pytest.mark.usefixtures("no_report")
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_recipe(prectr, few_rows, tmp_path, recipe):
     words = shlex.split(recipe.read_text().splitlines()[1].removeprefix("#"))
     preset, config = (words[words.index(flag) + 1] for flag in ("--preset", "--config"))
@@ -47,7 +47,8 @@ def test_recipe(prectr, few_rows, tmp_path, recipe):
         "fit", few_rows[preset], "--preset", preset, "--config", recipe, "--out", tmp_path, *brief
     )
     used = json.loads((tmp_path / "run.json").read_text())["settings"]
-    named = set(recipe.stem.removeprefix(f"{preset}-").split("-")) - {"scratch"}
+    stem = recipe.stem.removeprefix(f"{preset}-").replace("best", "dnn")
+    named = set(stem.split("-")) - {"scratch", "tenth"}
     chosen = {used[key] for key in ("model.name", "pretrain.objective", "finetune.objective")}
     assert chosen - {"none", "click"} == named
 

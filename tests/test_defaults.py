@@ -49,7 +49,7 @@ def test_each_stage_counts_its_own_rows():
 
 def test_few_labels_leave_pretrained_tables_unshrunk():
     assert recipe(200_000, SCRATCH) == (0.001, 0.3, 0.00025, None)
-    assert recipe(200_000) == (0.01, 0.3, 0.00025, None)
+    assert recipe(50_000) == (0.01, 0.3, 0.001, None)
     assert recipe(200_000, "finetune.label_fraction=0.1") == (0.003, 0.05, 0, 0)
 
 
