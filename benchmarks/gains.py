@@ -28,14 +28,14 @@ def read(studies: Sequence[str]) -> Groups:
 
 
 def table(groups: Groups) -> Iterator[str]:
-    yield "| Data | Arm | Test AUC | Gain | Interval | Seconds | Verdict |"
-    yield "|---|---|---|---|---|---|---|"
+    yield "| Data | Arm | Test AUC | Gain | Interval | Verdict |"
+    yield "|---|---|---|---|---|---|"
     for title, arms in groups.items():
         for arm in arms:
             auc, gain = "{mean:.4f} ({std:.4f})".format(**arm["test_auc"]), arm["gain"]
             gained = "{mean:+.4f} | {low:+.4f} to {high:+.4f}".format(**gain) if gain else " | "
             name = f"{'' if gain else title} | `{arm['objective']}`"
-            yield f"| {name} | {auc} | {gained} | {arm['seconds']:.0f} | {arm['verdict'] or ''} |"
+            yield f"| {name} | {auc} | {gained} | {arm['verdict'] or ''} |"
 
 
 def plot(groups: Groups, path: str) -> None:

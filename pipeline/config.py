@@ -166,7 +166,7 @@ class FinetuneSettings(StageSettings):
     table_lr: PositiveFloat = 0.05
     patience: PositiveInt = 4
     """Stop after so many epochs without a better validation AUC. The best epoch is kept, where
-    pretraining keeps its last."""
+    pretraining keeps its last. Unset, a cosine schedule with `table_l2` runs to its end."""
     label_fraction: float = Field(1.0, gt=0, le=1)
     """The share of the training rows to finetune on. Pretraining uses them all."""
     dropout: float | None = Field(None, ge=0, lt=1)

@@ -64,6 +64,8 @@ def for_size(config: Config, size: Size, stages: Sequence[str] = STAGES) -> dict
         if rows > _ALL_EPOCHS_UP_TO:
             usual = own.get("epochs", _usual_epochs(config, stage))
             own["epochs"] = math.ceil(usual * math.sqrt(_ALL_EPOCHS_UP_TO / rows))
+        if stage == "finetune":
+            own |= _patience(config, own)
         chosen |= {f"{stage}.{key}": value for key, value in own.items()}
     return chosen
 
@@ -93,6 +95,14 @@ def _regularised(config: Config, rows: int) -> dict[str, Any]:
             return {}
     penalty = float(f"{_PRIOR / max(rows, _FEWEST_ROWS):.2g}")
     return _PENALISED | {"table_l2": penalty} | ({"lr": 0.01} if pretrained else {})
+
+
+def _patience(config: Config, chosen: Mapping[str, Any]) -> dict[str, int]:
+    """Under a penalty, validation AUC wanders until the cosine has lowered the rate."""
+    given = config.finetune.model_dump(exclude_unset=True)
+    own = config.finetune.model_copy(update={**chosen, **given})
+    waits = own.table_l2 and own.schedule == "cosine"
+    return {"patience": max(1, own.epochs)} if waits else {}
 
 
 def table_decay(config: Config, stage: str, share: float, steps_per_pass: int) -> float:

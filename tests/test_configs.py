@@ -1,6 +1,7 @@
 """Each recipe's own command, for a few steps on a few rows of its data set."""
 
 import gzip
+import itertools
 import json
 import shlex
 
@@ -40,8 +41,9 @@ def few_rows(public_data, tmp_path_factory):
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_recipe(prectr, few_rows, tmp_path, recipe):
     words = shlex.split(recipe.read_text().splitlines()[1].removeprefix("#"))
-    preset, config = (words[words.index(flag) + 1] for flag in ("--preset", "--config"))
-    assert (words[4], ROOT / config) == ("prectr.fit", recipe)
+    after = dict(itertools.pairwise(words))
+    preset = after.get("--preset", recipe.parent.name)
+    assert (words[4], ROOT / after["--config"]) == ("prectr.fit", recipe)
     brief = ["pretrain.epochs=2", "finetune.epochs=1"]
     prectr(
         "fit", few_rows[preset], "--preset", preset, "--config", recipe, "--out", tmp_path, *brief

@@ -65,6 +65,16 @@ def test_the_user_s_settings_come_first():
         chosen(200_000, "tables.optimizer=adamw", "finetune.table_l2=0.1")
 
 
+def test_a_penalised_run_reaches_the_end_of_its_cosine():
+    def patience(*given):
+        return chosen(20_000, *given).finetune.patience
+
+    assert (patience(SCRATCH), patience(SCRATCH, "finetune.epochs=12")) == (6, 12)
+    assert patience("model.name=fm", "finetune.table_l2=0.1") == 10
+    assert patience(SCRATCH, "finetune.patience=2") == 2
+    assert patience(SCRATCH, "finetune.schedule=plateau") == patience() == 4
+
+
 def test_decay_follows_the_model_and_the_share_of_labels():
     def decay(share=1, steps=256, **given):
         return table_decay(settings(**given), "finetune", share, steps) * steps
@@ -85,6 +95,8 @@ def test_fit_says_what_it_chose_and_keeps_it_when_the_rule_changes(
     said = dict(word.split("=") for word in line.split(": ")[1].split())
     used = json.loads((tmp_path / "run.json").read_text())["settings"]
     assert said == {key: str(used[key]) for key in said}
-    assert set(said) == {f"finetune.{key}" for key in ("batch_size", "table_lr", "table_l2")}
+    assert set(said) == {
+        f"finetune.{key}" for key in ("batch_size", "table_lr", "table_l2", "patience")
+    }
     monkeypatch.setattr(defaults, "_PRIOR", 1)
     assert "already finished" in prectr(*command, "finetune.epochs=1").err

@@ -56,7 +56,7 @@ def test_compare_tunes_alike_reuses_backbones_and_resumes(
     for group in report["groups"]:
         scratch, rfd = group["arms"]
         for arm in (scratch, rfd):
-            assert sorted(len(own["settings"]) for own in arm["trials"]) == [0, 5]
+            assert sorted(len(own["settings"]) for own in arm["trials"]) == [0, 4]
         aucs = [[result(out / run)["test"]["auc"] for run in arm["runs"]] for arm in (rfd, scratch)]
         assert rfd["gain"]["mean"] == pytest.approx(np.subtract(*aucs).mean())
         assert rfd["gain"]["low"] < rfd["gain"]["mean"] < rfd["gain"]["high"]
