@@ -16,11 +16,11 @@ from torch.nn.functional import (
 from prectr.benchmarks.workload import Workload
 from prectr.modules.corruption import count_of
 from prectr.modules.schema import Schema
-from prectr.pipeline.data.dataset import Rows
-from prectr.pipeline.models import build_interaction
+from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.training.build import build_interaction
 
 
-def in_memory(rows: Rows, device: torch.device) -> tuple[Tensor, Tensor]:
+def in_memory(rows: Dataset, device: torch.device) -> tuple[Tensor, Tensor]:
     """[N, F] ids, each numbered within its field, and [N] labels."""
     block = torch.from_numpy(np.concatenate([np.asarray(rows.read(own)) for own in rows.groups]))
     return block[:, :-1].long().to(device), block[:, -1].float().to(device)
@@ -40,7 +40,7 @@ class Baseline(nn.Module):
     """It has the trainer's interaction, and keeps all rows in the device's memory."""
 
     def __init__(
-        self, work: Workload, rows: Rows, device: torch.device, fused: bool = False
+        self, work: Workload, rows: Dataset, device: torch.device, fused: bool = False
     ) -> None:
         super().__init__()
         schema, width = rows.schema, work.config.model.table_width

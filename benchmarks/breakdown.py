@@ -10,7 +10,7 @@ from torch.profiler import profile, record_function
 
 from prectr.modules.batch import Batch
 from prectr.modules.tables import named_tables
-from prectr.pipeline.trainer import Trainer
+from prectr.pipeline.training.trainer import Trainer
 
 PARTS = ("reading", "corruption", "lookup", "communication", "dense", "optimizer")
 _EPOCH = "prectr epoch"

@@ -16,13 +16,13 @@ from pyarrow.csv import CSVWriter, WriteOptions
 from prectr.benchmarks.drills.processes import PRECTR, Job, peaks
 from prectr.benchmarks.drills.rehearsal import new_folder
 from prectr.benchmarks.workload import AVAZU_FEATURES, avazu_shape
+from prectr.pipeline.checkpoint.run_dir import RunDir
+from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.data.dataset import open_splits
-from prectr.pipeline.data.presets import PRESETS
 from prectr.pipeline.data.synth import long_tail
-from prectr.pipeline.machine import keep_freed_memory
-from prectr.pipeline.run import Run
+from prectr.pipeline.distributed.hardware import keep_freed_memory
+from prectr.pipeline.serving.loading import load_network
 from prectr.pipeline.serving.model import Model, scores
-from prectr.pipeline.serving.stored import load_network
 
 ROUNDS = 3
 _CHUNK_ROWS = 100_000
@@ -82,7 +82,7 @@ def time_predict(folder: Path) -> str:
     briefly = "pretrain.objective=none", "finetune.epochs=1", "finetune.label_fraction=0.01"
     peaks(*PRECTR, "fit", log, "--preset", "criteo", "--out", run, *briefly)
     valid = open_splits(f"{run}/data")["valid"]
-    score = partial(scores, load_network(str(run), Run(str(run)).config, valid.schema))
+    score = partial(scores, load_network(str(run), RunDir(str(run)).config, valid.schema))
     keep_freed_memory()
     ids = pa.concat_batches(map(valid.read, valid.groups)).columns[:-1]
     score(ids)
@@ -125,8 +125,8 @@ def time_one_row(folder: Path) -> str:
         columns = {name: numbers % (features if name == "C3" else 7) for name in row}
         pq.write_table(pa.table(columns | {"label": numbers % 3 == 0}), values)
         briefly = "pretrain.objective=none", "finetune.epochs=1", "finetune.label_fraction=0.01"
-        given = "--preset", "criteo", "--valid", log, "--test", log, "data.min_count=1"
-        peaks(*PRECTR, "fit", values, "--out", run, *given, *briefly)
+        overrides = "--preset", "criteo", "--valid", log, "--test", log, "data.min_count=1"
+        peaks(*PRECTR, "fit", values, "--out", run, *overrides, *briefly)
         model = Model(run)
         times = [own * 1000 for own in timeit.repeat(partial(model.predict, [row]), number=100)]
         said.append(f"{_spread([own / 100 for own in times])} ms at {features:,} features")

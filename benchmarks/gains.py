@@ -8,8 +8,8 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from prectr.pipeline import storage
 from prectr.pipeline.errors import UserError
+from prectr.pipeline.io import storage
 from prectr.pipeline.report.charts import STYLE
 
 Groups = Mapping[str, Sequence[Mapping[str, Any]]]

@@ -9,22 +9,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from prectr.modules.interactions import INTERACTIONS
-from prectr.pipeline import jobs, storage
-from prectr.pipeline.config import read_settings
-from prectr.pipeline.console import is_leader
+from prectr.pipeline.config.schema import read_settings
+from prectr.pipeline.distributed.context import DistributedContext, init_distributed
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.reporting import METRICS
-from prectr.pipeline.world import World, join_world
+from prectr.pipeline.io import storage
+from prectr.pipeline.jobs import train as jobs
+from prectr.pipeline.observability.console import is_rank0, logging_to_console
+from prectr.pipeline.observability.metrics_logger import METRICS
 
 
 def table(
-    data: str, out: str, names: Sequence[str], given: Mapping[str, Any], world: World
+    data: str,
+    out: str,
+    names: Sequence[str],
+    overrides: Mapping[str, Any],
+    context: DistributedContext,
 ) -> Iterator[str]:
     yield "| Model | Valid AUC | Test AUC | Test logloss | Seconds |"
     yield "|---|---|---|---|---|"
     for name in names:
         folder = storage.join(out, name)
-        result = jobs.fit({"train": [data]}, {**given, "model.name": name}, folder, world)
+        result = jobs.fit({"train": [data]}, {**overrides, "model.name": name}, folder, context)
         logged = map(json.loads, storage.read_text(storage.join(folder, METRICS)).splitlines())
         seconds = sum({line["stage"]: line["seconds"] for line in logged}.values())
         valid, test = result["valid"], result["test"]
@@ -39,13 +44,13 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", metavar="key=value")
     parser.add_argument("--models", default=",".join(INTERACTIONS), metavar="A,B")
     arguments = parser.parse_intermixed_args()
-    given, names = read_settings(None, arguments.settings), arguments.models.split(",")
+    overrides, names = read_settings(None, arguments.settings), arguments.models.split(",")
     try:
-        with join_world() as world:
-            lines = list(table(arguments.data, arguments.out, names, given, world))
+        with logging_to_console(always=True), init_distributed() as context:
+            lines = list(table(arguments.data, arguments.out, names, overrides, context))
     except UserError as error:
         parser.exit(2, f"prectr: {error}\n")
-    if is_leader():
+    if is_rank0():
         print("\n".join(lines))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from prectr.benchmarks.throughput import Figures
-from prectr.pipeline import storage
+from prectr.pipeline.io import storage
 
 _AXES = ("features", "batch_size", "ranks")
 _SERIES = ("objective", "model", *_AXES)

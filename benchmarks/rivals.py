@@ -11,8 +11,8 @@ from torch import nn
 
 from prectr.benchmarks.baseline import Baseline, in_memory
 from prectr.benchmarks.workload import Workload
-from prectr.pipeline.data.dataset import Rows
-from prectr.pipeline.machine import peak_memory
+from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.distributed.hardware import peak_memory
 
 BASELINE, FUSED, RECHUB = "baseline", "fused_baseline", "rechub"
 
@@ -25,7 +25,7 @@ def has_rechub(work: Workload) -> bool:
 class Rechub:
     """torch-rechub's DCNv2 under its own trainer, fed whole batches and not by its row loader."""
 
-    def __init__(self, work: Workload, rows: Rows, device: torch.device) -> None:
+    def __init__(self, work: Workload, rows: Dataset, device: torch.device) -> None:
         from torch_rechub.basic.features import SparseFeature
         from torch_rechub.models.ranking import DCNv2
         from torch_rechub.trainers import CTRTrainer
@@ -69,7 +69,7 @@ class Rival:
 
 
 @contextmanager
-def rival(name: str, work: Workload, rows: Rows, device: str, threads: int) -> Iterator[Rival]:
+def rival(name: str, work: Workload, rows: Dataset, device: str, threads: int) -> Iterator[Rival]:
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)  # as in the trainer: Adam's unused moments decay into them
     arguments = work, rows, torch.device(device)

@@ -1,5 +1,6 @@
 """Several workloads, which take turns too, so that a machine's drift does not part them."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -8,7 +9,8 @@ from typing import NamedTuple
 from prectr.benchmarks.remote import Remote
 from prectr.benchmarks.throughput import Figures, Method, measuring
 from prectr.benchmarks.workload import Workload
-from prectr.pipeline.console import say
+
+logger = logging.getLogger(__name__)
 
 
 class Point(NamedTuple):
@@ -23,7 +25,7 @@ def run(points: Sequence[Point], method: Method) -> list[Figures]:
     if len(points) == 1 and points[0].ranks is None:
         with measuring(points[0].work, method) as measurement:
             for turn in range(1, method.rounds + 1):
-                say(f"turn {turn} of {method.rounds}: {measurement.turn()}")
+                logger.info(f"turn {turn} of {method.rounds}: {measurement.turn()}")
             return [measurement.figures()]
     with ExitStack() as stack:
         remotes = [
@@ -31,5 +33,7 @@ def run(points: Sequence[Point], method: Method) -> list[Figures]:
             for work, ranks in points
         ]
         for turn in range(1, method.rounds + 1):
-            say(f"turn {turn} of {method.rounds}: {'; '.join(own.call('turn') for own in remotes)}")
+            logger.info(
+                f"turn {turn} of {method.rounds}: {'; '.join(own.call('turn') for own in remotes)}"
+            )
         return [own.call("figures") for own in remotes]

@@ -1,5 +1,6 @@
 """`prectr bench`: the real trainer against its rivals, in alternating turns."""
 
+import logging
 import statistics
 import tempfile
 import time
@@ -18,14 +19,15 @@ from prectr.benchmarks.remote import Remote
 from prectr.benchmarks.rivals import BASELINE, FUSED, RECHUB, has_rechub, rival
 from prectr.benchmarks.workload import Workload
 from prectr.modules.tables import named_tables
-from prectr.pipeline import storage
-from prectr.pipeline.console import say
-from prectr.pipeline.data.dataset import Rows
-from prectr.pipeline.machine import peak_memory
-from prectr.pipeline.planning import Cluster
-from prectr.pipeline.suitability import check_suitable
-from prectr.pipeline.trainer import Trainer
-from prectr.pipeline.world import World, join_world
+from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.distributed.context import DistributedContext, init_distributed
+from prectr.pipeline.distributed.hardware import peak_memory
+from prectr.pipeline.io import storage
+from prectr.pipeline.sharding.planner import Cluster
+from prectr.pipeline.training.preflight import check_suitable
+from prectr.pipeline.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
 
 Figures = dict[str, Any]
 _GEMM = (4096, 2048, 2048)
@@ -45,14 +47,16 @@ class Method:
 class Measurement:
     """Of one workload. Every rank must make the same calls."""
 
-    def __init__(self, work: Workload, method: Method, rows: Rows, world: World) -> None:
-        self._work, self._method, self._rows, self._world = work, method, rows, world
-        self._trainer = Trainer(work.config, work.stage, rows.schema, rows.schema.rows, world)
+    def __init__(
+        self, work: Workload, method: Method, rows: Dataset, context: DistributedContext
+    ) -> None:
+        self._work, self._method, self._rows, self._context = work, method, rows, context
+        self._trainer = Trainer(work.config, work.stage, rows.schema, rows.schema.rows, context)
         self.rivals: dict[str, Remote] = {}
         """On the first rank."""
         self._turns: dict[str, list[float]] = defaultdict(list)
         self._epoch()
-        self._peak = max(world.gather(peak_memory()))  # of training, and not of measuring
+        self._peak = max(context.all_gather(peak_memory()))  # of training, and not of measuring
         one_step = rows.share(min(1, work.batch_size / len(rows)))
         with FlopCounterMode(display=False) as counter:
             self._epoch(one_step)
@@ -60,12 +64,14 @@ class Measurement:
 
     def turn(self) -> str:
         """Time each side once, and say how it went."""
-        rows, world, turns = len(self._rows), self._world, self._turns
-        seconds = _timed(self._epoch, world)
+        rows, context, turns = len(self._rows), self._context, self._turns
+        seconds = _timed(self._epoch, context)
         turns["rows_per_s"].append(rows / seconds)
-        turns["gemm_share"].append(self._flops / seconds / _gemm_rate(self._trainer.bf16, world))
+        turns["gemm_share"].append(self._flops / seconds / _gemm_rate(self._trainer.bf16, context))
         said = f"{rows / seconds:,.0f} rows/s"
-        theirs = world.once(lambda: {name: own.call("turn") for name, own in self.rivals.items()})
+        theirs = context.on_rank0(
+            lambda: {name: own.call("turn") for name, own in self.rivals.items()}
+        )
         for name, own in theirs.items():
             turns[f"{name}_rows_per_s"].append(rows / own)
             turns["speedup" if name == BASELINE else f"{name}_speedup"].append(own / seconds)
@@ -73,15 +79,15 @@ class Measurement:
         return said
 
     def figures(self) -> Figures:
-        work, world, trainer, schema = self._work, self._world, self._trainer, self._rows.schema
+        work, context, trainer, schema = self._work, self._context, self._trainer, self._rows.schema
         figures: Figures = {
             "objective": work.objective,
             "model": work.config.model.name,
             "features": schema.features,
             "batch_size": work.batch_size,
-            "ranks": world.size,
+            "ranks": context.size,
             "threads": torch.get_num_threads(),
-            "device": world.device.type,
+            "device": context.device.type,
             "precision": "bf16" if trainer.bf16 else "fp32",
             **_parameters(trainer),
         }
@@ -89,54 +95,56 @@ class Measurement:
             figures |= _summary(name, self._turns[name])
         figures["seconds_per_epoch"] = round(schema.rows / figures["rows_per_s"], 1)
         figures["peak_rss_mb"] = self._peak >> 20
-        if on_gpu := world.device.type == "cuda":
-            figures["peak_gpu_mb"] = max(world.gather(torch.cuda.max_memory_allocated())) >> 20
+        if on_gpu := context.device.type == "cuda":
+            figures["peak_gpu_mb"] = (
+                max(context.all_gather(torch.cuda.max_memory_allocated())) >> 20
+            )
         for name, own in self.rivals.items():
             figures[f"{name}_peak_rss_mb"] = own.call("peak_memory") >> 20
         with breakdown.profiling(trainer) as profiler:
             self._epoch()
-        figures["time_shares"] = breakdown.shares(profiler, world.size, on_gpu)
-        if self._method.trace and world.rank == 0:
+        figures["time_shares"] = breakdown.shares(profiler, context.size, on_gpu)
+        if self._method.trace and context.rank == 0:
             with storage.writing(self._method.trace) as draft:
                 profiler.export_chrome_trace(draft)
         return figures
 
-    def _epoch(self, rows: Rows | None = None) -> None:
+    def _epoch(self, rows: Dataset | None = None) -> None:
         """A turn is a whole epoch, so it pays for reading and for filling the pipeline."""
         trainer = self._trainer
-        batches = trainer.stream(rows or self._rows).epoch(trainer.step)
+        batches = trainer.loader(rows or self._rows).epoch(trainer.step)
         (last,) = deque(trainer.train(breakdown.labelled_reading(batches)), maxlen=1)
-        trainer.finite(self._world.sum(last).item())
+        trainer.finite(self._context.all_reduce_sum(last).item())
 
 
 @contextmanager
 def measuring(work: Workload, method: Method) -> Iterator[Measurement]:
-    with join_world() as world, ExitStack() as stack:
+    with init_distributed() as context, ExitStack() as stack:
         if method.threads:
             torch.set_num_threads(method.threads)
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="prectr-"))
-        rows = work.rows(method.steps, scratch, world)
-        check_suitable(work.config, [work.stage], rows.schema, Cluster.of(world))
-        measurement = Measurement(work, method, rows, world)
+        rows = work.rows(method.steps, scratch, context)
+        check_suitable(work.config, [work.stage], rows.schema, Cluster.of(context))
+        measurement = Measurement(work, method, rows, context)
 
         def start_rivals() -> None:
             # A rival is one process, which gets the cores of every rank on its host.
-            place = str(world.device), torch.get_num_threads() * world.ranks_on_host
+            place = str(context.device), torch.get_num_threads() * context.ranks_on_host
             for name in _rivals(work, method, rows):
                 remote = Remote(name, partial(rival, name, work, rows, *place))
                 measurement.rivals[name] = stack.enter_context(remote)
 
-        world.once(start_rivals)
+        context.on_rank0(start_rivals)
         yield measurement
 
 
-def _rivals(work: Workload, method: Method, rows: Rows) -> list[str]:
+def _rivals(work: Workload, method: Method, rows: Dataset) -> list[str]:
     names = [BASELINE] * method.baseline + [FUSED] * method.peers
     if names and any(field.is_bag for field in rows.schema.fields):
-        say("The papers' recipe has no multi-valued fields, so there is no baseline.")
+        logger.info("The papers' recipe has no multi-valued fields, so there is no baseline.")
         return []
     if method.peers and not has_rechub(work):
-        say("torch-rechub is timed only if it is installed, and on dcnv2 with click.")
+        logger.info("torch-rechub is timed only if it is installed, and on dcnv2 with click.")
         return names
     return names + [RECHUB] * method.peers
 
@@ -158,13 +166,13 @@ def _summary(name: str, values: list[float]) -> Figures:
     return {name: round(statistics.median(values), digits), f"{name}_range": spread}
 
 
-def _timed(work: Callable[[], object], world: World) -> float:
+def _timed(work: Callable[[], object], context: DistributedContext) -> float:
     """Seconds on the slowest rank."""
 
     def settle() -> float:
-        if world.device.type == "cuda":
+        if context.device.type == "cuda":
             torch.cuda.synchronize()
-        world.sum(torch.zeros(1))
+        context.all_reduce_sum(torch.zeros(1))
         return time.perf_counter()
 
     start = settle()
@@ -172,13 +180,13 @@ def _timed(work: Callable[[], object], world: World) -> float:
     return settle() - start
 
 
-def _gemm_rate(bf16: bool, world: World) -> float:
+def _gemm_rate(bf16: bool, context: DistributedContext) -> float:
     """FLOP/s of one rank on a large matrix product, while the others do the same."""
     rows, inner, columns = _GEMM
     dtype = torch.bfloat16 if bf16 else torch.float32
-    left = torch.randn(rows, inner, dtype=dtype, device=world.device)
-    right = torch.randn(columns, inner, dtype=dtype, device=world.device)
+    left = torch.randn(rows, inner, dtype=dtype, device=context.device)
+    right = torch.randn(columns, inner, dtype=dtype, device=context.device)
     product = torch.mm(left, right.T)
     multiply = partial(torch.mm, left, right.T, out=product)
-    seconds = statistics.median(_timed(multiply, world) for _ in range(5))
+    seconds = statistics.median(_timed(multiply, context) for _ in range(5))
     return 2 * rows * inner * columns / seconds

@@ -11,16 +11,16 @@ import pyarrow as pa
 
 from prectr.modules.objectives import OBJECTIVES
 from prectr.modules.schema import Field, Schema
-from prectr.pipeline.catalogue import choose, find_interaction
-from prectr.pipeline.config import Config, make_config, normal_name
+from prectr.pipeline.config.defaults import Size
+from prectr.pipeline.config.registry import choose, find_interaction
+from prectr.pipeline.config.schema import Config, make_config, normal_name
 from prectr.pipeline.data import dataset
-from prectr.pipeline.data.dataset import Prepared, Rows, Split, open_splits
+from prectr.pipeline.data.dataset import Dataset, Prepared, Split, open_splits
 from prectr.pipeline.data.synth import long_tail
-from prectr.pipeline.defaults import Size
+from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.models import resolve, sized
-from prectr.pipeline.trainer import Trainer
-from prectr.pipeline.world import World
+from prectr.pipeline.training.build import resolve, sized
+from prectr.pipeline.training.trainer import Trainer
 
 MIN_FEATURES, AVAZU_FEATURES = 100, 4_400_000
 _AVAZU_ROWS, _FRAPPE_ROWS = 32_000_000, 202_027
@@ -64,7 +64,7 @@ class Workload:
     """On synthetic rows, the user's settings lie over the paper's. On theirs, over the defaults."""
 
     objective: str
-    given: Mapping[str, Any] = field(default_factory=dict)
+    overrides: Mapping[str, Any] = field(default_factory=dict)
     features: int | None = None
     data: str | None = None
     """A prepared folder."""
@@ -76,7 +76,7 @@ class Workload:
 
     @cached_property
     def config(self) -> Config:
-        settings = {**self.given, f"{self.stage}.objective": self.objective}
+        settings = {**self.overrides, f"{self.stage}.objective": self.objective}
         if self.data:
             return sized(settings, Size.of(open_splits(self.data)))
         settings = (_CL4CTR if self.objective == "cl4ctr" else _MAP) | _HEADS | settings
@@ -98,7 +98,7 @@ class Workload:
             raise UserError(f"--features must lie between {MIN_FEATURES} and a billion.")
         _ = self.config
 
-    def rows(self, steps: int, scratch: str, world: World) -> Rows:
+    def rows(self, steps: int, scratch: str, context: DistributedContext) -> Dataset:
         """For so many steps, or all that the user's data has."""
         count = steps * self.batch_size
         if self.data:
@@ -108,8 +108,10 @@ class Workload:
             schema = frappe_shape(self.features)
         else:
             schema = avazu_shape(self.features or AVAZU_FEATURES)
-        written = world.once(lambda: (scratch, write_rows(scratch, schema, count)), per_host=True)
-        return Rows.of(written[0], schema, written[1])
+        written = context.on_rank0(
+            lambda: (scratch, write_rows(scratch, schema, count)), per_host=True
+        )
+        return Dataset.of(written[0], schema, written[1])
 
 
 def write_rows(folder: str, schema: Schema, rows: int) -> Split:
@@ -119,11 +121,11 @@ def write_rows(folder: str, schema: Schema, rows: int) -> Split:
     return dataset.write_rows(folder, schema, ids, labels)
 
 
-def train_briefly(world: World) -> None:
+def train_briefly(context: DistributedContext) -> None:
     """Two small steps through every library that training needs."""
     schema, config = avazu_shape(MIN_FEATURES), resolve(make_config({"batch_size": 16}))
     with tempfile.TemporaryDirectory(prefix="prectr-") as folder:
-        rows = Rows.of(folder, schema, write_rows(folder, schema, 32))
-        trainer = Trainer(config, "pretrain", schema, len(rows), world)
-        for loss in trainer.train(trainer.stream(rows).epoch(0)):
+        rows = Dataset.of(folder, schema, write_rows(folder, schema, 32))
+        trainer = Trainer(config, "pretrain", schema, len(rows), context)
+        for loss in trainer.train(trainer.loader(rows).epoch(0)):
             trainer.finite(loss.item())

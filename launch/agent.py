@@ -21,8 +21,8 @@ from torch.distributed.elastic.rendezvous import api as rendezvous
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from prectr.launch import cli, doctor
+from prectr.pipeline.distributed.group import TIMEOUT, peer_timeout
 from prectr.pipeline.errors import ERROR_FILE, Interruption, UserError, report
-from prectr.pipeline.team import TIMEOUT, peer_timeout
 
 HEALTHY_SECONDS = 3600
 """Ranks that ran this long have their retries back: a job of days meets more faults than three."""

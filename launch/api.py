@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from prectr.pipeline.errors import UserError, system_refusals
+from prectr.pipeline.observability.console import logging_to_console
 
 if TYPE_CHECKING:
     from prectr.pipeline.serving.encoding import RowEncoder
@@ -46,11 +47,17 @@ def fit(
     dotted keys, as {"finetune.epochs": 2}, and lies over the `config` file.
     """
     from prectr.launch import doctor
-    from prectr.pipeline.config import flatten, read_settings
+    from prectr.pipeline.config.schema import flatten, read_settings
 
-    with system_refusals(), tempfile.TemporaryDirectory(prefix="prectr-") as scratch:
-        given = read_settings(os.fspath(config) if config else None, []) | flatten(settings or {})
-        given |= {
+    with (
+        logging_to_console(),
+        system_refusals(),
+        tempfile.TemporaryDirectory(prefix="prectr-") as scratch,
+    ):
+        overrides = read_settings(os.fspath(config) if config else None, []) | flatten(
+            settings or {}
+        )
+        overrides |= {
             k: v for k, v in (("data.label", label), ("data.preset", preset)) if v is not None
         }
         splits = {"train": data, "valid": valid, "test": test}
@@ -58,22 +65,22 @@ def fit(
         if not paths["train"]:
             raise UserError("No data was given.")
         doctor.require()
-        from prectr.pipeline import jobs
-        from prectr.pipeline.report.of_run import report_run
-        from prectr.pipeline.world import join_world
+        from prectr.pipeline.distributed.context import init_distributed
+        from prectr.pipeline.jobs import train as jobs
+        from prectr.pipeline.report.run_report import report_run
 
         folder = os.fspath(out)
-        with join_world() as world:
+        with init_distributed() as context:
             if init_from is None:
-                result = jobs.fit(paths, given, folder, world)
+                result = jobs.fit(paths, overrides, folder, context)
             else:
-                result = jobs.update(paths, given, os.fspath(init_from), folder, world)
-            world.once(lambda: report_run(folder, None))
+                result = jobs.update(paths, overrides, os.fspath(init_from), folder, context)
+            context.on_rank0(lambda: report_run(folder, None))
     return Fitted(folder, result["valid"], result["test"])
 
 
 def _paths(data: Any, scratch_file: str) -> list[str]:
-    from prectr.pipeline.data.memory import write_parquet
+    from prectr.pipeline.data.readers.dataframes import write_parquet
 
     several = data if isinstance(data, list | tuple) else [] if data is None else [data]
     if all(isinstance(own, str | os.PathLike) for own in several):

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from torchx import IMAGE, specs
 
+from prectr.pipeline.distributed.hardware import job_shape
 from prectr.pipeline.errors import UserError, report
-from prectr.pipeline.machine import job_shape
 
 _CORES_PER_RANK = {"cpu": 2, "gpu": 8}
 _MEMORY_MB_PER_RANK = {"cpu": 8192, "gpu": 32768}

@@ -8,10 +8,10 @@ from itertools import product
 from prectr.benchmarks import report, sweep
 from prectr.benchmarks.throughput import Method
 from prectr.benchmarks.workload import Workload
-from prectr.pipeline import storage
-from prectr.pipeline.config import normal_name, read_settings
-from prectr.pipeline.console import is_leader
+from prectr.pipeline.config.schema import normal_name, read_settings
 from prectr.pipeline.errors import UserError
+from prectr.pipeline.io import storage
+from prectr.pipeline.observability.console import is_rank0
 
 MAX_PROCESSES = 64
 
@@ -19,13 +19,13 @@ MAX_PROCESSES = 64
 def _points(flags: Namespace) -> list[sweep.Point]:
     if len(flags.data) > 1:
         raise UserError("Give one prepared folder, or none for synthetic rows.")
-    given, points = read_settings(flags.config, flags.settings), []
+    overrides, points = read_settings(flags.config, flags.settings), []
     data = flags.data[0] if flags.data else None
     sizes = flags.features, flags.batch_size, flags.ranks
     for objective, model, features, batch, ranks in product(flags.objective, flags.model, *sizes):
         own = {"model.name": model, "precision": flags.precision}
         own |= dict.fromkeys(("batch_size", "pretrain.batch_size", "finetune.batch_size"), batch)
-        settings = given | {key: value for key, value in own.items() if value}
+        settings = overrides | {key: value for key, value in own.items() if value}
         points.append(
             sweep.Point(Workload(normal_name(objective), settings, features, data), ranks)
         )
@@ -53,7 +53,7 @@ def run(flags: Namespace) -> None:
         flags.rounds, flags.steps, not flags.no_baseline, flags.peers, flags.threads, flags.trace
     )
     figures = sweep.run(points, method)
-    if is_leader():
+    if is_rank0():
         whole = figures[0] if len(figures) == 1 else {"points": figures}
         print(json.dumps(whole) if flags.json else "\n".join(report.as_text(figures)))
         if flags.plot:

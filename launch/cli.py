@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import NoReturn, get_args
 
 from prectr import __version__
-from prectr.pipeline.data.presets import PresetName
+from prectr.pipeline.config.presets import PresetName
+from prectr.pipeline.distributed.hardware import GPU_GIB
 from prectr.pipeline.errors import UserError, report, system_refusals
-from prectr.pipeline.machine import GPU_GIB
+from prectr.pipeline.observability.console import logging_to_console
 from prectr.pipeline.study.space import GRIDS
 
 _NEED_DATA = ("fit", "prepare", "pretrain", "compare", "tune", "predict")
@@ -200,7 +201,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         from prectr.launch import verbs
 
-        with system_refusals():
+        with logging_to_console(always=True), system_refusals():
             verbs.run(arguments)
     except UserError as error:
         return report(error)

@@ -12,8 +12,9 @@ from importlib import import_module, metadata, util
 from pathlib import Path
 
 from prectr import __version__
-from prectr.pipeline.console import say
 from prectr.pipeline.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 TORCH, FBGEMM, TORCHREC = "2.13.0", "1.8.0", "1.8.0"
 
@@ -104,7 +105,8 @@ def require(load: bool = True) -> None:
         raise UserError(f"{fault}. Mend it with: {stack.remedy()}")
     if not load:
         return
-    logging.disable(logging.ERROR)  # FBGEMM logs a failure at length before it raises it
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.ERROR))  # FBGEMM logs a failure before raising it.
     try:
         for name in ("torch", "fbgemm_gpu", "torchrec"):
             import_module(name)
@@ -113,9 +115,9 @@ def require(load: bool = True) -> None:
         remedy = stack.remedy(everything=name == "torch")
         raise UserError(f"{name} does not load ({cause}). Mend it with: {remedy}") from error
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled)
     if stack.has_gpu and stack.cpu_torch:
-        say(
+        logger.info(
             "This machine has a GPU, but torch is the CPU build. To use the GPU, run:"
             f" {shlex.quote(sys.executable)} -m pip install --force-reinstall"
             f" 'torch==={TORCH}' 'fbgemm-gpu==={FBGEMM}'"
@@ -133,12 +135,12 @@ def examine() -> Iterator[str]:
     import torch
 
     from prectr.benchmarks.workload import train_briefly
-    from prectr.pipeline.world import has_fast_bf16, join_world
+    from prectr.pipeline.distributed.context import has_fast_bf16, init_distributed
 
-    with join_world() as world:
-        on_gpu = world.device.type == "cuda"
+    with init_distributed() as context:
+        on_gpu = context.device.type == "cuda"
         gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if on_gpu else ""
         yield f"device    {gpus or f'CPU, {torch.get_num_threads()} threads'}"
-        yield f"precision {'bf16' if has_fast_bf16(world.device) else 'fp32 (no fast bf16 here)'}"
-        train_briefly(world)
+        yield f"precision {'bf16' if has_fast_bf16(context.device) else 'fp32 (no fast bf16 here)'}"
+        train_briefly(context)
     yield "A short training run on sharded tables worked."

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from prectr.modules.interactions import INTERACTIONS
 from prectr.modules.objectives import OBJECTIVES
-from prectr.pipeline.config import Config, typed
+from prectr.pipeline.config.schema import Config, typed
 
 _INTRODUCTION = """# Settings
 

@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from prectr.launch import doctor
-from prectr.pipeline.config import make_config, read_settings
-from prectr.pipeline.console import is_leader
+from prectr.pipeline.config.schema import make_config, read_settings
+from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
+from prectr.pipeline.observability.console import is_rank0
 from prectr.pipeline.study.space import split_search
-from prectr.pipeline.team import ALONE, Team
 
 
 def run(arguments: Namespace) -> None:
@@ -21,7 +21,7 @@ def run(arguments: Namespace) -> None:
     on_one_rank |= {"list": _list, "doctor": _doctor}
     if arguments.verb in on_all_ranks:
         on_all_ranks[arguments.verb](arguments)
-    elif is_leader():
+    elif is_rank0():
         on_one_rank[arguments.verb](arguments)
 
 
@@ -29,80 +29,80 @@ def _paths(arguments: Namespace) -> dict[str, list[str]]:
     return {"train": arguments.data, "valid": arguments.valid, "test": arguments.test}
 
 
-def _given(arguments: Namespace) -> dict[str, Any]:
+def _overrides(arguments: Namespace) -> dict[str, Any]:
     flags = {"data.label": arguments.label, "data.preset": arguments.preset}
-    given = read_settings(arguments.config, arguments.settings)
-    return given | {key: value for key, value in flags.items() if value is not None}
+    overrides = read_settings(arguments.config, arguments.settings)
+    return overrides | {key: value for key, value in flags.items() if value is not None}
 
 
 def _train(arguments: Namespace) -> None:
-    paths, given = _paths(arguments), _given(arguments)
-    make_config(given)  # most typing errors are found without waiting for torch
+    paths, overrides = _paths(arguments), _overrides(arguments)
+    make_config(overrides)  # most typing errors are found without waiting for torch
     doctor.require()
-    from prectr.pipeline import jobs
-    from prectr.pipeline.world import join_world
+    from prectr.pipeline.distributed.context import init_distributed
+    from prectr.pipeline.jobs import train as jobs
 
-    with join_world() as world:
+    with init_distributed() as context:
         if arguments.verb == "pretrain":
-            jobs.pretrain(paths, given, arguments.out, world)
+            jobs.pretrain(paths, overrides, arguments.out, context)
             return
         if getattr(arguments, "init_from", None):
-            result = jobs.update(paths, given, arguments.init_from, arguments.out, world)
+            result = jobs.update(paths, overrides, arguments.init_from, arguments.out, context)
         elif arguments.verb == "fit":
-            result = jobs.fit(paths, given, arguments.out, world)
+            result = jobs.fit(paths, overrides, arguments.out, context)
         else:
-            result = jobs.finetune(paths, given, arguments.pretrained, arguments.out, world)
-        world.once(lambda: _report(arguments))
-    for split in ("valid", "test") if is_leader() else ():
+            result = jobs.finetune(paths, overrides, arguments.pretrained, arguments.out, context)
+        context.on_rank0(lambda: _report(arguments))
+    for split in ("valid", "test") if is_rank0() else ():
         print(
             "{}: AUC {auc:.4f}, logloss {logloss:.4f}, {rows:,} rows".format(split, **result[split])
         )
 
 
 def _report(arguments: Namespace) -> None:
-    from prectr.pipeline.report.of_run import report_run
+    from prectr.pipeline.report.run_report import report_run
 
     report_run(arguments.out, getattr(arguments, "pretrained", None))
 
 
 def _compare(arguments: Namespace) -> None:
-    paths, given = _paths(arguments), _given(arguments)
-    make_config(split_search(given)[0])
+    paths, overrides = _paths(arguments), _overrides(arguments)
+    make_config(split_search(overrides)[0])
     doctor.require()
-    from prectr.pipeline.report.of_comparison import as_text
+    from prectr.pipeline.distributed.context import init_distributed
+    from prectr.pipeline.report.comparison_report import as_text
     from prectr.pipeline.study.compare import Design, compare
-    from prectr.pipeline.world import join_world
 
     design = Design(*(getattr(arguments, name) for name in Design._fields))
-    with join_world() as world:
-        comparison = compare(paths, given, arguments.out, design, world)
-    if is_leader():
+    with init_distributed() as context:
+        comparison = compare(paths, overrides, arguments.out, design, context)
+    if is_rank0():
         print("\n".join(as_text(comparison)))
 
 
 def _tune(arguments: Namespace) -> None:
-    paths, given = _paths(arguments), _given(arguments)
-    make_config(split_search(given, arguments.grid)[0])
+    paths, overrides = _paths(arguments), _overrides(arguments)
+    make_config(split_search(overrides, arguments.grid)[0])
     doctor.require()
+    from prectr.pipeline.distributed.context import init_distributed
     from prectr.pipeline.study.tune import as_text, tune
-    from prectr.pipeline.world import join_world
 
-    with join_world() as world:
-        found = tune(paths, given, arguments.out, world, arguments.trials, arguments.grid)
-    if is_leader():
+    with init_distributed() as context:
+        found = tune(paths, overrides, arguments.out, context, arguments.trials, arguments.grid)
+    if is_rank0():
         print("\n".join(as_text(found, arguments.out)))
 
 
 def _evaluate(arguments: Namespace) -> None:
     flags = {"data.label": arguments.label, "metrics.group_by": arguments.group_by}
-    given = read_settings(None, arguments.settings) | {k: v for k, v in flags.items() if v}
+    overrides = read_settings(None, arguments.settings) | {k: v for k, v in flags.items() if v}
     doctor.require()
-    from prectr.pipeline.jobs import evaluate
-    from prectr.pipeline.world import join_world
+    from prectr.pipeline.distributed.context import init_distributed
+    from prectr.pipeline.jobs.train import evaluate
 
-    with join_world() as world:
-        result = evaluate(arguments.run, arguments.data, given, world)
-    if is_leader():
+    with init_distributed() as context:
+        result = evaluate(arguments.run, arguments.data, overrides, context)
+    if is_rank0():
         print(json.dumps(result))
 
 
@@ -114,38 +114,38 @@ def _bench(arguments: Namespace) -> None:
 
 
 def _prepare(arguments: Namespace) -> None:
-    from prectr.pipeline.data.prepare import prepare
+    from prectr.pipeline.data.prepare.preparation import prepare
 
-    config = make_config(_given(arguments))
+    config = make_config(_overrides(arguments))
     if config.model.options or config.pretrain.options or config.finetune.options:
         doctor.require()  # only the classes that own these keys can tell whether they exist
-        from prectr.pipeline.models import resolve
+        from prectr.pipeline.training.build import resolve
 
         resolve(config)
-    with _team() as team:
-        prepare(_paths(arguments), config.data, arguments.out, team)
+    with _group() as group:
+        prepare(_paths(arguments), config.data, arguments.out, group)
 
 
-def _team() -> AbstractContextManager[Team]:
+def _group() -> AbstractContextManager[RankGroup]:
     """For work on CPUs. One process needs no process group."""
     if os.environ.get("WORLD_SIZE", "1") == "1":
-        return nullcontext(ALONE)
-    from prectr.pipeline.world import join_world
+        return nullcontext(SINGLE_PROCESS)
+    from prectr.pipeline.distributed.context import init_distributed
 
-    return join_world(use_gpus=False)
+    return init_distributed(use_gpus=False)
 
 
 def _plan(arguments: Namespace) -> None:
-    given = read_settings(arguments.config, arguments.settings)
-    make_config(given)  # a mistake shows before torch is imported
+    overrides = read_settings(arguments.config, arguments.settings)
+    make_config(overrides)  # a mistake shows before torch is imported
     doctor.require()
-    from prectr.pipeline import forecast
-    from prectr.pipeline.models import sized
+    from prectr.pipeline.jobs import dry_run as forecast
+    from prectr.pipeline.training.build import sized
 
     cluster = forecast.described_cluster(arguments.j, arguments.device, arguments.host_memory)
     schema = forecast.described_schema(arguments.data, arguments.features, arguments.fields)
     planned = forecast.forecast(
-        sized(given, forecast.described_size(arguments.data)), schema, cluster
+        sized(overrides, forecast.described_size(arguments.data)), schema, cluster
     )
     print(json.dumps(planned) if arguments.json else "\n".join(forecast.as_text(planned)))
 
@@ -156,8 +156,8 @@ def _predict(arguments: Namespace) -> None:
     from prectr.pipeline.serving.predict import Request, predict
 
     places = arguments.run, arguments.data, arguments.out
-    with _team() as team:
-        predict(Request(*places, arguments.keep, encoding, arguments.allow_import), team)
+    with _group() as group:
+        predict(Request(*places, arguments.keep, encoding, arguments.allow_import), group)
 
 
 def _export(arguments: Namespace) -> None:
@@ -177,7 +177,7 @@ def _synth(arguments: Namespace) -> None:
 
 def _list(arguments: Namespace) -> None:
     doctor.require()
-    from prectr.pipeline.catalogue import as_text, describe
+    from prectr.pipeline.config.registry import as_text, describe
 
     described = describe(arguments.name)
     print(json.dumps(described, default=str) if arguments.json else as_text(described))

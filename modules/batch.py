@@ -10,7 +10,7 @@ from torchrec.streamable import Pipelineable
 
 
 @dataclass(frozen=True)
-class Place:
+class BatchPosition:
     """Where a rank's rows lie in the global batch, and that batch's seed."""
 
     seed: int
@@ -31,7 +31,7 @@ class Batch(Pipelineable):  # type: ignore[misc]
     features: KeyedJaggedTensor
     labels: Tensor
     weights: Tensor
-    place: Place
+    position: BatchPosition
     masked: Tensor | None = None
     """[rows of all views, F]: true where the backbone must see the mask and not the value."""
     lookup_only: int = 0

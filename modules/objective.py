@@ -15,7 +15,7 @@ TRAINING_ONLY = "objective.auxiliary."
 """What an objective keeps in its submodule `auxiliary` is never saved."""
 
 
-class Outcome(NamedTuple):
+class ObjectiveOutput(NamedTuple):
     """An objective's answer for one batch.
 
     It must be a tuple. DistributedDataParallel does not find tensors in a dataclass, and then
@@ -40,7 +40,7 @@ class Sizes(NamedTuple):
 
 
 class Objective(nn.Module):
-    """Makes its views of a batch, owns its head, and maps (encoding, batch) to an `Outcome`.
+    """Makes its views of a batch, owns its head, and maps (encoding, batch) to an `ObjectiveOutput`.
 
     A subclass is built as `Subclass(config, schema, sizes)`. TorchRec traces the `forward` of
     an objective that has tables, so that one must leave all arithmetic to a submodule.
@@ -88,8 +88,8 @@ class Model(nn.Module):
         self.backbone = Backbone(schema, width, interaction, shared, objective.masks)
         self.objective = objective
 
-    def forward(self, batch: Batch) -> Outcome:
+    def forward(self, batch: Batch) -> ObjectiveOutput:
         batch = self.corruption(batch)
         encoding = self.backbone(batch.features, batch.masked, batch.lookup_only)
-        outcome: Outcome = self.objective(encoding, batch)
-        return outcome
+        output: ObjectiveOutput = self.objective(encoding, batch)
+        return output

@@ -23,10 +23,10 @@ class Draws:
     """
 
     def __init__(self, batch: Batch, purpose: str) -> None:
-        self._place = batch.place
+        self._position = batch.position
         self._rows = len(batch.weights)
         self._device = batch.weights.device
-        seed = derive_seed(batch.place.seed, purpose)
+        seed = derive_seed(batch.position.seed, purpose)
         self._generator = torch.Generator(self._device).manual_seed(seed)
 
     def per_row(self, count: int) -> Tensor:
@@ -40,13 +40,13 @@ class Draws:
         start needs, since their lookups must be equally long.
         """
         drawn = torch.rand(
-            (math.ceil(self._place.total * items / size), count),
+            (math.ceil(self._position.total * items / size), count),
             generator=self._generator,
             device=self._device,
             dtype=torch.float64,  # float32 has fewer distinct values than a large log has rows
         )
         groups = math.ceil((self._rows * items + size - 1) / size)
-        own = torch.arange(groups, device=self._device) + self._place.first * items // size
+        own = torch.arange(groups, device=self._device) + self._position.first * items // size
         return drawn[own % len(drawn)]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 
 from prectr.modules.backbone import Encoding, Mask
-from prectr.modules.batch import Batch, Place
+from prectr.modules.batch import Batch, BatchPosition
 from prectr.modules.objective import Objective, Sizes
 from prectr.modules.objectives.mfp import MaskedFeaturePrediction
 from prectr.modules.objectives.rfd import ReplacedFeatureDetection
@@ -38,7 +38,9 @@ class _Standalone(nn.Module):
             raise ValueError(f"Each row needs at least one id for each of {self._keys}, in order.")
         rows, seed = features.stride(), int(torch.randint(1 << 62, ()))
         weights = torch.full((rows,), 1 / rows, device=features.device())
-        batch: Batch = self.corruption(Batch(features, weights, weights, Place(seed, 0, rows)))
+        batch: Batch = self.corruption(
+            Batch(features, weights, weights, BatchPosition(seed, 0, rows))
+        )
         return batch
 
     def forward(self, q: Tensor, corrupted: Batch) -> Tensor:

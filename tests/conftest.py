@@ -13,7 +13,7 @@ from support import QUICK, free_port
 from prectr.launch import verbs
 from prectr.launch.cli import main
 from prectr.pipeline.data.synth import synthesise
-from prectr.pipeline.world import join_world
+from prectr.pipeline.distributed.context import init_distributed
 
 # No test, nor any process that it starts, can reach another S3 than that of test_s3.py.
 for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -40,8 +40,8 @@ def no_report(monkeypatch):
 
 
 @pytest.fixture
-def world():
-    with join_world() as joined:
+def context():
+    with init_distributed() as joined:
         yield joined
 
 

@@ -12,7 +12,7 @@ from typing import Self
 
 import psutil
 
-from prectr.pipeline.machine import peak_memory
+from prectr.pipeline.distributed.hardware import peak_memory
 
 PRECTR = (sys.executable, "-m", "prectr")
 TORCHX = Path(sys.executable).with_name("torchx")

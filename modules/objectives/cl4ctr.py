@@ -17,7 +17,7 @@ from prectr.modules.geometry import alignment, uniformity
 from prectr.modules.layers.cross import CrossNetV2
 from prectr.modules.layers.mlp import MLP
 from prectr.modules.layers.transformer import TransformerStack
-from prectr.modules.objective import Objective, Outcome, Sizes
+from prectr.modules.objective import Objective, ObjectiveOutput, Sizes
 from prectr.modules.objectives.click import Click
 from prectr.modules.sampling import Draws, FeatureSampler
 from prectr.modules.schema import Schema
@@ -70,11 +70,11 @@ class CL4CTR(Click):
     def corruption(self) -> nn.Module:
         return TableSample(self.schema) if self.samples_table else super().corruption()
 
-    def forward(self, encoding: Encoding, batch: Batch) -> Outcome:
-        outcome = super().forward(encoding, batch)
+    def forward(self, encoding: Encoding, batch: Batch) -> ObjectiveOutput:
+        output = super().forward(encoding, batch)
         if not self.training:
-            return outcome
-        config, losses, rows = self.config, outcome.losses, len(batch.weights)
+            return output
+        config, losses, rows = self.config, output.losses, len(batch.weights)
         if self.auxiliary is not None:
             distances = self.auxiliary(encoding.embeddings[:rows])
             losses["contrastive"] = config.alpha * batch.mean(distances)
@@ -84,7 +84,7 @@ class CL4CTR(Click):
             losses["alignment"] = config.beta * batch.mean(distance)
         if config.beta and config.uniformity:
             losses["uniformity"] = config.beta * batch.mean(uniformity(spread, self.sizes))
-        return outcome
+        return output
 
 
 class Contrast(nn.Module):

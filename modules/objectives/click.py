@@ -6,7 +6,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, linear
 
 from prectr.modules.backbone import Encoding
 from prectr.modules.batch import Batch
-from prectr.modules.objective import Objective, Outcome, Sizes
+from prectr.modules.objective import Objective, ObjectiveOutput, Sizes
 from prectr.modules.schema import Schema
 
 
@@ -22,11 +22,11 @@ class Click(Objective):
         self.head = nn.Linear(sizes.q, 1)
         self.members = sizes.members
 
-    def forward(self, encoding: Encoding, batch: Batch) -> Outcome:
+    def forward(self, encoding: Encoding, batch: Batch) -> ObjectiveOutput:
         logits = self._logits(encoding.q).float()
         labels = batch.labels[:, None].expand_as(logits)
         losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
-        return Outcome({"click": batch.mean(losses.mean(1))}, logits.mean(1))
+        return ObjectiveOutput({"click": batch.mean(losses.mean(1))}, logits.mean(1))
 
     def _logits(self, q: Tensor) -> Tensor:
         """[B, members], whose mean is the head's output."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from prectr.modules import bags
 from prectr.modules.backbone import Encoding
 from prectr.modules.batch import Batch
-from prectr.modules.objective import Objective, Outcome, Sizes
+from prectr.modules.objective import Objective, ObjectiveOutput, Sizes
 from prectr.modules.objectives.mfp import MaskedFeaturePrediction
 from prectr.modules.objectives.rfd import ReplacedFeatureDetection
 from prectr.modules.schema import Schema
@@ -36,12 +36,12 @@ class Joint(Objective):
     def scores(self, rows: int) -> tuple[int, str]:
         return self.mfp.scores(rows)
 
-    def forward(self, encoding: Encoding, batch: Batch) -> Outcome:
+    def forward(self, encoding: Encoding, batch: Batch) -> ObjectiveOutput:
         views = encoding.q.chunk(2)
         mfp = self.mfp(Encoding(encoding.embeddings, views[0]), batch).losses["mfp"]
         rfd = self.rfd(Encoding(encoding.embeddings, views[1]), batch)
         losses = {"mfp": self.weight * mfp, "rfd": (1 - self.weight) * rfd.losses["rfd"]}
-        return Outcome(losses, rates=rfd.rates)
+        return ObjectiveOutput(losses, rates=rfd.rates)
 
 
 class MaskedThenReplaced(nn.Module):

@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 from prectr.modules.backbone import Encoding
 from prectr.modules.batch import Batch
 from prectr.modules.corruption import Corruption, FeatureMasking, count_of
-from prectr.modules.objective import Objective, Outcome, Sizes
+from prectr.modules.objective import Objective, ObjectiveOutput, Sizes
 from prectr.modules.objectives.mfp import of_masked_fields
 from prectr.modules.schema import Schema
 
@@ -39,8 +39,8 @@ class MF4UIP(Objective):
             " Lower pretrain.batch_size, or choose mfp, which samples them"
         )
 
-    def forward(self, encoding: Encoding, batch: Batch) -> Outcome:
+    def forward(self, encoding: Encoding, batch: Batch) -> ObjectiveOutput:
         hidden = of_masked_fields(self.project(encoding.q), batch, self.config.head_dim)
         true = batch.targets["true"]
         losses = cross_entropy(self.output(hidden).float(), true.flatten(), reduction="none")
-        return Outcome({"mf4uip": batch.mean(losses.view_as(true).mean(1))})
+        return ObjectiveOutput({"mf4uip": batch.mean(losses.view_as(true).mean(1))})

@@ -13,7 +13,7 @@ from prectr.modules.backbone import INIT_STD, Encoding
 from prectr.modules.bags import single_valued
 from prectr.modules.batch import Batch
 from prectr.modules.corruption import Corruption, FeatureMasking, count_of
-from prectr.modules.objective import Objective, Outcome, Sizes
+from prectr.modules.objective import Objective, ObjectiveOutput, Sizes
 from prectr.modules.sampling import Draws
 from prectr.modules.schema import Schema
 from prectr.modules.tables import Table, Tables
@@ -54,10 +54,10 @@ class MaskedFeaturePrediction(Objective):
         count = groups * config.noise_samples * (config.noise_group + config.head_dim)
         return count, "Lower pretrain.noise_samples or pretrain.batch_size"
 
-    def forward(self, encoding: Encoding, batch: Batch) -> Outcome:
+    def forward(self, encoding: Encoding, batch: Batch) -> ObjectiveOutput:
         vectors, biases = self.vectors(batch.candidates), self.biases(batch.candidates)
-        outcome: Outcome = self.head(encoding.q, vectors, biases, batch)
-        return outcome
+        output: ObjectiveOutput = self.head(encoding.q, vectors, biases, batch)
+        return output
 
 
 class MaskingWithNoise(FeatureMasking):
@@ -113,7 +113,7 @@ class NoiseContrast(nn.Module):
         self.config = config
         self.project = nn.Linear(input_dim, fields * config.head_dim)
 
-    def forward(self, q: Tensor, vectors: Tensor, biases: Tensor, batch: Batch) -> Outcome:
+    def forward(self, q: Tensor, vectors: Tensor, biases: Tensor, batch: Batch) -> ObjectiveOutput:
         width, samples = self.config.head_dim, self.config.noise_samples
         group = self.config.noise_group
         hidden = of_masked_fields(self.project(q), batch, width)
@@ -125,11 +125,11 @@ class NoiseContrast(nn.Module):
         true = (hidden * true_vectors.view_as(hidden)).sum(1) + true_biases.flatten()
 
         # Lay the fields out in whole groups, so that scoring the noise is one matrix product.
-        groups, before = sizes[1] // samples, batch.place.first * per_row % group
+        groups, before = sizes[1] // samples, batch.position.first * per_row % group
         grouped = pad(hidden, (0, 0, before, groups * group - before - count))
         noise = grouped.view(groups, group, width) @ noise_vectors.view(groups, samples, width).mT
         noise = noise + noise_biases.view(groups, 1, samples)
         noise = noise.view(-1, samples)[before : before + count]
 
         losses = softplus(-true) + softplus(noise).sum(1)
-        return Outcome({"mfp": batch.mean(losses.view(-1, per_row).mean(1))})
+        return ObjectiveOutput({"mfp": batch.mean(losses.view(-1, per_row).mean(1))})

@@ -8,7 +8,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from prectr.modules.backbone import Encoding
 from prectr.modules.batch import Batch
 from prectr.modules.corruption import Corruption, FeatureReplacement, Strategy, count_of
-from prectr.modules.objective import Objective, Outcome, Sizes
+from prectr.modules.objective import Objective, ObjectiveOutput, Sizes
 from prectr.modules.schema import Schema
 
 
@@ -40,17 +40,17 @@ class ReplacedFeatureDetection(Objective):
     def corruption(self) -> nn.Module:
         return FeatureReplacement(self.schema, self.config.corrupt_ratio, self.config.replacement)
 
-    def forward(self, encoding: Encoding, batch: Batch) -> Outcome:
+    def forward(self, encoding: Encoding, batch: Batch) -> ObjectiveOutput:
         logits: Tensor = self.head(encoding.q).float()
         replaced = batch.targets["replaced"].float()
         losses = binary_cross_entropy_with_logits(logits, replaced, reduction="none")
-        outcome = Outcome({"rfd": batch.mean(losses.mean(1))})
+        output = ObjectiveOutput({"rfd": batch.mean(losses.mean(1))})
         if self.training:
-            return outcome
+            return output
         # A field is flagged if its replacement seems likelier than a blind guess would have it.
         chance = count_of(logits.shape[1], self.config.corrupt_ratio) / logits.shape[1]
         rates = _rates(logits.sigmoid() > chance, replaced > 0, batch.weights > 0)
-        return outcome._replace(rates=rates)
+        return output._replace(rates=rates)
 
 
 def _rates(flagged: Tensor, replaced: Tensor, real: Tensor) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from prectr.modules import bags
 from prectr.modules.backbone import Encoding
 from prectr.modules.batch import Batch
 from prectr.modules.corruption import Corruption, FeatureReplacement
-from prectr.modules.objective import Objective, Outcome, Sizes
+from prectr.modules.objective import Objective, ObjectiveOutput, Sizes
 from prectr.modules.schema import Schema
 
 
@@ -40,13 +40,13 @@ class SCARF(Objective):
     def scores(self, rows: int) -> tuple[int, str]:
         return rows * rows, f"It scores all pairs of {rows:,} rows. Lower pretrain.batch_size"
 
-    def forward(self, encoding: Encoding, batch: Batch) -> Outcome:
+    def forward(self, encoding: Encoding, batch: Batch) -> ObjectiveOutput:
         clean, corrupted = normalize(self.head(encoding.q).float(), dim=1).chunk(2)
         logits = (clean / self.config.temperature @ corrupted.T).float()
         # Padding repeats real rows, and must not stand against them.
         own = torch.eye(len(logits), dtype=torch.bool, device=logits.device)
         logits = logits.masked_fill(~own & (batch.weights == 0), -torch.inf)
-        return Outcome({"scarf": batch.mean(logits.logsumexp(1) - logits.diagonal())})
+        return ObjectiveOutput({"scarf": batch.mean(logits.logsumexp(1) - logits.diagonal())})
 
 
 class CleanThenReplaced(FeatureReplacement):

@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from prectr.modules.schema import Schema
-from prectr.pipeline import storage
-from prectr.pipeline.data.encoder import load_schema
-from prectr.pipeline.data.vocabulary import flat
+from prectr.pipeline.data.features.encoder import load_schema
+from prectr.pipeline.data.features.vocabulary import flat
 from prectr.pipeline.errors import UserError
+from prectr.pipeline.io import storage
 
 GROUP_ROWS = 16_384
 """A row group is what a rank reads, and what an epoch shuffles."""
 GROUPS_PER_PART = 16
 
 
-class Group(NamedTuple):
+class RowGroup(NamedTuple):
     file: str
     number: int
     rows: int
@@ -95,17 +95,17 @@ def write_rows(
 
 
 @dataclass(frozen=True)
-class Rows:
+class Dataset:
     """Some row groups of a prepared folder."""
 
     folder: str
     schema: Schema
-    groups: tuple[Group, ...]
+    groups: tuple[RowGroup, ...]
 
     @classmethod
-    def of(cls, folder: str, schema: Schema, split: Split) -> "Rows":
+    def of(cls, folder: str, schema: Schema, split: Split) -> "Dataset":
         groups = (
-            Group(file, number, rows)
+            RowGroup(file, number, rows)
             for file, sizes in split.parts.items()
             for number, rows in enumerate(sizes)
         )
@@ -118,19 +118,19 @@ class Rows:
     def __len__(self) -> int:
         return int(self.sizes.sum())
 
-    def __add__(self, other: "Rows") -> "Rows":
-        return Rows(self.folder, self.schema, self.groups + other.groups)
+    def __add__(self, other: "Dataset") -> "Dataset":
+        return Dataset(self.folder, self.schema, self.groups + other.groups)
 
-    def share(self, fraction: float) -> "Rows":
+    def share(self, fraction: float) -> "Dataset":
         """The first rows. Training rows are stored shuffled, so these are a random sample."""
         wanted, kept = max(1, round(len(self) * fraction)), []
         for group in self.groups:
             if wanted > 0:
                 kept.append(group._replace(rows=min(group.rows, wanted)))
             wanted -= group.rows
-        return Rows(self.folder, self.schema, tuple(kept))
+        return Dataset(self.folder, self.schema, tuple(kept))
 
-    def read(self, group: Group) -> pa.RecordBatch:
+    def read(self, group: RowGroup) -> pa.RecordBatch:
         """Each field's ids, then the label, which is 0 where there is none."""
         path = storage.join(self.folder, group.file)
         names = [*self.schema.keys, "label"]
@@ -159,6 +159,6 @@ class Rows:
         return (self.read(group)["label"].to_numpy() for group in self.groups)
 
 
-def open_splits(folder: str) -> dict[str, Rows]:
+def open_splits(folder: str) -> dict[str, Dataset]:
     prepared, schema = Prepared.load(folder), load_schema(folder)
-    return {name: Rows.of(folder, schema, split) for name, split in prepared.splits.items()}
+    return {name: Dataset.of(folder, schema, split) for name, split in prepared.splits.items()}

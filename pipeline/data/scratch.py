@@ -6,25 +6,25 @@ from contextlib import contextmanager, suppress
 
 import pyarrow as pa
 
-from prectr.pipeline import storage
+from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.team import Team
+from prectr.pipeline.io import storage
 
 SCRATCH = ".scratch"
 
 
 @contextmanager
-def shared_scratch(scratch: str, team: Team) -> Iterator[str]:
+def shared_scratch(scratch: str, group: RankGroup) -> Iterator[str]:
     """A folder that all ranks see, and where the next try finds its remains."""
-    if storage.is_remote(scratch) and team.size == 1:
+    if storage.is_remote(scratch) and group.size == 1:
         with tempfile.TemporaryDirectory(prefix="prectr-") as own:
             yield own
         return
-    team.once(lambda: storage.remove(scratch))
+    group.on_rank0(lambda: storage.remove(scratch))
     try:
         yield scratch
     finally:
-        if team.rank == 0:
+        if group.rank == 0:
             with suppress(OSError, UserError):  # which would hide the error that ended the work
                 storage.remove(scratch)
 

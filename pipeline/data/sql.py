@@ -11,8 +11,8 @@ from typing import NamedTuple
 import duckdb
 import pyarrow as pa
 
+from prectr.pipeline.distributed.hardware import usable_cores
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.machine import usable_cores
 
 Database = duckdb.DuckDBPyConnection
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from prectr.pipeline.data.writing import table_writer
+from prectr.pipeline.data.table_writer import table_writer
 from prectr.pipeline.errors import UserError
 
 Ints = NDArray[np.int64]

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from prectr.pipeline.auc import auc
-from prectr.pipeline.data.encoder import load_schema
-from prectr.pipeline.reporting import logged_lines
-from prectr.pipeline.run import SAMPLE, Run
-from prectr.pipeline.sample import Sample
+from prectr.pipeline.checkpoint.run_dir import SAMPLE, RunDir
+from prectr.pipeline.data.features.encoder import load_schema
+from prectr.pipeline.metrics.auc import auc
+from prectr.pipeline.metrics.score_sample import ScoreSample
+from prectr.pipeline.observability.metrics_logger import logged_lines
 
 CALIBRATION_BINS = 10
 _CURVE_POINTS = 500
 
 
-def calibration(sample: Sample) -> list[dict[str, float]]:
+def calibration(sample: ScoreSample) -> list[dict[str, float]]:
     """Bins of equally many rows, by score. Equal scores stay in one bin."""
     edges = np.quantile(sample.logit, np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS)
     bins, scores = edges.searchsorted(sample.logit), expit(sample.logit.astype(np.float64))
@@ -30,7 +30,7 @@ def calibration(sample: Sample) -> list[dict[str, float]]:
     ]
 
 
-def by_rarity(sample: Sample) -> list[dict[str, float]]:
+def by_rarity(sample: ScoreSample) -> list[dict[str, float]]:
     """AUC by the training count of a row's rarest feature: 0, 1 to 3, 4 to 15, and so on."""
     starts = np.array([0, *(4**power for power in range(31))])
     bins, found = starts.searchsorted(sample.rarity, "right") - 1, []
@@ -52,7 +52,7 @@ def _curves(lines: list[dict[str, Any]]) -> dict[str, list[list[float]]]:
     return curves
 
 
-def _detection(last_line: dict[str, Any], run: Run) -> list[dict[str, Any]]:
+def _detection(last_line: dict[str, Any], run: RunDir) -> list[dict[str, Any]]:
     found = [re.fullmatch(r"valid_detected/f(\d+)", key) for key in last_line]
     fields = load_schema(run.folder).fields if any(found) else ()
     return [
@@ -65,16 +65,16 @@ def _detection(last_line: dict[str, Any], run: Run) -> list[dict[str, Any]]:
     ]
 
 
-def stage_lines(run: Run, stage: str) -> list[dict[str, Any]]:
+def stage_lines(run: RunDir, stage: str) -> list[dict[str, Any]]:
     return [line for line in logged_lines(run.folder) if line["stage"] == stage]
 
 
-def diagnose(run: Run, pretrained: Run | None) -> dict[str, Any]:
+def diagnose(run: RunDir, pretrained: RunDir | None) -> dict[str, Any]:
     lines = {
         "pretrain": stage_lines(pretrained or run, "pretrain"),
         "finetune": stage_lines(run, "finetune"),
     }
-    sample = Sample.load(run.path(SAMPLE))
+    sample = ScoreSample.load(run.path(SAMPLE))
     return {
         "curves": {stage: _curves(own) for stage, own in lines.items() if own},
         "sampled_rows": len(sample.number),

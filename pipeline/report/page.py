@@ -1,16 +1,18 @@
 """Writing a report's two files."""
 
 import base64
+import logging
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
 
 import jinja2
 
-from prectr.pipeline import storage
-from prectr.pipeline.console import say
+from prectr.pipeline.checkpoint.run_dir import REPORTS
+from prectr.pipeline.io import storage
 from prectr.pipeline.report.charts import Chart
-from prectr.pipeline.run import REPORTS
+
+logger = logging.getLogger(__name__)
 
 Table = Sequence[Sequence[str]]
 """Its first row holds the headings."""
@@ -35,4 +37,4 @@ def write_report(
     storage.write_text(
         page, environment.from_string(template).render(title=title, sections=sections)
     )
-    say(f"The report is {page}.")
+    logger.info(f"The report is {page}.")

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from prectr.pipeline.data import memory
-from prectr.pipeline.data.encoder import Encoder
+from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.features.tokens import tokenise
+from prectr.pipeline.data.readers import dataframes
 from prectr.pipeline.data.sql import Evaluator, PlannedRules, connect
-from prectr.pipeline.data.tokens import tokenise
 from prectr.pipeline.errors import UserError, quoted
 
 _FEWEST_TO_REFUSE = 10
@@ -71,8 +71,8 @@ class RowEncoder:
         return inputs
 
     def _chunks(self, rows: Any) -> Iterator[list[pa.Array]]:
-        for cells in memory.chunks(self._database, rows, self.columns):
-            yield encode(self._encoder, self._rules, cells, memory.PLACE, warnings.warn)
+        for cells in dataframes.chunks(self._database, rows, self.columns):
+            yield encode(self._encoder, self._rules, cells, dataframes.PLACE, warnings.warn)
 
 
 def single_valued(columns: Sequence[pa.Array]) -> NDArray[np.int32]:

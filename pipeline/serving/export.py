@@ -1,6 +1,7 @@
 """`prectr export`: a run -> a folder that holds all that scoring needs, and nothing else."""
 
 import json
+import logging
 import struct
 from collections.abc import Iterable
 from importlib.metadata import version
@@ -11,16 +12,17 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from prectr.modules.served import table_widths
-from prectr.pipeline import storage
-from prectr.pipeline.console import say
-from prectr.pipeline.data.encoder import Encoder, load_schema
-from prectr.pipeline.lock import locked
-from prectr.pipeline.run import Run
+from prectr.modules.inference import table_widths
+from prectr.pipeline.checkpoint.dcp_storage import verify
+from prectr.pipeline.checkpoint.run_dir import RunDir
+from prectr.pipeline.data.features.encoder import Encoder, load_schema
+from prectr.pipeline.distributed.group import SINGLE_PROCESS
+from prectr.pipeline.io import storage
+from prectr.pipeline.io.lock import locked
 from prectr.pipeline.serving import onnx
-from prectr.pipeline.serving.stored import TENSORS, Export, RunTensors, assemble, new_interaction
-from prectr.pipeline.team import ALONE
-from prectr.pipeline.tensor_files import verify
+from prectr.pipeline.serving.loading import TENSORS, Export, RunTensors, assemble, new_interaction
+
+logger = logging.getLogger(__name__)
 
 ONNX = "model.onnx"
 _KEPT_SETTINGS = ("model.", "data.label", "data.encoding")
@@ -42,13 +44,13 @@ class _Streamed(NamedTuple):
 
 
 def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -> None:
-    run = Run(folder)
+    run = RunDir(folder)
     run.require("finetune")
     if with_onnx:
         onnx.require()
     config, schema = run.config, load_schema(folder)
     source, interaction = RunTensors(folder, config, schema), new_interaction(config, schema)
-    verify(source.folder, source.weights, ALONE)
+    verify(source.folder, source.weights, SINGLE_PROCESS)
     dense, width = source.dense(), config.model.table_width
     tensors = {name: _Streamed(own.dtype, tuple(own.shape), [own]) for name, own in dense.items()}
     for table, own_width in table_widths(width, interaction).items():
@@ -76,7 +78,7 @@ def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -
             digest=digest,
             versions={name: version(name) for name in ("prectr", "torch")},
         ).save(out)
-    say(f"Wrote {sum(map(len, places.values())) / 2**20:,.1f} MiB of weights to {out}.")
+    logger.info(f"Wrote {sum(map(len, places.values())) / 2**20:,.1f} MiB of weights to {out}.")
 
 
 def _table(source: RunTensors, table: str, width: int, int8: bool) -> dict[str, _Streamed]:

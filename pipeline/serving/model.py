@@ -10,14 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from prectr.modules.served import Jagged, Served
+from prectr.modules.inference import InferenceModel, Jagged
 from prectr.pipeline.serving.encoding import RowEncoder, single_valued
-from prectr.pipeline.serving.stored import load_network, settings_of
+from prectr.pipeline.serving.loading import load_network, settings_of
 
 _BATCH_ROWS = 1024
 
 
-def _outputs(network: Served, columns: Sequence[pa.Array]) -> Iterator[tuple[Tensor, Tensor]]:
+def _outputs(
+    network: InferenceModel, columns: Sequence[pa.Array]
+) -> Iterator[tuple[Tensor, Tensor]]:
     ids = single_valued(columns)
     bags = [column for column in columns if pa.types.is_nested(column.type)]
     for start in range(0, len(ids), _BATCH_ROWS):
@@ -32,14 +34,14 @@ def _tensor(ids: Any) -> Tensor:
     return torch.from_numpy(np.array(ids, np.int64, order="C"))
 
 
-def scores(network: Served, columns: Sequence[pa.Array]) -> NDArray[np.float64]:
+def scores(network: InferenceModel, columns: Sequence[pa.Array]) -> NDArray[np.float64]:
     """Each field's ids -> click probabilities. In float32, all logits above 17 would tie at 1."""
     return (
         torch.cat([logits for logits, _ in _outputs(network, columns)]).double().sigmoid().numpy()
     )
 
 
-def _embeddings(network: Served, columns: Sequence[pa.Array]) -> NDArray[np.float32]:
+def _embeddings(network: InferenceModel, columns: Sequence[pa.Array]) -> NDArray[np.float32]:
     return torch.cat([q for _, q in _outputs(network, columns)]).numpy()
 
 

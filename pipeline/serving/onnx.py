@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from prectr.modules.inference import InferenceModel
 from prectr.modules.schema import Schema
-from prectr.modules.served import Served
 from prectr.pipeline.errors import UserError
 
 TOLERANCE = 1e-5
 
 
 class _Scores(nn.Module):
-    def __init__(self, network: Served) -> None:
+    def __init__(self, network: InferenceModel) -> None:
         super().__init__()
         self.network = network
 
@@ -34,7 +34,7 @@ def require() -> None:
 
 
 def write(
-    path: str, network: Served, schema: Schema, weights: str, places: Mapping[str, range]
+    path: str, network: InferenceModel, schema: Schema, weights: str, places: Mapping[str, range]
 ) -> None:
     """`places` gives each tensor's bytes in `weights`, so no table is read or copied."""
     import onnx_ir

@@ -1,5 +1,6 @@
 """`prectr predict`: files of any size -> one file of scores, in order, on any number of ranks."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -11,22 +12,25 @@ import numpy as np
 import pyarrow as pa
 
 from prectr.modules.schema import MISSING, UNKNOWN
-from prectr.pipeline import storage
-from prectr.pipeline.console import say, show_table
 from prectr.pipeline.data import scratch
-from prectr.pipeline.data.cells import same_name
-from prectr.pipeline.data.encoder import Encoder
-from prectr.pipeline.data.listing import list_files
-from prectr.pipeline.data.raw import RawFile, open_file
+from prectr.pipeline.data.features.cells import same_name
+from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.features.vocabulary import flat
+from prectr.pipeline.data.readers.files import RawFile
+from prectr.pipeline.data.readers.formats import open_file
+from prectr.pipeline.data.readers.listing import list_files
 from prectr.pipeline.data.sql import Database, evaluate, identifier, scratch_database
-from prectr.pipeline.data.vocabulary import flat
-from prectr.pipeline.data.writing import is_parquet, table_writer
+from prectr.pipeline.data.table_writer import is_parquet, table_writer
+from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
+from prectr.pipeline.distributed.hardware import keep_freed_memory
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.machine import keep_freed_memory
+from prectr.pipeline.io import storage
+from prectr.pipeline.observability.console import format_table
 from prectr.pipeline.serving.encoding import encode
+from prectr.pipeline.serving.loading import load_network, settings_of
 from prectr.pipeline.serving.model import scores
-from prectr.pipeline.serving.stored import load_network, settings_of
-from prectr.pipeline.team import ALONE, Team
+
+logger = logging.getLogger(__name__)
 
 SCORE = "score"
 
@@ -49,7 +53,7 @@ class _Scoring:
         self._request, self._database = request, database
         self._encoding = request.encoding or config.data.encoding
         if self._encoding and not request.encoding:
-            say(f"Text is read with data.encoding={self._encoding}, as in training.")
+            logger.info(f"Text is read with data.encoding={self._encoding}, as in training.")
         self.encoder = Encoder.load(request.folder)
         # Parquet keeps a copied column's type where all files agree on it.
         kinds = {self._kinds(self._open(path)) for path in paths if not storage.is_remote(path)}
@@ -95,34 +99,35 @@ class _Scoring:
         self.warnings = [*self.warnings, warning][:5]
 
 
-def predict(request: Request, team: Team = ALONE) -> None:
+def predict(request: Request, group: RankGroup = SINGLE_PROCESS) -> None:
     """Write one score for each row, and report what the model did not know."""
     keep_freed_memory()
-    paths, out = team.once(lambda: _checked_paths(request)), request.out
-    with scratch_database(team.ranks_on_host) as database, ExitStack() as stack:
+    paths, out = group.on_rank0(lambda: _checked_paths(request)), request.out
+    with scratch_database(group.ranks_on_host) as database, ExitStack() as stack:
         made: list[_Scoring] = []
-        team.each(lambda: made.append(_Scoring(request, database, paths)))
+        group.on_all_ranks(lambda: made.append(_Scoring(request, database, paths)))
         (scoring,) = made
-        if team.size == 1:
+        if group.size == 1:
             batches = (batch for path in paths for batch in scoring.batches(path, (0, 1)))
         else:
             folder = storage.join(os.path.dirname(out), f".partial-{os.path.basename(out)}")
-            stack.enter_context(scratch.shared_scratch(folder, team))
-            parts = team.each(lambda: list(_score_share(scoring, paths, folder, team)))
+            stack.enter_context(scratch.shared_scratch(folder, group))
+            parts = group.on_all_ranks(lambda: list(_score_share(scoring, paths, folder, group)))
             ordered = sorted(part for own in parts for part in own)
             batches = (batch for part in ordered for batch in scratch.read(part))
-        rows = team.once(lambda: _write(batches, out, paths[0]))
-    values, unknown, missing = sum(team.gather(scoring.tallies))  # type: ignore[misc]
-    show_table(
+        rows = group.on_rank0(lambda: _write(batches, out, paths[0]))
+    values, unknown, missing = sum(group.all_gather(scoring.tallies))  # type: ignore[misc]
+    table = format_table(
         ("field", "unknown", "missing"),
         (
             (field.name, f"{unknown[i] / values[i]:.1%}", f"{missing[i] / values[i]:.1%}")
             for i, field in enumerate(scoring.encoder.schema.fields)
         ),
     )
-    for warning in [warning for own in team.gather(scoring.warnings) for warning in own][:5]:
-        say(f"Warning: {warning}")
-    say(f"Wrote {rows:,} scores to {out}.")
+    logger.info(table)
+    for warning in [warning for own in group.all_gather(scoring.warnings) for warning in own][:5]:
+        logger.warning(f"{warning}")
+    logger.info(f"Wrote {rows:,} scores to {out}.")
 
 
 def _checked_paths(request: Request) -> list[str]:
@@ -135,12 +140,14 @@ def _checked_paths(request: Request) -> list[str]:
         return paths
 
 
-def _score_share(scoring: _Scoring, paths: Sequence[str], folder: str, team: Team) -> Iterator[str]:
+def _score_share(
+    scoring: _Scoring, paths: Sequence[str], folder: str, group: RankGroup
+) -> Iterator[str]:
     """A rank takes whole files. Where there are too few, ranks take a file's chunks in turn."""
     for number, path in enumerate(paths):
-        readers = range(number % team.size, team.size, len(paths))
-        if team.rank in readers:
-            first = readers.index(team.rank)
+        readers = range(number % group.size, group.size, len(paths))
+        if group.rank in readers:
+            first = readers.index(group.rank)
             for index, batch in enumerate(scoring.batches(path, (first, len(readers)))):
                 part = storage.join(folder, f"{number:09d}-{first + index * len(readers):09d}")
                 scratch.write(part, batch)

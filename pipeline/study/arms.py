@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from prectr.modules.objectives import OBJECTIVES
-from prectr.pipeline.catalogue import find_interaction
-from prectr.pipeline.config import NO_PRETRAINING, make_config, normal_name
+from prectr.pipeline.config.registry import find_interaction
+from prectr.pipeline.config.schema import NO_PRETRAINING, make_config, normal_name
 from prectr.pipeline.errors import UserError, quoted
 
 SCRATCH = "scratch"
@@ -17,7 +17,7 @@ class Arm(NamedTuple):
     model: str
     label_fraction: float
     objective: str
-    given: dict[str, Any]
+    overrides: dict[str, Any]
 
     @property
     def name(self) -> str:
@@ -44,9 +44,9 @@ def _name(stages: Mapping[str, str]) -> str:
     return "+".join(own for stage, own in stages.items() if own != _PLAIN[stage]) or SCRATCH
 
 
-def _objectives(asked: Sequence[str], given: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+def _objectives(asked: Sequence[str], overrides: Mapping[str, Any]) -> dict[str, dict[str, str]]:
     """By name, after training from scratch. Settings that name an objective stand for the flag."""
-    in_settings = "+".join(str(given.get(f"{stage}.objective", SCRATCH)) for stage in _PLAIN)
+    in_settings = "+".join(str(overrides.get(f"{stage}.objective", SCRATCH)) for stage in _PLAIN)
     if not asked:
         named = _name(_stages(in_settings))
         asked = DEFAULT_OBJECTIVES if named == SCRATCH else [named]
@@ -57,13 +57,13 @@ def _objectives(asked: Sequence[str], given: Mapping[str, Any]) -> dict[str, dic
 
 
 def make_groups(
-    given: Mapping[str, Any],
+    overrides: Mapping[str, Any],
     models: Sequence[str],
     objectives: Sequence[str],
     label_fractions: Sequence[float],
 ) -> list[list[Arm]]:
     """A group shares its model and its labels, and starts with training from scratch."""
-    config = make_config(given)
+    config = make_config(overrides)
     models = list(dict.fromkeys(map(normal_name, models))) or [config.model.name]
     keys = {m: {f"model.{key}" for key in find_interaction(m).Config.model_fields} for m in models}
     groups: list[list[Arm]] = []
@@ -71,8 +71,8 @@ def make_groups(
         of_others = set().union(*keys.values()) - keys[model]
         for fraction in dict.fromkeys(label_fractions or [config.finetune.label_fraction]):
             groups.append([])
-            for name, stages in _objectives(objectives, given).items():
-                own = {key: value for key, value in given.items() if key not in of_others}
+            for name, stages in _objectives(objectives, overrides).items():
+                own = {key: value for key, value in overrides.items() if key not in of_others}
                 own |= {f"{stage}.objective": objective for stage, objective in stages.items()}
                 own |= {"model.name": model, "finetune.label_fraction": fraction}
                 if stages["pretrain"] == NO_PRETRAINING:

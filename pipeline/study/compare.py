@@ -5,21 +5,22 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from prectr.pipeline import jobs, storage
-from prectr.pipeline.auc import FEWEST_OF_A_CLASS
-from prectr.pipeline.config import make_config
+from prectr.pipeline.checkpoint.run_dir import REPORTS, SAMPLE, RunDir
+from prectr.pipeline.config.schema import make_config
+from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.models import resolve
+from prectr.pipeline.io import storage
+from prectr.pipeline.jobs import train as jobs
+from prectr.pipeline.metrics.auc import FEWEST_OF_A_CLASS
+from prectr.pipeline.metrics.score_sample import SAMPLE_ROWS, ScoreSample
+from prectr.pipeline.report.comparison_report import report_comparison, verdict
 from prectr.pipeline.report.diagnostics import diagnose
-from prectr.pipeline.report.of_comparison import report_comparison, verdict
-from prectr.pipeline.run import REPORTS, SAMPLE, Run
-from prectr.pipeline.sample import SAMPLE_ROWS, Sample
 from prectr.pipeline.study.arms import Arm, make_groups
-from prectr.pipeline.study.folder import Study, pretraining_kind, seconds_of
 from prectr.pipeline.study.interval import CONFIDENCE, interval, rows_variance
 from prectr.pipeline.study.search import Trial, check_space, confirm, count_trials, search
 from prectr.pipeline.study.space import Space, check_trials, default_space, split_search
-from prectr.pipeline.world import World
+from prectr.pipeline.study.study_dir import Study, pretraining_kind, seconds_of
+from prectr.pipeline.training.build import resolve
 
 MAX_SEEDS, MAX_ARMS = 100, 500
 Figures = dict[str, Any]
@@ -39,34 +40,40 @@ class Design(NamedTuple):
 class _Tested(NamedTuple):
     arm: Arm
     trials: list[Trial]
-    runs: list[Run]
-    backbones: list[Run | None]
+    runs: list[RunDir]
+    backbones: list[RunDir | None]
     results: list[jobs.Result]
 
 
 def compare(
-    paths: jobs.Paths, given: jobs.Given, out: str, design: Design, world: World
+    paths: jobs.Paths,
+    overrides: jobs.Overrides,
+    out: str,
+    design: Design,
+    context: DistributedContext,
 ) -> Figures:
-    fixed, searched = split_search(given)
+    fixed, searched = split_search(overrides)
     groups = make_groups(fixed, design.models, design.objectives, design.label_fractions)
     arms = [arm for group in groups for arm in group]
     _check_design(design, len(arms), searched)
     for arm in arms:
-        resolve(make_config(arm.given))  # a mistake shows before the data is prepared
+        resolve(make_config(arm.overrides))  # a mistake shows before the data is prepared
     first = make_config(fixed).seed
     seeds = range(first, first + design.seeds)
-    with Study(out, world) as study:
-        study.begin(paths, arms[0].given)
+    with Study(out, context) as study:
+        study.begin(paths, arms[0].overrides)
         _check_test_rows(study)
         spaces = {arm.name: _space(study, arm, searched) for arm in arms}
         trials = min(count_trials(space, design.trials)[0] for space in spaces.values())
         for arm in arms:
-            check_space(study, arm.given, spaces[arm.name])
+            check_space(study, arm.overrides, spaces[arm.name])
             study.clock.expect(arm.name, trials + len(seeds))
-        for kind in {pretraining_kind(arm.given) for arm in arms if study.backbone(arm.given)}:
+        for kind in {
+            pretraining_kind(arm.overrides) for arm in arms if study.backbone(arm.overrides)
+        }:
             study.clock.expect(kind, len(seeds))
         for name in REPORTS:
-            world.once(partial(storage.remove, study.path(name)))
+            context.on_rank0(partial(storage.remove, study.path(name)))
         tested = [
             [_run(study, arm, spaces[arm.name], trials, seeds) for arm in group] for group in groups
         ]
@@ -82,7 +89,7 @@ def compare(
             report_comparison(out, figures)
             return figures
 
-        return world.once(conclude)
+        return context.on_rank0(conclude)
 
 
 def _check_design(design: Design, arms: int, searched: Space) -> None:
@@ -102,8 +109,12 @@ def _check_design(design: Design, arms: int, searched: Space) -> None:
 def _space(study: Study, arm: Arm, searched: Space) -> Space:
     """Without the keys of other arms' objectives."""
     if not searched:
-        return default_space(study.config(arm.given).flat(), list(arm.given), pretraining=False)
-    own = resolve(make_config(arm.given | {key: own[0] for key, own in searched.items()})).flat()
+        return default_space(
+            study.config(arm.overrides).flat(), list(arm.overrides), pretraining=False
+        )
+    own = resolve(
+        make_config(arm.overrides | {key: own[0] for key, own in searched.items()})
+    ).flat()
     return {key: values for key, values in searched.items() if key in own}
 
 
@@ -118,14 +129,14 @@ def _check_test_rows(study: Study) -> None:
 
 
 def _run(study: Study, arm: Arm, space: Space, trials: int, seeds: range) -> _Tested:
-    done = search(study, arm.name, arm.given, space, *count_trials(space, trials))
-    chosen = confirm(study, arm.name, arm.given, done, seeds[1])
+    done = search(study, arm.name, arm.overrides, space, *count_trials(space, trials))
+    chosen = confirm(study, arm.name, arm.overrides, done, seeds[1])
     tested = _Tested(arm, done, [], [], [])
     for seed in seeds:
-        given = arm.given | chosen | {"seed": seed}
-        run, result = study.tested(arm.name, f"{arm.name}, seed {seed}", given)
+        overrides = arm.overrides | chosen | {"seed": seed}
+        run, result = study.tested(arm.name, f"{arm.name}, seed {seed}", overrides)
         tested.runs.append(run)
-        tested.backbones.append(study.backbone(given))
+        tested.backbones.append(study.backbone(overrides))
         tested.results.append(result)
     return tested
 
@@ -136,10 +147,10 @@ def _spread(values: list[float]) -> Figures:
 
 def _group(study: Study, group: list[_Tested], comparisons: int) -> Figures:
     scratch = group[0]
-    base = [Sample.load(run.path(SAMPLE)) for run in scratch.runs]
+    base = [ScoreSample.load(run.path(SAMPLE)) for run in scratch.runs]
     arms = [_arm(study, own) for own in group]
     for own, figures in zip(group[1:], arms[1:], strict=True):
-        logits = [Sample.load(run.path(SAMPLE)).logit for run in own.runs]
+        logits = [ScoreSample.load(run.path(SAMPLE)).logit for run in own.runs]
         of_sample = rows_variance(logits, [sample.logit for sample in base], base[0].clicked)
         of_rows = of_sample * len(base[0].clicked) / scratch.results[0]["test"]["rows"]
         pairs = zip(figures["test_auc"]["seeds"], arms[0]["test_auc"]["seeds"], strict=True)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from prectr.pipeline.auc import placements
+from prectr.pipeline.metrics.auc import placements
 
 CONFIDENCE = 0.95
 Logits = Sequence[NDArray[np.floating]]

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import optuna
 
-from prectr.pipeline.config import make_config, typed
+from prectr.pipeline.config.schema import make_config, typed
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.models import resolve
-from prectr.pipeline.study.folder import Score, Study
 from prectr.pipeline.study.space import Range, Space, combinations
+from prectr.pipeline.study.study_dir import Score, Study
+from prectr.pipeline.training.build import resolve
 
 _RANDOM_TRIALS = 8
 """Before the sampler learns from scores. With one space and seed, all arms try the same ones."""
@@ -81,8 +81,8 @@ def confirm(
     results = []
     for first in finalists:
         title = f"{name}, again on seed {seed}: {_words(first.chosen)}"
-        given = {**fixed, **first.chosen, "seed": seed}
-        second = Trial(first.chosen, study.trial(name, title, given))
+        overrides = {**fixed, **first.chosen, "seed": seed}
+        second = Trial(first.chosen, study.trial(name, title, overrides))
         results.append((_rank(first) + _rank(second), second))
     (_, best), (_, beaten) = sorted(results, key=itemgetter(0))
     if beaten.score.run != best.score.run:

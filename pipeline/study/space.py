@@ -74,16 +74,18 @@ def _values(key: str, value: Any) -> Range | list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def split_search(given: Mapping[str, Any], grid: str | None = None) -> tuple[dict[str, Any], Space]:
+def split_search(
+    overrides: Mapping[str, Any], grid: str | None = None
+) -> tuple[dict[str, Any], Space]:
     """What the user set -> the fixed settings, and those to vary."""
-    fixed = {key: value for key, value in given.items() if not key.startswith(PREFIX)}
+    fixed = {key: value for key, value in overrides.items() if not key.startswith(PREFIX)}
     space: Space = {}
     if grid is not None:
         if grid.lower() not in GRIDS:
             raise UserError(f"--grid cannot be {quoted(grid)}. Choose from {', '.join(GRIDS)}.")
         own, implied = GRIDS[grid.lower()]
         fixed, space = implied | fixed, dict(own)
-    for key, value in given.items():
+    for key, value in overrides.items():
         if key.startswith(PREFIX):
             space[key.removeprefix(PREFIX)] = _values(key, value)
     for key, values in space.items():

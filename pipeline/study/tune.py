@@ -5,11 +5,11 @@ from typing import Any
 
 import tomli_w
 
-from prectr.pipeline import jobs, storage
-from prectr.pipeline.config import NO_PRETRAINING, make_config, nest, typed
-from prectr.pipeline.console import aligned, duration
-from prectr.pipeline.models import resolve
-from prectr.pipeline.study.folder import BEST, TRIALS, Study, pretraining_kind
+from prectr.pipeline.config.schema import NO_PRETRAINING, make_config, nest, typed
+from prectr.pipeline.distributed.context import DistributedContext
+from prectr.pipeline.io import storage
+from prectr.pipeline.jobs import train as jobs
+from prectr.pipeline.observability.console import aligned, duration
 from prectr.pipeline.study.search import check_space, count_trials, search
 from prectr.pipeline.study.space import (
     MAX_TRIALS,
@@ -18,25 +18,26 @@ from prectr.pipeline.study.space import (
     default_space,
     split_search,
 )
-from prectr.pipeline.world import World
+from prectr.pipeline.study.study_dir import BEST, TRIALS, Study, pretraining_kind
+from prectr.pipeline.training.build import resolve
 
 DEFAULT_TRIALS = 20
 
 
 def tune(
     paths: jobs.Paths,
-    given: jobs.Given,
+    overrides: jobs.Overrides,
     out: str,
-    world: World,
+    context: DistributedContext,
     trials: int | None = None,
     grid: str | None = None,
 ) -> dict[str, Any]:
-    fixed, space = split_search(given, grid)
+    fixed, space = split_search(overrides, grid)
     config = resolve(make_config(fixed))
     if space and combinations(space) <= MAX_TRIALS:
         trials = trials or int(combinations(space))
     trials = check_trials(trials or DEFAULT_TRIALS)
-    with Study(out, world) as study:
+    with Study(out, context) as study:
         study.begin(paths, fixed)
         space = space or default_space(study.config(fixed).flat(), list(fixed), pretraining=True)
         count, whole = count_trials(space, trials)
@@ -53,11 +54,13 @@ def tune(
             "format_version": 1,
             "trials": [{"settings": own.chosen, **own.score.model_dump()} for own in done],
         }
-        world.once(lambda: storage.write_json(study.path(TRIALS), found))
+        context.on_rank0(lambda: storage.write_json(study.path(TRIALS), found))
         heading = (
             f"# The best of {count} trials, with a validation AUC of {done[0].score.auc:.4f}.\n"
         )
-        world.once(lambda: storage.write_text(study.path(BEST), heading + tomli_w.dumps(settings)))
+        context.on_rank0(
+            lambda: storage.write_text(study.path(BEST), heading + tomli_w.dumps(settings))
+        )
     return found
 
 

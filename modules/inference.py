@@ -1,0 +1,81 @@
+"""A finetuned model in plain torch: whole tables, the interaction and the click head."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from prectr.modules.interaction import Interaction
+from prectr.modules.schema import Schema
+
+MAIN = "embeddings"
+"""The name of the first table. An interaction's further ones have `more_` before theirs."""
+
+
+def table_widths(width: int, interaction: Interaction) -> dict[str, int]:
+    return {MAIN: width} | {f"more_{name}": own for name, own in interaction.table_widths.items()}
+
+
+class Jagged(NamedTuple):
+    ids: Tensor
+    lengths: Tensor
+
+
+Bag = Jagged | Tensor
+"""A tensor is [B, longest bag], filled up with -1."""
+
+
+class WholeTable(nn.Module):
+    """The rows of all fields in turn. A row of int8 is to be multiplied by its scale."""
+
+    rows: Tensor
+    scales: Tensor | None
+
+    def __init__(self, rows: Tensor, scales: Tensor | None) -> None:
+        super().__init__()
+        self.register_buffer("rows", rows)
+        self.register_buffer("scales", scales)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows = nn.functional.embedding(ids, self.rows)
+        return rows if self.scales is None else rows * nn.functional.embedding(ids, self.scales)
+
+    def mean(self, bag: Bag, offset: int) -> Tensor:
+        if isinstance(bag, Jagged):
+            return torch.segment_reduce(self(bag.ids + offset), "mean", lengths=bag.lengths)
+        real = (bag >= 0).float()[..., None]
+        mean: Tensor = (self(bag.clamp(min=0) + offset) * real).sum(1) / real.sum(1)
+        return mean
+
+
+class InferenceModel(nn.Module):
+    offsets: Tensor
+    order: Tensor
+
+    def __init__(
+        self, schema: Schema, tables: Mapping[str, WholeTable], interaction: Interaction
+    ) -> None:
+        super().__init__()
+        self.tables = nn.ModuleDict(tables)
+        self.interaction = interaction
+        self.head = nn.Linear(interaction.output_dim, 1)
+        is_bag = torch.tensor([field.is_bag for field in schema.fields])
+        offsets = torch.from_numpy(schema.offsets)
+        self.bag_offsets: list[int] = offsets[is_bag].tolist()
+        self.register_buffer("offsets", offsets[~is_bag], persistent=False)
+        self.register_buffer("order", is_bag.argsort(stable=True).argsort(), persistent=False)
+
+    def forward(self, ids: Tensor, *bags: Bag) -> tuple[Tensor, Tensor]:
+        """[B, fields of one value], and the other fields -> [B] logits and [B, Q]."""
+        main, *more = (self._look_up(table, ids, bags) for table in self.tables.values())
+        q = self.interaction(main, **dict(zip(self.interaction.table_widths, more, strict=True)))
+        return self.head(q)[:, 0], q
+
+    def _look_up(self, table: nn.Module, ids: Tensor, bags: Sequence[Bag]) -> Tensor:
+        assert isinstance(table, WholeTable)
+        embeddings: Tensor = table(ids + self.offsets)
+        if not bags:
+            return embeddings
+        means = [table.mean(*own)[:, None] for own in zip(bags, self.bag_offsets, strict=True)]
+        return torch.cat([embeddings, *means], dim=1).index_select(1, self.order)

@@ -1,0 +1,255 @@
+"""Shards <-> safetensors files, through torch.distributed.checkpoint.
+
+It plans who writes what, checks that the pieces cover each tensor, and works out which pieces a
+rank needs under another sharding. The storage is ours, since its own keeps the index in a pickle.
+No rank handles more than its own rows, nor more than one file's worth at a time.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Size, Tensor
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from prectr.pipeline.checkpoint.local_shards import Shard
+from prectr.pipeline.distributed.group import RankGroup
+from prectr.pipeline.errors import Damaged, UserError, system_refusals
+from prectr.pipeline.io import storage
+
+FILE_BYTES = 1 << 27
+
+
+class StoredTensor(BaseModel):
+    shape: tuple[int, ...]
+    """A scalar is stored as one row."""
+    files: dict[str, tuple[int, int]]
+    """The first row and the count of rows that each file holds."""
+
+
+class TensorIndex(BaseModel):
+    """File names are relative to the folder of the manifest that holds this."""
+
+    tensors: dict[str, StoredTensor] = {}
+    digests: dict[str, str] = {}
+
+
+def write_shards(
+    shards: Iterable[Shard], folder: str, group: dist.ProcessGroup, prefix: str = ""
+) -> TensorIndex:
+    """Every rank of the group must call this. Only the first gets the index filled in."""
+    writer = _Writer(folder, f"{prefix}rank-{group.rank():05d}")
+    with _unwrapped():
+        dcp.save({}, storage_writer=writer, planner=_SavePlanner(shards), process_group=group)
+    return writer.index
+
+
+def read_shards(shards: Iterable[Shard], folder: str, index: TensorIndex) -> None:
+    """Fill this rank's shards. Nothing that does not fit is skipped."""
+    shards = list(shards)
+    for shard in shards:
+        stored = index.tensors.get(shard.name)
+        if stored is None or stored.shape != (shard.shape or (1,)):
+            raise UserError(f"{folder} holds another model: {shard.name} does not fit.")
+    with _unwrapped():
+        dcp.load(
+            {}, storage_reader=_Reader(folder, index), planner=_LoadPlanner(shards), no_dist=True
+        )
+
+
+def read_rows(folder: str, index: TensorIndex, name: str, first: int, count: int) -> Tensor:
+    """Some rows of one tensor, from whichever files hold them."""
+    parts: list[Tensor] = []
+    for file, (start, rows) in sorted(index.tensors[name].files.items(), key=lambda own: own[1]):
+        low, high = max(first - start, 0), min(first + count - start, rows)
+        if 0 <= low <= high and (low < high or not parts):
+            path = storage.join(folder, file)
+            try:
+                with safe_open(storage.local(path), "pt") as opened:
+                    parts.append(opened.get_slice(name)[low:high])
+            except SafetensorError as error:
+                raise Damaged(f"{path} is damaged: {error}.") from error
+    return torch.cat(parts)
+
+
+def verify(folder: str, index: TensorIndex, group: RankGroup) -> None:
+    """Raise `Damaged` on every rank unless each file is as it was written."""
+
+    def check(name: str) -> None:
+        path = storage.join(folder, name)
+        if not storage.exists(path) or storage.digest(path) != index.digests[name]:
+            raise Damaged(f"{path} is damaged or missing.")
+
+    group.map_sharded(check, list(index.digests))
+
+
+@contextmanager
+def _unwrapped() -> Iterator[None]:
+    try:
+        yield
+    except dcp.CheckpointException as failure:
+        with system_refusals():
+            raise next(iter(failure.failures.values()))[0] from None
+
+
+def _done(value: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(value)
+    return future
+
+
+def _chunk(first: int, rows: int, shape: tuple[int, ...]) -> dcp.ChunkStorageMetadata:
+    return dcp.ChunkStorageMetadata(Size([first, *[0] * len(shape[1:])]), Size([rows, *shape[1:]]))
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    """Cuts shards into pieces that fit a file. The first rank that holds a piece writes it."""
+
+    def __init__(self, shards: Iterable[Shard]) -> None:
+        super().__init__(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
+        self._pieces: dict[MetadataIndex, Tensor] = {}
+        self._items = []
+        for name, tensor, first, shape, _ in shards:
+            tensor, shape = torch.atleast_1d(tensor), shape or (1,)
+            step = max(1, FILE_BYTES * len(tensor) // max(1, tensor.nbytes))
+            for start in range(0, len(tensor), step):
+                piece = tensor[start : start + step]
+                chunk = _chunk(first + start, len(piece), shape)
+                data = TensorWriteData(chunk, TensorProperties(tensor.dtype), Size(shape))
+                index = MetadataIndex(name, chunk.offsets)
+                self._pieces[index] = piece
+                self._items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        return dcp.SavePlan(self._items)
+
+    def lookup_object(self, index: MetadataIndex) -> Tensor:
+        return self._pieces[index]
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, shards: Iterable[Shard]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._shards = {shard.name: shard for shard in shards}
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        stored: Any = self.metadata
+        items = []
+        for name, tensor, first, shape, _ in self._shards.values():
+            wanted = _chunk(first, len(torch.atleast_1d(tensor)), shape)
+            items += create_read_items_for_chunk_list(
+                name, stored.state_dict_metadata[name], [wanted]
+            )
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        tensor: Tensor = torch.atleast_1d(self._shards[index.fqn].tensor)
+        return tensor
+
+
+class _Plain:
+    """The steps of torch's storage protocol in which these files need nothing."""
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None: ...
+    def set_up_storage_writer(self, *_: Any, **__: Any) -> None: ...
+    def set_up_storage_reader(self, *_: Any, **__: Any) -> None: ...
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        return plans
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+
+class _Writer(_Plain, dcp.StorageWriter):
+    def __init__(self, folder: str, stem: str) -> None:
+        self._folder, self._stem, self.index = folder, stem, TensorIndex()
+
+    def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future[list[WriteResult]]:
+        files: list[dict[str, dcp.WriteItem]] = []
+        room = 0
+        for item in plan.items:
+            size = item.tensor_storage_size() or 0
+            if not files or size > room or item.index.fqn in files[-1]:
+                files.append({})
+                room = FILE_BYTES
+            files[-1][item.index.fqn] = item
+            room -= size
+        results = []
+        for number, items in enumerate(files):
+            name = f"{self._stem}-{number:04d}.safetensors"
+            digest = self._write(name, {k: planner.resolve_data(v) for k, v in items.items()})
+            results += [WriteResult(item.index, 0, (name, digest)) for item in items.values()]
+        return _done(results)
+
+    def _write(self, name: str, tensors: dict[str, Tensor]) -> str:
+        # Copies, since safetensors refuses tied weights.
+        own = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
+        with storage.writing(storage.join(self._folder, name)) as draft:
+            Path(draft).touch()
+            mode = Path(draft).stat().st_mode
+            try:
+                save_file(own, draft)
+            except SafetensorError as error:
+                raise storage.no_room(storage.join(self._folder, name), str(error)) from error
+            Path(draft).chmod(mode)  # safetensors leaves a file that only its owner can read
+            return storage.digest(draft)
+
+    def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
+        files = {result.index: result.storage_data for own in results for result in own}
+        self.index.digests = dict(files.values())
+        for name, tensor in metadata.state_dict_metadata.items():
+            rows = {
+                files[MetadataIndex(name, chunk.offsets)][0]: (chunk.offsets[0], chunk.sizes[0])
+                for chunk in tensor.chunks
+            }
+            self.index.tensors[name] = StoredTensor(shape=tensor.size, files=rows)
+
+
+class _Reader(_Plain, dcp.StorageReader):
+    def __init__(self, folder: str, index: TensorIndex) -> None:
+        self._folder, self._index = folder, index
+
+    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
+        return dcp.Metadata(
+            {
+                name: dcp.TensorStorageMetadata(
+                    TensorProperties(),
+                    Size(stored.shape),
+                    [_chunk(*rows, stored.shape) for rows in stored.files.values()],
+                )
+                for name, stored in self._index.tensors.items()
+            }
+        )
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        wanted: dict[str, list[dcp.ReadItem]] = {}
+        for item in plan.items:
+            files = list(self._index.tensors[item.storage_index.fqn].files)
+            wanted.setdefault(files[item.storage_index.index or 0], []).append(item)
+        for name, items in wanted.items():
+            path = storage.join(self._folder, name)
+            try:
+                with storage.borrowed(path) as own, safe_open(own, "pt") as file:
+                    for item in items:
+                        first, piece = item.storage_offsets[0], file.get_slice(item.dest_index.fqn)
+                        planner.resolve_tensor(item).copy_(piece[first : first + item.lengths[0]])
+            except SafetensorError as error:
+                raise Damaged(f"{path} is damaged: {error}.") from error
+        return _done(None)

@@ -1,0 +1,38 @@
+"""The weights that a stage keeps. Any number of ranks can load what another saved."""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+from torch import nn
+
+from prectr.modules.objective import TRAINING_ONLY
+from prectr.pipeline.checkpoint.dcp_storage import TensorIndex, read_shards, write_shards
+from prectr.pipeline.checkpoint.local_shards import Shard, drop_cached_rows, local_shards
+from prectr.pipeline.distributed.context import DistributedContext
+from prectr.pipeline.errors import UserError
+from prectr.pipeline.io import storage
+
+EPOCH = "epoch-"
+
+
+class Weights(storage.Manifest, TensorIndex):
+    FILE: ClassVar[str] = "weights.json"
+    fingerprint: str
+    epoch: int
+
+
+def save_weights(
+    shards: Iterable[Shard], folder: str, fingerprint: str, epoch: int, context: DistributedContext
+) -> Weights:
+    """Write the tensors, beside any other epoch's. The caller saves the manifest if it is final."""
+    shards = (s for s in shards if not s.name.removeprefix("optimizer.").startswith(TRAINING_ONLY))
+    index = write_shards(shards, folder, context.control, f"{EPOCH}{epoch}/")
+    return context.on_rank0(lambda: Weights(fingerprint=fingerprint, epoch=epoch, **dict(index)))
+
+
+def load_weights(model: nn.Module, folder: str, fingerprint: str) -> None:
+    weights = Weights.load(folder)
+    if weights.fingerprint != fingerprint:
+        raise UserError(f"{folder} was trained with another vocabulary than this data's.")
+    read_shards(local_shards(model), folder, weights)
+    drop_cached_rows(model)

@@ -1,0 +1,119 @@
+"""Prepared rows -> one rank's batches.
+
+An epoch shuffles the row groups, and the rows within each. That sequence is cut into windows of
+at least 128 batches, and a window is laid out as a [batch rows, steps] matrix whose columns
+are the batches. A batch so draws on every group in its window, and is the same on any number of
+ranks. A rank's part of all those batches is one run of the sequence, so it reads only its share.
+"""
+
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+
+from prectr.modules.batch import Batch, BatchPosition
+from prectr.modules.sampling import derive_seed
+from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.data.jagged import to_features
+
+WINDOW_STEPS = 128
+WINDOW_ROWS = 1 << 19
+"""Small batches get longer windows, since a rank also reads the groups at its run's two ends."""
+
+
+@dataclass(frozen=True)
+class _Window:
+    start: int
+    rows: int
+    steps: int
+    first_step: int
+
+    @property
+    def batch_rows(self) -> int:
+        """A short last window has equal, smaller batches, and so never one of a few rows."""
+        return math.ceil(self.rows / self.steps)
+
+    def real_rows(self, step: int) -> int:
+        return math.ceil((self.rows - step) / self.steps)
+
+
+@dataclass(frozen=True)
+class BatchLoader:
+    rows: Dataset
+    batch_size: int
+    seed: int
+    rank: int = 0
+    ranks: int = 1
+
+    @property
+    def steps(self) -> int:
+        """In one epoch, on every rank."""
+        return math.ceil(len(self.rows) / self.batch_size)
+
+    def epoch(self, number: int, skip: int = 0) -> Iterator[Batch]:
+        """Every row once, but for the first `skip` batches. The next window is read ahead."""
+        total, windows = len(self.rows), []
+        span = max(WINDOW_STEPS, WINDOW_ROWS // self.batch_size) * self.batch_size
+        for start in range(0, total, span):
+            rows = min(span, total - start)
+            window = _Window(
+                start, rows, math.ceil(rows / self.batch_size), start // self.batch_size
+            )
+            if window.first_step + window.steps > skip:
+                windows.append(window)
+        if not windows:
+            return
+        with ThreadPoolExecutor(1) as reader:
+            loading = reader.submit(self._load, windows[0], number)
+            for window, following in zip(windows, [*windows[1:], None], strict=True):
+                block = loading.result()
+                if following:
+                    loading = reader.submit(self._load, following, number)
+                own = self._own_rows(window)
+                for step in range(max(0, skip - window.first_step), window.steps):
+                    yield self._batch(block.slice(step * own, own), window, step, number)
+
+    def _own_rows(self, window: _Window) -> int:
+        # Batch norm cannot train on one row.
+        return max(2, math.ceil(window.batch_rows / self.ranks))
+
+    def _load(self, window: _Window, epoch: int) -> pa.RecordBatch:
+        """This rank's rows of the window's first batch, then of its second, and so on."""
+        length = self._own_rows(window) * window.steps
+        # A rank that has only padding still needs a real row to pad with.
+        start = window.start + min(self.rank * length, window.rows - 1)
+        stop = min(start + length, window.start + window.rows)
+        order = self._shuffle(len(self.rows.groups), epoch)
+        sizes = self.rows.sizes[order]
+        ends, firsts = sizes.cumsum(), self.rows.sizes.cumsum() - self.rows.sizes
+        parts = []
+        for place in np.flatnonzero((ends > start) & (ends - sizes < stop)):
+            index, begins = int(order[place]), ends[place] - sizes[place]
+            low, high = max(start, begins), min(stop, ends[place])
+            picked = self._shuffle(sizes[place], epoch, index)[low - begins : high - begins]
+            part = self.rows.read(self.rows.groups[index]).take(picked)
+            parts.append(part.append_column("number", pa.array(picked + firsts[index])))
+        # Padding repeats real rows, which keeps batch statistics realistic.
+        by_step = np.arange(length).reshape(-1, window.steps).T.flatten() % (stop - start)
+        return pa.concat_batches(parts).take(by_step)
+
+    def _shuffle(self, size: int, *key: int) -> NDArray[np.int64]:
+        return np.random.default_rng(derive_seed(self.seed, "order", *key)).permutation(size)
+
+    def _batch(self, rows: pa.RecordBatch, window: _Window, step: int, epoch: int) -> Batch:
+        *ids, labels, numbers = rows.columns
+        first, real = self.rank * len(rows), window.real_rows(step)
+        weights = (torch.arange(first, first + len(rows)) < real) * (self.ranks / real)
+        seed = derive_seed(self.seed, "batch", epoch, window.first_step + step)
+        return Batch(
+            features=to_features(self.rows.schema, ids),
+            labels=torch.from_numpy(labels.to_numpy().astype(np.float32)),
+            weights=weights,
+            position=BatchPosition(seed, first, real),
+            numbers=torch.tensor(numbers.to_numpy()),
+        )

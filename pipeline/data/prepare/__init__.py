@@ -1,0 +1,1 @@
+"""The steps that turn raw files into a prepared folder."""

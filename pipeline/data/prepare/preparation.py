@@ -1,0 +1,238 @@
+"""Raw files -> a prepared folder."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from prectr.pipeline.config.presets import PRESETS
+from prectr.pipeline.config.schema import DataSettings, first_difference, flatten
+from prectr.pipeline.data import dataset
+from prectr.pipeline.data.dataset import Dataset, Prepared, Split, stored_columns, write_part
+from prectr.pipeline.data.features.encoder import Encoder, owners
+from prectr.pipeline.data.prepare import review
+from prectr.pipeline.data.prepare.fitting import Fitting, tokens_of
+from prectr.pipeline.data.prepare.header import Header, Reader
+from prectr.pipeline.data.prepare.ordering import buckets_of, deal, in_order
+from prectr.pipeline.data.prepare.splitting import SPLITS, lay_out
+from prectr.pipeline.data.prepare.staging import Piece, Staging, numbered
+from prectr.pipeline.data.prepare.time_split import split_by_time
+from prectr.pipeline.data.readers.files import MAX_COLUMNS
+from prectr.pipeline.data.readers.listing import list_files, partitions
+from prectr.pipeline.data.readers.movielens import companions
+from prectr.pipeline.data.scratch import SCRATCH, shared_scratch
+from prectr.pipeline.data.sql import Database, scratch_database, threads_of
+from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
+from prectr.pipeline.errors import UserError
+from prectr.pipeline.io import storage
+from prectr.pipeline.io.lock import locked
+from prectr.pipeline.io.threads import in_threads
+
+logger = logging.getLogger(__name__)
+
+CONTENTS = ("encoder", *SPLITS)
+
+
+class Preparation:
+    """One request to prepare files, which are given by split.
+
+    With an `encoder`, its rules and vocabulary are used, and that only `grows` if asked to. Every
+    rank of the group must make the same calls.
+    """
+
+    def __init__(
+        self,
+        paths: Mapping[str, Sequence[str]],
+        settings: DataSettings,
+        needs_label: bool,
+        encoder: Encoder | None = None,
+        group: RankGroup = SINGLE_PROCESS,
+        grows: bool = False,
+    ) -> None:
+        # Sorted, so that the order of the arguments does not change the split.
+        self.paths = group.on_rank0(
+            lambda: {split: sorted(list_files(named)) for split, named in paths.items() if named}
+        )
+        self.group = group
+        self.settings = settings
+        self.needs_label = needs_label
+        self.encoder, self.grows = encoder, grows
+        self.preset = PRESETS[settings.preset]
+        if needs_label and not (settings.label or self.preset.label):
+            raise UserError("Name the label column with --label, or choose a --preset.")
+
+    @cached_property
+    def request(self) -> dict[str, Any]:
+        """All that the result depends on."""
+        request = flatten({"data": self.settings.model_dump(mode="json", exclude_none=True)})
+        for split, paths in self.paths.items():
+            digests = self.group.map_sharded(_digests, paths)
+            request[f"{split} files"] = [digest for own in digests for digest in own]
+        if self.encoder:
+            request["vocabulary to grow" if self.grows else "vocabulary"] = (
+                self.encoder.schema.fingerprint
+            )
+        return request
+
+    def is_in(self, folder: str) -> bool:
+        stored = self.group.on_rank0(
+            lambda: Prepared.is_in(folder) and Prepared.load(folder).request
+        )
+        return stored == self.request
+
+    def write(self, folder: str) -> None:
+        group, part_rows = self.group, dataset.GROUP_ROWS * dataset.GROUPS_PER_PART
+        with (
+            scratch_database(group.ranks_on_host) as database,
+            shared_scratch(storage.join(folder, SCRATCH), group) as scratch,
+        ):
+            reader = Reader(database, self.settings, self.encoder)
+            header = group.on_rank0(lambda: reader.header(self._files, self.needs_label))
+            pieces, sources = numbered(self._stage(database, scratch, reader, header))
+            shares = self.preset.shares if header.label else None
+            layout = lay_out(sources, shares, self.settings.split_seed, part_rows, self._files[0])
+            fitting = Fitting(database, scratch, pieces, layout, group)
+            encoder = self._fit(fitting, header)
+            splits = _write_splits(folder, fitting, encoder, part_rows)
+        if header.label:
+            _check_classes(splits)
+        prepared = Prepared(
+            fingerprint=encoder.schema.fingerprint,
+            labelled=header.label is not None,
+            splits=splits,
+            request=self.request,
+        )
+        group.on_rank0(lambda: encoder.save(folder))
+        group.on_rank0(lambda: prepared.save(folder))
+        for name, split in splits.items():
+            clicks = (
+                f"{split.positives / split.rows:.1%} positive" if header.label else "unlabelled"
+            )
+            unused = "for pretraining only" if "train" in splits else "left out"
+            logger.info(
+                f"{name}: {split.rows:,} rows, {unused if name == 'unlabelled' else clicks}"
+            )
+        if not self.encoder:
+            train = Dataset.of(folder, encoder.schema, splits["train"])
+            for doubt in group.on_rank0(lambda: list(review.doubts(encoder, train))):
+                logger.warning(f"column {doubt} data.drop leaves it out.")
+
+    @property
+    def _files(self) -> list[str]:
+        return [path for paths in self.paths.values() for path in paths]
+
+    def _stage(
+        self, database: Database, scratch: str, reader: Reader, header: Header
+    ) -> list[Piece]:
+        split_by = self.settings.split_by if header.label else None
+        staging = Staging(
+            database, scratch, list(header.roles), header.label, split_by, reader.open
+        )
+        # Headers are checked before hours of reading. A remote one is once it has been fetched.
+        files = [(s, p) for s, own in self.paths.items() for p in own if not storage.is_remote(p)]
+        self.group.map_sharded(lambda own: staging.has_labels(reader.open(own[1]), own[0]), files)
+        pieces = staging.run(self.paths, self.group)
+        if not split_by:
+            return pieces
+        role, shares = header.role_of_moments, self.preset.shares
+        return split_by_time(database, pieces, split_by, role, shares, self.group)
+
+    def _fit(self, fitting: Fitting, header: Header) -> Encoder:
+        old, min_count = self.encoder, self.settings.min_count or self.preset.min_count
+        if old and not self.grows:
+            return old
+        rows = sum(len(fitting.layout.places.get(own, ())) for own in ("train", "unlabelled"))
+        if old:
+            vocabularies = fitting.vocabularies(old.columns, min_count, old.vocabularies)
+            encoder = Encoder(old.columns, vocabularies, old.layouts, max(rows, old.rows))
+            added = encoder.schema.features - old.schema.features
+            logger.info(
+                f"The vocabulary grows by {added:,} features, to {encoder.schema.features:,}."
+            )
+            return encoder
+        columns = fitting.columns(header.roles, header.hashed, self.settings)
+        if (fields := len(owners(columns))) > MAX_COLUMNS:
+            raise UserError(f"The columns make {fields:,} fields. The limit is {MAX_COLUMNS:,}.")
+        vocabularies = fitting.vocabularies(columns, min_count)
+        encoder = Encoder(columns, vocabularies, self.preset.layouts, rows)
+        review.describe(encoder, header.roles)
+        return encoder
+
+
+def prepare(
+    paths: Mapping[str, Sequence[str]],
+    settings: DataSettings,
+    out: str,
+    group: RankGroup = SINGLE_PROCESS,
+) -> None:
+    """Write a prepared folder that any number of runs can share."""
+    preparation = Preparation(paths, settings, needs_label=False, group=group)
+    if preparation.is_in(out):
+        logger.info(f"{out} already holds this data.")
+        return
+
+    def claim() -> None:
+        stack.enter_context(locked(out))
+        if Prepared.is_in(out):
+            changed = first_difference(Prepared.load(out).request, preparation.request)
+            raise UserError(f"{out} holds other prepared data ({changed}). Choose another --out.")
+        storage.claim(out, CONTENTS, marker=".preparing")
+
+    with ExitStack() as stack:
+        group.on_rank0(claim)
+        preparation.write(out)
+        group.on_rank0(lambda: storage.remove(storage.join(out, ".preparing")))
+
+
+def _digests(path: str) -> list[str]:
+    digests = [storage.digest(file) for file in (path, *companions(path))]
+    return [*digests, *map("=".join, partitions(path).items())]
+
+
+def _check_classes(splits: Mapping[str, Split]) -> None:
+    for name, split in splits.items():
+        if name != "unlabelled" and split.positives in (0, split.rows):
+            raise UserError(
+                f"The {name} split has one class: all its {split.rows:,} labels are"
+                f" {min(split.positives, 1)}. It needs both clicked and unclicked rows."
+            )
+
+
+def _write_splits(folder: str, work: Fitting, encoder: Encoder, part_rows: int) -> dict[str, Split]:
+    """Ranks share the pieces to encode, and then the buckets of parts to write."""
+    group, places, columns = work.group, work.layout.places, stored_columns(encoder.schema)
+    buckets = buckets_of(range(math.ceil(max(own.stop for own in places.values()) / part_rows)))
+
+    threads = threads_of(work.database)
+
+    def encode(piece: Piece) -> pa.RecordBatch:
+        *cells, labels = piece.read().columns
+        ids = encoder.encode(cells, tokens_of(work.database, piece, encoder.columns, cells))
+        rows = pa.record_batch([*ids, labels, piece.rows], schema=columns)
+        storage.remove(piece.path)
+        return rows.append_column("place", pa.array(piece.places(work.layout)))
+
+    def clear() -> None:
+        for name in (Prepared.FILE, *CONTENTS):
+            storage.remove(storage.join(folder, name))
+        storage.sweep(folder)
+
+    def write(index: int) -> list[tuple[str, Split]]:
+        written, paths = [], [own[index] for own in dealt if index in own]
+        for part in in_order(paths, buckets[index], part_rows):
+            first = part["place"][0].as_py()
+            split = next(name for name, own in places.items() if first in own)
+            number = (first - places[split].start) // part_rows
+            written.append((split, write_part(folder, split, number, part.drop_columns("place"))))
+        return written
+
+    prefix = storage.join(work.folder, f"bucket-{group.rank}")
+    encoded = in_threads(encode, group.local_share(work.pieces), threads)
+    dealt = group.on_all_ranks(lambda: deal(encoded, buckets, part_rows, prefix))
+    group.on_rank0(clear)
+    parts = [part for own in group.map_sharded(write, range(len(buckets)), threads) for part in own]
+    return {name: Split.joined(own for split, own in parts if split == name) for name in places}

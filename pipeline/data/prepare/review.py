@@ -1,0 +1,68 @@
+"""Telling the user what was made of their columns, and which of them look wrong."""
+
+import logging
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
+from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.data.features.encoder import Encoder, owners
+from prectr.pipeline.errors import quoted
+from prectr.pipeline.metrics.auc import auc
+from prectr.pipeline.observability.console import format_table
+
+logger = logging.getLogger(__name__)
+
+LEAK_AUC = 0.97
+_UNIQUE_SHARE = 0.95
+
+
+def describe(encoder: Encoder, roles: Mapping[str, str | None]) -> None:
+    fields = encoder.schema.fields
+    table = format_table(
+        ("field", "role", "", "values", "missing", "rare"),
+        (
+            (
+                field.name,
+                column.describe(),
+                "set" if roles[column.name] else "inferred",
+                f"{field.size - FIRST_VALUE:,}",
+                f"{field.counts[MISSING] / field.counts.sum():.1%}",
+                f"{field.counts[UNKNOWN] / field.counts.sum():.1%}",
+            )
+            for column, field in zip(owners(encoder.columns), fields, strict=True)
+        ),
+    )
+    logger.info(table)
+    logger.info(f"{len(fields)} fields, {encoder.schema.features:,} features")
+
+
+def doubts(encoder: Encoder, train: Dataset) -> Iterator[str]:
+    """Leaks are looked for in the first row group, which is a random sample."""
+    *ids, labels = train.read(train.groups[0]).columns
+    fields = zip(encoder.schema.fields, ids, strict=True)
+    for column in encoder.columns:
+        own = [next(fields) for _ in column.field_names]
+        counts, name = own[0][0].counts, quoted(column.name)
+        alone = counts[UNKNOWN] + np.count_nonzero(counts[FIRST_VALUE:] == 1)
+        if alone >= _UNIQUE_SHARE * counts.sum():
+            yield f"{name} has a value of its own in nearly every row, and teaches nothing."
+        elif all(np.count_nonzero(field.counts) == 1 for field, _ in own):
+            yield f"{name} is the same in every training row, and teaches nothing."
+        elif column.role != "bag":
+            found = max(_auc_alone(values.to_numpy(), labels.to_numpy() > 0) for _, values in own)
+            if found >= LEAK_AUC:
+                yield (
+                    f"{name} alone has an AUC of {found:.3f}. If it is known only after the click,"
+                    " it gives the label away."
+                )
+
+
+def _auc_alone(ids: NDArray[np.int32], clicked: NDArray[np.bool_]) -> float:
+    """Of each value's click rate in one half of the rows, on the other half."""
+    values, which = np.unique(ids, return_inverse=True)
+    clicks = np.bincount(which[::2], clicked[::2], len(values))
+    rates = (clicks + clicked.mean()) / (np.bincount(which[::2], minlength=len(values)) + 1)
+    return auc(rates[which[1::2]], clicked[1::2]) or 0.0

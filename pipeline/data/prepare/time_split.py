@@ -1,0 +1,100 @@
+"""A split by time: the latest rows are for testing, and those before them for validation."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from prectr.pipeline.data.features.columns import Column
+from prectr.pipeline.data.features.role_inference import Sample, decide
+from prectr.pipeline.data.prepare.splitting import SPLITS, TRAIN, permute
+from prectr.pipeline.data.prepare.staging import Piece
+from prectr.pipeline.data.sql import Database, Rule, evaluate
+from prectr.pipeline.distributed.group import RankGroup
+from prectr.pipeline.errors import UserError, quoted
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE_ROWS = 200_000
+
+
+def split_by_time(
+    database: Database,
+    pieces: Sequence[Piece],
+    name: str,
+    role: str | None,
+    shares: Sequence[int],
+    group: RankGroup,
+) -> list[Piece]:
+    """Move training rows to the splits that have no files. Rows of one moment stay together."""
+    cut = [s for s in ("valid", "test") if not any(piece.split == s for piece in pieces)]
+    training = [piece for piece in pieces if piece.split == "train"]
+    if not cut or not training:
+        return list(pieces)
+    first, total = training[0].file_start, sum(len(piece.in_file) for piece in training)
+
+    def sample(piece: Piece) -> pa.Array:
+        chosen = (permute(piece.rows - first, total, 0) < _SAMPLE_ROWS) & (piece.splits() == TRAIN)
+        return piece.moments().filter(chosen).dictionary_decode()
+
+    text = pa.concat_arrays(group.map_sharded(sample, training))
+    column = group.on_rank0(lambda: _rule(database, text, name, role))
+
+    def moments(piece: Piece) -> NDArray[np.float64]:
+        cells = piece.moments()
+        values = _values(database, column, cells.dictionary)
+        found: NDArray[np.float64] = values[cells.indices.to_numpy()]
+        if len(bad := np.flatnonzero(np.isnan(found) & (piece.splits() == TRAIN))):
+            row, cell = piece.in_file[bad[0]] + 1, quoted(cells[bad[0]].as_py() or "")
+            raise UserError(
+                f"{piece.file}, row {row}: {cell} in column {quoted(name)} is no time or number,"
+                " so data.split_by cannot place it."
+            )
+        return found
+
+    group.map_sharded(lambda piece: len(moments(piece)), training)
+    sampled = _values(database, column, text)
+    starts = _starts(sampled, [shares[SPLITS.index(split)] for split in ("train", *cut)], name)
+    for split, start in zip(cut, starts, strict=True):
+        logger.info(f"{split} starts at {name} {text[int(np.argmax(sampled == start))]}")
+    targets = np.array([SPLITS.index(split) for split in ("train", *cut)], np.int8)
+
+    def move(piece: Piece) -> Piece:
+        if piece.split != "train":
+            return piece
+        splits, moved = piece.splits(), targets[starts.searchsorted(moments(piece), "right")]
+        return piece.with_splits(np.where(splits == TRAIN, moved, splits))
+
+    return group.map_sharded(move, pieces)
+
+
+def _rule(database: Database, text: pa.Array, name: str, role: str | None) -> Column:
+    database.from_arrow(pa.table({"v": text})).create_view("sample")
+    is_time = (role or "").strip().lower().startswith("time")
+    column = decide(Sample(database, name, "v"), role if is_time else None, None)
+    database.execute("DROP VIEW sample")
+    return column if column.role in ("time", "number") else Column(name=name, role="number")
+
+
+def _values(database: Database, column: Column, text: pa.Array) -> NDArray[np.float64]:
+    """NaN where there is none."""
+    value = f"epoch({column.parsed('v')})" if column.role == "time" else column.parsed("v")
+    values: NDArray[np.float64] = evaluate(database, Rule((value,)), text)[0].to_numpy(False)
+    return values
+
+
+def _starts(sampled: NDArray[np.float64], shares: Sequence[int], name: str) -> NDArray[np.float64]:
+    """The first moment of each split after the first. Each gets at least one."""
+    moments, counts = np.unique(sampled, return_counts=True)
+    if len(moments) < len(shares):
+        raise UserError(
+            f"data.split_by needs {len(shares)} distinct values, and {quoted(name)} has"
+            f" {len(moments)}. Choose a finer column, or give --valid and --test."
+        )
+    before, places = (counts.cumsum() - counts) / len(sampled), [0]
+    for split, wanted in enumerate(np.cumsum(shares)[:-1] / sum(shares), 1):
+        nearest = int(np.abs(before - wanted).argmin())
+        places.append(min(max(nearest, places[-1] + 1), len(moments) - len(shares) + split))
+    return moments[places[1:]]

@@ -1,0 +1,67 @@
+"""The user's files, as chunks of trimmed text, with null for an empty cell."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import pyarrow as pa
+
+from prectr.pipeline.data.features.cells import as_dictionary, find, lacks
+from prectr.pipeline.data.readers.diagnosis import reading
+from prectr.pipeline.data.scratch import gathered
+from prectr.pipeline.data.sql import (
+    Database,
+    Source,
+    own_connection,
+    threads_of,
+)
+from prectr.pipeline.io.threads import in_threads
+
+MAX_COLUMNS = 2000
+CHUNK_CELLS = 1 << 22
+
+
+@dataclass(frozen=True)
+class RawFile:
+    path: str
+    source: Source
+
+    @property
+    def names(self) -> list[str]:
+        return self.source.names
+
+    def find(self, name: str) -> int | None:
+        return find(self.names, name, self.path)
+
+    def index(self, name: str, what: str = "column") -> int:
+        index = self.find(name)
+        if index is None:
+            raise lacks(self.names, name, self.path, what)
+        return index
+
+    def chunks(
+        self,
+        database: Database,
+        names: Sequence[str],
+        verbatim: Sequence[str] = (),
+        turn: tuple[int, int] = (0, 1),
+    ) -> Iterator[list[pa.Array]]:
+        """The named columns' text as dictionaries, and then SQL expressions as they come out.
+
+        Rows are in the file's order. With a `turn` of (k, n), it is every n-th chunk from the k-th.
+        """
+        cells = [*(self.source.cells[self.index(name)] for name in names), *verbatim]
+        named = ", ".join(f"{cell} AS c{i}" for i, cell in enumerate(cells))
+        query = f"SELECT {named} FROM {self.source.rows}"
+        rows = max(CHUNK_CELLS // max(len(names), 16), CHUNK_CELLS // 256)
+
+        def split(chunk: pa.Table) -> list[pa.Array]:
+            text = zip(chunk.columns, names, strict=False)
+            more = (own.combine_chunks() for own in chunk.columns[len(names) :])
+            return [*(as_dictionary(own, name, self.path) for own, name in text), *more]
+
+        with reading(self.path), own_connection(database) as connection:
+            chunks = gathered(connection.sql(query).to_arrow_reader(rows), rows)
+            yield from in_threads(
+                split, islice(chunks, turn[0], None, turn[1]), threads_of(database)
+            )

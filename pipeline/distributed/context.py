@@ -1,0 +1,128 @@
+"""This process's place among the ranks. One process is a world of one."""
+
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from prectr.pipeline.distributed.group import RankGroup, peer_timeout
+from prectr.pipeline.distributed.hardware import (
+    assign_gpus,
+    keep_freed_memory,
+    usable_cores,
+    usable_memory,
+)
+from prectr.pipeline.distributed.log_filters import quiet_libraries
+from prectr.pipeline.distributed.watchdog import watching
+from prectr.pipeline.errors import Interruption, UserError
+
+T = TypeVar("T")
+
+# Healthy ranks wait this long for one that reads a large file. The watchdog finds dead ones.
+_WAIT_FOR_WORK = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class DistributedContext(RankGroup):
+    devices: list[str]
+    """Each rank's."""
+    control: dist.ProcessGroup
+    """A gloo group for small messages and metrics."""
+    saving: dist.ProcessGroup
+    """Another, for the thread that writes checkpoints."""
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.devices[self.rank])
+
+    @property
+    def host_memory(self) -> int:
+        """This rank's share of its host's, in bytes."""
+        return usable_memory() // self.ranks_on_host
+
+    @property
+    def memory(self) -> int:
+        """Of this rank's device, in bytes."""
+        if self.device.type == "cuda":
+            return int(torch.cuda.get_device_properties(self.device).total_memory)
+        return self.host_memory
+
+    def all_gather(self, value: T) -> list[T]:
+        return _gather(value, self.control)
+
+    def all_reduce_sum(self, values: Tensor) -> Tensor:
+        total = values.to("cpu", copy=True)
+        dist.all_reduce(total, group=self.control)
+        return total
+
+    def uses_bf16(self, precision: str) -> bool:
+        return precision == "bf16" or (precision == "auto" and has_fast_bf16(self.device))
+
+
+def _gather(value: T, group: dist.ProcessGroup) -> list[T]:
+    values: list[Any] = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether bf16 runs in hardware. Emulated, it is many times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+
+
+def _connect(backend: str, seconds: float) -> None:
+    if dist.is_initialized():
+        raise UserError("This process has a process group already. Train in one of its own.")
+    if "RANK" not in os.environ:
+        store = dist.HashStore()
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+        return
+    # Ranks reach this line at different times, as fast as their hosts import torch.
+    patience = timedelta(seconds=max(seconds, 60))
+    try:
+        store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+        store.set(f"arrived/{rank}", "")
+        store.wait([f"arrived/{peer}" for peer in range(size)], patience)
+    except dist.DistError as error:
+        cause = str(error).partition("\n")[0]
+        raise Interruption(f"Not every rank started in time: {cause}") from error
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+
+
+@contextmanager
+def init_distributed(use_gpus: bool = True) -> Iterator[DistributedContext]:
+    """Join the ranks that torchx or torchrun started: NCCL where there is a GPU, else gloo."""
+    quiet_libraries()
+    keep_freed_memory()
+    # Rows that are never looked up decay towards denormal numbers, which are slow on a CPU.
+    torch.set_flush_denormal(True)
+    count, seconds = torch.cuda.device_count() if use_gpus else 0, peer_timeout()
+    gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+    hook = sys.excepthook  # to which torch adds a prefix, anew for each process group
+    _connect("nccl" if gpus else "gloo", seconds)
+    try:
+        with watching(seconds) if dist.get_world_size() > 1 else nullcontext():
+            control, saving = (dist.new_group(backend="gloo", timeout=_WAIT_FOR_WORK) for _ in "ab")
+            hosts = _gather(socket.gethostname(), control)
+            devices = assign_gpus(hosts, _gather(gpus, control))
+            context = DistributedContext(dist.get_rank(), hosts, devices, control, saving)
+            if gpus:
+                torch.cuda.set_device(context.device)
+            if "OMP_NUM_THREADS" not in os.environ:
+                cores = min(usable_cores(), torch.get_num_threads())
+                torch.set_num_threads(max(1, cores // context.ranks_on_host))
+            yield context
+    finally:
+        dist.destroy_process_group()
+    sys.excepthook = hook

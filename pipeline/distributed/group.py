@@ -1,0 +1,75 @@
+"""Sharing work among ranks, in a way that needs no torch while there is only one."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from prectr.pipeline.errors import UserError, system_refusals
+from prectr.pipeline.io.threads import in_threads
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+TIMEOUT = "PRECTR_TIMEOUT"
+
+
+def peer_timeout() -> float:
+    """The seconds of silence after which a rank counts as dead."""
+    text = os.environ.get(TIMEOUT, "120")
+    if not text.isdecimal() or int(text) < 2:
+        raise UserError(f"The timeout ({TIMEOUT}) must be 2 or more whole seconds, not {text}.")
+    return float(text)
+
+
+@dataclass(frozen=True)
+class RankGroup:
+    """One process. `DistributedContext` is the team of any number."""
+
+    rank: int
+    hosts: Sequence[str]
+    """Each rank's host."""
+
+    @property
+    def size(self) -> int:
+        return len(self.hosts)
+
+    @property
+    def ranks_on_host(self) -> int:
+        return self.hosts.count(self.hosts[self.rank])
+
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        return [value]
+
+    def on_all_ranks(self, work: Callable[[], T]) -> list[T]:
+        """Run on every rank and share the results. A user's error on any is raised on all."""
+        try:
+            with system_refusals():
+                output: T | UserError = work()
+        except UserError as error:
+            output = error
+        results = []
+        for result in self.all_gather(output):
+            if isinstance(result, UserError):
+                raise result
+            results.append(result)
+        return results
+
+    def on_rank0(self, work: Callable[[], T], per_host: bool = False) -> T:
+        """Run on the first rank, or on the first of each host, and share the result."""
+        leader = self.hosts.index(self.hosts[self.rank]) if per_host else 0
+        return self.on_all_ranks(lambda: [work()] if self.rank == leader else [])[leader][0]
+
+    def local_share(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's run of the items. The lowest rank's error is so the first item's."""
+        count = len(items)
+        return items[count * self.rank // self.size : count * (self.rank + 1) // self.size]
+
+    def map_sharded(self, work: Callable[[T], R], items: Sequence[T], threads: int = 1) -> list[R]:
+        """Work on each item on one rank, and share the results in the items' order."""
+        shares = self.on_all_ranks(lambda: list(in_threads(work, self.local_share(items), threads)))
+        return [result for own in shares for result in own]
+
+
+SINGLE_PROCESS = RankGroup(0, ("",))

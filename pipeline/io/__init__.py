@@ -1,0 +1,1 @@
+"""Files and folders, on a local disk or on S3."""

@@ -1,0 +1,1 @@
+"""Exact evaluation metrics, over any number of ranks."""

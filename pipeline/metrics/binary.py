@@ -1,0 +1,109 @@
+"""Exact AUC and logloss over all ranks, in memory that does not grow with the rows.
+
+AUC is the share of (positive, negative) pairs in the right order, with a tie as half. TorchRec's
+own covers a recent window and does not group ties. Here each rank spills its logits to disk in
+sorted runs. The ranks then go through the logits range by range, and only positives travel.
+"""
+
+import math
+import tempfile
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from prectr.pipeline.distributed.context import DistributedContext
+
+RUN_ROWS = 1 << 19
+"""The rows of a run, and about the distinct logits of a range."""
+MARK_EVERY = 1 << 10
+
+_TALLY = np.dtype([("logit", "f4"), ("positives", "u4"), ("negatives", "u4")])
+Tallies = NDArray[np.void]
+
+
+def field_rates(
+    tallies: Mapping[str, torch.Tensor], context: DistributedContext
+) -> dict[str, float]:
+    """An objective's hits over its cases, as `NAME/fN`, for each field that had a case."""
+    return {
+        f"{name}/f{field}": hits / cases
+        for name, own in tallies.items()
+        for field, (hits, cases) in enumerate(context.all_reduce_sum(own).T.tolist())
+        if cases
+    }
+
+
+class ClickMetrics:
+    def __init__(self) -> None:
+        self._logits = np.empty(RUN_ROWS, np.float32)
+        self._clicked = np.empty(RUN_ROWS, np.bool_)
+        self._waiting = self._rows = 0
+        self._loss = self._expected_clicks = 0.0
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._runs: list[tuple[int, int, NDArray[np.float32]]] = []
+        """The place and length of each, and every MARK_EVERY-th of its logits."""
+
+    def add(self, logits: NDArray[np.float32], clicked: NDArray[np.bool_]) -> None:
+        while len(logits):
+            count = min(len(logits), RUN_ROWS - self._waiting)
+            self._logits[self._waiting : self._waiting + count] = logits[:count]
+            self._clicked[self._waiting : self._waiting + count] = clicked[:count]
+            self._waiting += count
+            logits, clicked = logits[count:], clicked[count:]
+            if self._waiting == RUN_ROWS:
+                self._spill()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def result(self, context: DistributedContext) -> dict[str, float]:
+        self._spill()
+        own_marks = np.concatenate([marks for *_, marks in self._runs])
+        marks = np.sort(np.concatenate(context.all_gather(own_marks)))
+        bounds = [-np.inf, *np.unique(marks[:: RUN_ROWS // MARK_EVERY][1:]), np.inf]
+        wrong = below = 0  # twice the pairs in the wrong order; the positives of earlier ranges
+        for low, high in pairwise(bounds):
+            own = np.concatenate(list(self._between(low, high)))
+            positives = np.concatenate(context.all_gather(own[own["positives"] > 0]))
+            positives = positives[positives["logit"].argsort()]
+            before = np.concatenate([[0], positives["positives"].cumsum(dtype=np.int64)])
+            negatives = own["negatives"].astype(np.int64)
+            for side in ("left", "right"):
+                passed = before[positives["logit"].searchsorted(own["logit"], side)]
+                wrong += int(negatives @ passed) + below * int(negatives.sum())
+            below += int(before[-1])
+        wrong, rows = map(sum, zip(*context.all_gather((wrong, self._rows)), strict=True))
+        sums = torch.tensor([self._loss, self._expected_clicks], dtype=torch.float64)
+        loss, expected_clicks = context.all_reduce_sum(sums).tolist()
+        constant_loss = -sum(own * math.log(own / rows) for own in (below, rows - below))
+        return {
+            "auc": 1 - wrong / (2 * below * (rows - below)),
+            "logloss": loss / rows,
+            "normalised_entropy": loss / constant_loss,
+            "calibration": expected_clicks / below,
+            "rows": rows,
+        }
+
+    def _spill(self) -> None:
+        logits, clicked = self._logits[: self._waiting], self._clicked[: self._waiting]
+        self._loss += np.logaddexp(0, np.where(clicked, -logits, logits), dtype=np.float64).sum()
+        self._expected_clicks += torch.from_numpy(logits).double().sigmoid().sum().item()
+        distinct, which, counts = np.unique(logits, return_inverse=True, return_counts=True)
+        run = np.empty(len(distinct), _TALLY)
+        run["logit"] = distinct
+        run["positives"] = np.bincount(which[clicked], minlength=len(distinct))
+        run["negatives"] = counts - run["positives"]
+        self._runs.append((self._file.tell(), len(run), distinct[::MARK_EVERY].copy()))
+        self._file.write(run.data)
+        self._rows, self._waiting = self._rows + self._waiting, 0
+
+    def _between(self, low: float, high: float) -> Iterator[Tallies]:
+        for place, length, marks in self._runs:
+            first, last = marks.searchsorted([low, high]).tolist()
+            start, stop = max(first - 1, 0) * MARK_EVERY, min(last * MARK_EVERY, length)
+            self._file.seek(place + start * _TALLY.itemsize)
+            block = np.frombuffer(self._file.read((stop - start) * _TALLY.itemsize), _TALLY)
+            yield block[(block["logit"] >= low) & (block["logit"] < high)]

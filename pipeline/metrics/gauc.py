@@ -1,0 +1,94 @@
+"""AUC within each value of one field, such as the user, averaged by the groups' rows."""
+
+import tempfile
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from prectr.modules.batch import Batch
+from prectr.modules.objective import ObjectiveOutput
+from prectr.modules.schema import FIRST_VALUE, Schema
+from prectr.pipeline.config.schema import Config
+from prectr.pipeline.data.features.cells import same_name
+from prectr.pipeline.data.sql import file_literal, scratch_database
+from prectr.pipeline.distributed.context import DistributedContext
+from prectr.pipeline.errors import UserError, quoted
+
+_SEND_ROWS = 1 << 19
+_QUERY = """
+WITH ties AS (
+    SELECT id, logit, sum(clicked::INT) AS positives, count(*) - positives AS negatives
+    FROM read_parquet({files}) GROUP BY id, logit
+), ranked AS (
+    SELECT *, sum(negatives) OVER (PARTITION BY id ORDER BY logit) - negatives / 2 AS beaten
+    FROM ties
+), groups AS (
+    SELECT sum(positives * beaten) / sum(positives) / sum(negatives) AS auc,
+        sum(positives + negatives) AS size
+    FROM ranked GROUP BY id HAVING sum(positives) > 0 AND sum(negatives) > 0
+)
+SELECT fsum(auc * size) / sum(size), coalesce(sum(size), 0) FROM groups
+"""
+
+
+def grouping_field(config: Config, schema: Schema) -> str | None:
+    """The key of the field that `metrics.group_by` names."""
+    name = config.metrics.group_by
+    if name is None:
+        return None
+    for key, field in zip(schema.keys, schema.fields, strict=True):
+        if same_name(field.name) == same_name(name) and not field.is_bag:
+            return key
+    choices = ", ".join(quoted(field.name) for field in schema.fields if not field.is_bag)
+    raise UserError(
+        f"Cannot group by {quoted(name)}. Choose a field of one value a row: {choices}."
+    )
+
+
+class GroupedAuc:
+    """Rows go to the first rank's disk. Without a field, it does nothing.
+
+    Missing and unknown values are left out, since each of them stands for many groups.
+    """
+
+    def __init__(self, key: str | None, context: DistributedContext) -> None:
+        self._key, self._context = key, context
+        self._folder = tempfile.TemporaryDirectory(prefix="prectr-")
+        self._waiting: list[pa.Table] = []
+        self._unsent = 0
+        self._files: list[str] = []
+
+    def add(self, batch: Batch, output: ObjectiveOutput) -> None:
+        if self._key is None or output.logits is None:
+            return
+        ids = batch.features[self._key].values()
+        kept = (batch.weights > 0) & (ids >= FIRST_VALUE)
+        columns = {"id": ids, "logit": output.logits, "clicked": batch.labels > 0}
+        self._waiting.append(pa.table({k: np.asarray(v[kept].cpu()) for k, v in columns.items()}))
+        self._unsent += batch.position.total  # the same on every rank, so all send at one step
+        if self._unsent >= _SEND_ROWS:
+            self._send()
+
+    def result(self) -> dict[str, Any]:
+        if self._key is None:
+            return {}
+        if self._waiting:
+            self._send()
+        auc, rows = self._context.on_rank0(self._query)
+        return {"grouped_auc": auc, "grouped_rows": rows}
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+    def _send(self) -> None:
+        table = pa.concat_tables(self._context.all_gather(pa.concat_tables(self._waiting)))
+        self._files.append(f"{self._folder.name}/{len(self._files)}.parquet")
+        self._context.on_rank0(lambda: pq.write_table(table, self._files[-1]))
+        self._waiting, self._unsent = [], 0
+
+    def _query(self) -> tuple[Any, ...]:
+        files = f"[{', '.join(map(file_literal, self._files))}]"
+        with scratch_database() as database:
+            return database.execute(_QUERY.format(files=files)).fetchall()[0]

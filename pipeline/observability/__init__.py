@@ -1,0 +1,1 @@
+"""Progress and metrics, for people and for programs."""

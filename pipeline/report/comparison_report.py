@@ -1,0 +1,84 @@
+"""A comparison in words, in tables and as a report."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from prectr.pipeline.config.schema import typed
+from prectr.pipeline.io import storage
+from prectr.pipeline.observability.console import aligned, duration
+from prectr.pipeline.report import charts
+from prectr.pipeline.report.page import Section, Table, write_report
+
+Figures = Mapping[str, Any]
+
+
+def verdict(arms: Sequence[Figures]) -> str:
+    """On arms that share a model and their labels, of which the first is training from scratch."""
+    scratch, *others = arms
+    winners = [arm for arm in others if arm["verdict"] == "gain"]
+    losers = [arm["objective"] for arm in others if arm["verdict"] == "loss"]
+    harm = f" Training from scratch beats {' and '.join(losers)}." if losers else ""
+    if winners:
+        best = max(winners, key=lambda arm: arm["gain"]["mean"])
+        also = [arm["objective"] for arm in winners if arm is not best]
+        return (
+            f"It pays: {best['objective']} gains {best['gain']['mean']:.4f} AUC"
+            f" ({_interval(best)}) over training from scratch, in"
+            f" {best['seconds'] / scratch['seconds']:.1f} times the time."
+            + (f" There is also a gain from {' and '.join(also)}." if also else "")
+            + harm
+        )
+    most = max(arm["gain"]["high"] for arm in others)
+    bound = f" One of up to {most:.4f} AUC is not ruled out." * (most > 0)
+    return f"There is no detectable gain over training from scratch.{bound}{harm}"
+
+
+def _interval(arm: Figures) -> str:
+    return "{low:+.4f} to {high:+.4f}".format(**arm["gain"])
+
+
+def _heading(group: Figures) -> str:
+    return f"{group['model']}, with {group['label_fraction'] * 100:g}% of the labels"
+
+
+def _table(group: Figures) -> Table:
+    return [["Arm", "Test AUC", "Spread", "Gain", "Interval", "Time of a run", "Verdict"]] + [
+        [
+            arm["objective"],
+            f"{arm['test_auc']['mean']:.4f}",
+            f"{arm['test_auc']['std']:.4f}",
+            f"{arm['gain']['mean']:+.4f}" if arm["gain"] else "",
+            _interval(arm) if arm["gain"] else "",
+            duration(arm["seconds"]),
+            arm["verdict"] or "",
+        ]
+        for arm in group["arms"]
+    ]
+
+
+def as_text(comparison: Figures) -> Iterator[str]:
+    for group in comparison["groups"]:
+        yield f"\n{_heading(group)}\n"
+        yield from aligned(_table(group))
+        yield f"\n{group['verdict']}"
+
+
+def report_comparison(folder: str, comparison: Figures) -> None:
+    sections = []
+    for group in comparison["groups"]:
+        arms = group["arms"]
+        keys = dict.fromkeys(key for arm in arms for key in arm["settings"])
+        settings = [["Key", *(arm["objective"] for arm in arms)]] + [
+            [key, *(typed(arm["settings"].get(key, "")) for arm in arms)] for key in keys
+        ]
+        runs = {arm["objective"]: arm["first_seed"] for arm in arms}
+        summary = (
+            f"{group['verdict']} Each arm had {comparison['trials']} trials on validation rows, and"
+            f" then {len(comparison['seeds'])} seeds on {comparison['test_rows']:,} test rows."
+            " Curves are the first seed's."
+        )
+        shown = [*charts.of_arms(arms), *charts.of_runs(runs)]
+        sections.append(Section(_heading(group), summary, _table(group), shown, settings))
+    title = f"Does pretraining pay? {os.path.basename(storage.absolute(folder))}"
+    write_report(folder, title, sections, comparison)

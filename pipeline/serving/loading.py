@@ -1,0 +1,131 @@
+"""A model as a run or an export stores it."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from prectr.modules.inference import MAIN, InferenceModel, WholeTable, table_widths
+from prectr.modules.interaction import Interaction
+from prectr.modules.schema import Schema
+from prectr.pipeline.checkpoint.dcp_storage import FILE_BYTES, read_rows
+from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest
+from prectr.pipeline.checkpoint.weights import Weights
+from prectr.pipeline.config.schema import Config, make_config
+from prectr.pipeline.errors import Damaged, UserError, quoted
+from prectr.pipeline.io import storage
+from prectr.pipeline.training.build import build_interaction
+
+TENSORS = "model.safetensors"
+
+
+class Export(storage.Manifest):
+    FILE: ClassVar[str] = "export.json"
+    settings: dict[str, Any]
+    """Those that build the model and read its files."""
+    fingerprint: str
+    digest: str
+    """Of the tensors' file."""
+    versions: dict[str, str]
+
+
+def settings_of(folder: str, allow_import: bool) -> Config:
+    if Export.is_in(folder):
+        config = make_config(Export.load(folder).settings)
+        if ":" in config.model.name and not allow_import:
+            raise UserError(
+                f"{folder} needs the class {quoted(config.model.name)}, and importing it runs its"
+                " code. If you trust it, give --allow-import, or in Python allow_import=True."
+            )
+        return config
+    if not RunManifest.is_in(folder):
+        raise UserError(f"{folder} is not a run folder or an export.")
+    RunDir(folder).require("finetune")
+    return RunDir(folder).config
+
+
+def new_interaction(config: Config, schema: Schema) -> Interaction:
+    with torch.random.fork_rng(devices=[]):
+        return build_interaction(config, schema).eval()
+
+
+class RunTensors:
+    """A run's finetuned weights, under the names that `InferenceModel` gives them."""
+
+    def __init__(self, folder: str, config: Config, schema: Schema) -> None:
+        self.folder, self.schema = RunDir(folder).path("finetune"), schema
+        self.weights = Weights.load(self.folder)
+        self._keys = ["all"] if config.tables.shared else schema.keys
+        if self.weights.fingerprint != schema.fingerprint:
+            raise UserError(f"{self.folder} was trained with another vocabulary than its run's.")
+
+    def dense(self) -> dict[str, Tensor]:
+        """A scalar comes as one row."""
+        return {
+            name.partition(".")[2]: read_rows(self.folder, self.weights, name, 0, stored.shape[0])
+            for name, stored in self.weights.tensors.items()
+            if name.startswith(("backbone.interaction.", "objective.head."))
+        }
+
+    def blocks(self, table: str, width: int) -> Iterator[Tensor]:
+        """A whole table in order, in parts of a bounded size, without its padding."""
+        path = "tables" if table == MAIN else f"more.{table.removeprefix('more_')}.tables"
+        for key in self._keys:
+            name = f"backbone.{path}.bags.embedding_bags.{key}.weight"
+            if name not in self.weights.tensors:
+                raise UserError(f"{self.folder} holds another model: it has no {name}.")
+            rows, padded = self.weights.tensors[name].shape
+            step = FILE_BYTES // 4 // (4 * padded)
+            for first in range(0, rows, step):
+                count = min(step, rows - first)
+                yield read_rows(self.folder, self.weights, name, first, count)[:, :width]
+
+    def whole(self, widths: dict[str, int]) -> dict[str, Tensor]:
+        tensors = self.dense()
+        for table, width in widths.items():
+            rows = tensors[f"tables.{table}.rows"] = torch.empty(self.schema.features, width)
+            first = 0
+            for block in self.blocks(table, width):
+                rows[first : first + len(block)] = block
+                first += len(block)
+        return tensors
+
+
+def assemble(
+    schema: Schema, interaction: Interaction, tensors: dict[str, Tensor], width: int
+) -> InferenceModel:
+    """Tables are used as they lie, and not copied."""
+    tables = {
+        name: WholeTable(tensors[f"tables.{name}.rows"], tensors.get(f"tables.{name}.scales"))
+        for name in table_widths(width, interaction)
+    }
+    with torch.random.fork_rng(devices=[]):
+        network = InferenceModel(schema, tables, interaction)
+    network.load_state_dict(tensors)  # which skips a copy of a tensor onto itself
+    return network.eval().requires_grad_(False)
+
+
+def load_network(folder: str, config: Config, schema: Schema) -> InferenceModel:
+    interaction, width = new_interaction(config, schema), config.model.table_width
+    try:
+        if Export.is_in(folder):
+            tensors = _exported(folder, schema)
+        else:
+            tensors = RunTensors(folder, config, schema).whole(table_widths(width, interaction))
+        return assemble(schema, interaction, tensors, width)
+    except (KeyError, RuntimeError, SafetensorError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise Damaged(f"{folder} is damaged, or holds another model: {cause}") from error
+
+
+def _exported(folder: str, schema: Schema) -> dict[str, Tensor]:
+    export, path = Export.load(folder), storage.join(folder, TENSORS)
+    if export.fingerprint != schema.fingerprint:
+        raise UserError(f"{folder} was trained with another vocabulary than the one in it.")
+    local = storage.local(path)
+    if storage.digest(local) != export.digest:
+        raise Damaged(f"{path} is damaged.")
+    return load_file(local)

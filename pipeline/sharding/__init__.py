@@ -1,0 +1,1 @@
+"""Where each embedding table lives, and how much memory that takes."""

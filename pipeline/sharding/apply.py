@@ -1,0 +1,76 @@
+"""Placing the tables where the plan has them, and drawing their first weights."""
+
+import torch
+from torch import nn
+from torch.distributed.remote_device import _remote_device
+from torchrec.distributed.model_parallel import (
+    DefaultDataParallelWrapper,
+    DistributedModelParallel,
+)
+
+from prectr.modules.objective import Model
+from prectr.modules.sampling import derive_seed
+from prectr.modules.schema import Schema
+from prectr.modules.tables import named_tables
+from prectr.pipeline.checkpoint.local_shards import drop_cached_rows, local_shards
+from prectr.pipeline.config.schema import TableSettings
+from prectr.pipeline.distributed.context import DistributedContext
+from prectr.pipeline.sharding.planner import Cluster, Sharder, plan_tables
+
+_INIT_BLOCK_ROWS = 16_384
+
+
+def shard(
+    model: Model,
+    schema: Schema,
+    settings: TableSettings,
+    batch_size: int,
+    seed: int,
+    context: DistributedContext,
+) -> DistributedModelParallel:
+    """Plan, place and initialise the model's tables, and replicate its dense layers."""
+    cluster = Cluster.of(context)
+    plan = context.on_rank0(lambda: plan_tables(model, schema, settings, batch_size, cluster).plan)
+    for table in (table for own in plan.plan.values() for table in own.values()):
+        # The planner takes a rank's GPU to be its number within its node.
+        for part in table.sharding_spec.shards if table.sharding_spec else []:
+            rank = part.placement.rank()
+            part.placement = _remote_device(f"rank:{rank}/{context.devices[rank]}")
+    # Otherwise DDP regroups the gradients after the first steps. That changes the order in which
+    # three or more ranks add them up, and so a resumed run would differ in its last bits.
+    replicas = DefaultDataParallelWrapper(
+        static_graph=False,
+        find_unused_parameters=True,
+        allreduce_comm_precision="bf16" if settings.communication == "bf16" else None,
+    )
+    sharded = DistributedModelParallel(
+        model,
+        device=context.device,
+        plan=plan,
+        sharders=[Sharder(settings, batch_size, cluster.device)],
+        data_parallel_wrapper=replicas,
+        init_data_parallel=context.size > 1,  # alone, DDP would only copy the gradients about
+    )
+    if context.size == 1:
+        sharded.module.to(context.device)
+    _initialise(sharded.module, seed)
+    drop_cached_rows(sharded.module)
+    return sharded
+
+
+def _initialise(model: nn.Module, seed: int) -> None:
+    """Draw each block of rows from its own seed, so that no plan or rank count changes a row."""
+    for path, tables in named_tables(model).items():
+        for name, rows, first, _, _ in local_shards(tables):
+            rows.zero_()
+            if not tables.init_std:
+                continue
+            for start in range(
+                first - first % _INIT_BLOCK_ROWS, first + len(rows), _INIT_BLOCK_ROWS
+            ):
+                generator = torch.Generator().manual_seed(derive_seed(seed, path, name, start))
+                block = torch.randn(_INIT_BLOCK_ROWS, tables.width, generator=generator)
+                low, high = max(start, first), min(start + _INIT_BLOCK_ROWS, first + len(rows))
+                rows[low - first : high - first, : tables.width] = (
+                    block[low - start : high - start] * tables.init_std
+                )

@@ -1,0 +1,224 @@
+"""A study's folder: one prepared data set, and runs that are named by a digest of their settings.
+
+So no work is done twice, and a changed command never finds another's result. Every rank makes
+the same calls.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, ClassVar
+
+from prectr.pipeline.checkpoint.run_dir import DATA, FREE, REPORTS, RESULT, RunDir, RunManifest
+from prectr.pipeline.checkpoint.weights import Weights
+from prectr.pipeline.config.defaults import Size
+from prectr.pipeline.config.schema import NO_PRETRAINING, Config, first_difference, make_config
+from prectr.pipeline.data.dataset import Prepared, open_splits
+from prectr.pipeline.data.prepare.preparation import Preparation
+from prectr.pipeline.distributed.context import DistributedContext
+from prectr.pipeline.errors import Diverged, UserError
+from prectr.pipeline.io import storage
+from prectr.pipeline.io.lock import locked
+from prectr.pipeline.jobs import train as jobs
+from prectr.pipeline.metrics.gauc import grouping_field
+from prectr.pipeline.report.diagnostics import stage_lines
+from prectr.pipeline.sharding.planner import Cluster
+from prectr.pipeline.study.eta import EtaEstimator
+from prectr.pipeline.training.build import resolve, sized
+from prectr.pipeline.training.preflight import check_suitable
+
+logger = logging.getLogger(__name__)
+
+BEST, TRIALS = "best.toml", "trials.json"
+_BACKBONES, _RUNS, _SCORES = "backbones", "runs", "scores"
+
+
+class _StudyManifest(storage.Manifest):
+    FILE: ClassVar[str] = "study.json"
+    inputs: dict[str, Any]
+
+
+class Score(storage.Manifest):
+    """What stays of a trial when its weights are gone."""
+
+    FILE: ClassVar[str] = "score.json"
+    run: str
+    """The name of its folder."""
+    auc: float | None
+    """On the validation rows, at the best epoch. None if the loss was not finite."""
+    logloss: float | None
+    seconds: float
+    """Of finetuning."""
+
+
+class Study(ExitStack):
+    """As a context, it releases the folder that `begin` took."""
+
+    def __init__(self, folder: str, context: DistributedContext) -> None:
+        super().__init__()
+        self.folder, self.context, self.clock = folder, context, EtaEstimator()
+        self._timed: set[str] = set()
+
+    def path(self, *names: str) -> str:
+        return storage.join(self.folder, *names)
+
+    def begin(self, paths: jobs.Paths, overrides: jobs.Overrides) -> None:
+        context, config = self.context, resolve(make_config(overrides))
+        ready = context.on_rank0(lambda: jobs.prepared_folder(paths) or "")
+        self.data = ready or self.path(DATA)
+        if ready:
+            inputs = context.on_rank0(lambda: jobs.load_prepared(ready, overrides)).request
+            context.on_rank0(lambda: self._take(inputs))
+        else:
+            preparation = Preparation(paths, config.data, True, group=context)
+            inputs = preparation.request
+            context.on_rank0(lambda: self._take(inputs))
+            if not preparation.is_in(self.data):
+                preparation.write(self.data)
+        context.on_rank0(lambda: jobs.check_labelled(self.data))
+        self.prepared, splits = Prepared.load(self.data), open_splits(self.data)
+        self._train, self._size, self._cluster = (
+            splits["train"],
+            Size.of(splits),
+            Cluster.of(context),
+        )
+
+    def config(self, overrides: jobs.Overrides) -> Config:
+        return sized(overrides, self._size)
+
+    def _take(self, inputs: dict[str, Any]) -> None:
+        self.enter_context(locked(self.folder))
+        if storage.names_in(self.path(_RUNS)) or storage.names_in(self.path(_BACKBONES)):
+            old = (
+                _StudyManifest.load(self.folder).inputs
+                if _StudyManifest.is_in(self.folder)
+                else inputs
+            )
+            if changed := first_difference(old, inputs):
+                raise UserError(
+                    f"{self.folder} holds a study of other data ({changed}). Choose another --out."
+                )
+        own = (DATA, _BACKBONES, _RUNS, _SCORES, BEST, TRIALS, *REPORTS, _StudyManifest.FILE)
+        storage.claim(self.folder, (*own, RunManifest.FILE), marker=".prectr-study")
+        _StudyManifest(inputs=inputs).save(self.folder)
+
+    def check(self, overrides: jobs.Overrides) -> None:
+        config, schema = self.config(overrides), self._train.schema
+        stages = ["pretrain"] * (config.pretrain.objective != NO_PRETRAINING) + ["finetune"]
+
+        def check() -> None:
+            jobs.check_label_fraction(self._train, config.finetune.label_fraction)
+            grouping_field(config, schema)
+            check_suitable(config, stages, schema, self._cluster)
+
+        self.context.on_rank0(check)
+
+    def backbone(self, overrides: jobs.Overrides) -> RunDir | None:
+        """The run that these settings pretrain in, which all their finetunings share."""
+        if make_config(overrides).pretrain.objective == NO_PRETRAINING:
+            return None
+        return RunDir(self.path(_BACKBONES, _name(self.config(overrides), "pretrain")))
+
+    def trial(self, kind: str, title: str, overrides: jobs.Overrides) -> Score:
+        """It never reads a test row."""
+        name = _name(self.config(overrides), "finetune")
+        folder = self.path(_SCORES, name)
+        if self.context.on_rank0(lambda: Score.is_in(folder)):
+            score = self.context.on_rank0(lambda: Score.load(folder))
+            self._pretrained(overrides, 0)
+            self.clock.finish(kind, score.seconds)
+            return score
+        try:
+            run, _ = self._run(kind, title, overrides, tests=False)
+            score = self.context.on_rank0(lambda: _score(run))
+            logger.info(f"validation AUC {score.auc:.4f}")
+        except Diverged:
+            logger.info("The loss is not finite, so this trial is lost.")
+            score = Score(run=name, auc=None, logloss=None, seconds=0)
+        self.context.on_rank0(lambda: score.save(folder))
+        return score
+
+    def tested(
+        self, kind: str, title: str, overrides: jobs.Overrides
+    ) -> tuple[RunDir, jobs.Result]:
+        return self._run(kind, title, overrides, tests=True)
+
+    def discard(self, score: Score) -> None:
+        """A beaten trial's run, unless a comparison has tested it."""
+        run = RunDir(self.path(_RUNS, score.run))
+
+        def remove() -> None:
+            if not storage.exists(run.path(RESULT)):
+                # Without its manifest, what a crash leaves is an unfinished run.
+                storage.remove(storage.join(run.path("finetune"), Weights.FILE))
+                storage.remove(run.folder)
+
+        self.context.on_rank0(remove)
+
+    def _run(
+        self, kind: str, title: str, overrides: jobs.Overrides, tests: bool
+    ) -> tuple[RunDir, jobs.Result]:
+        logger.info(f"\n{title} ({self.clock})")
+        paths, context, backbone = {"train": [self.data]}, self.context, self.backbone(overrides)
+        run = RunDir(self.path(_RUNS, _name(self.config(overrides), "finetune")))
+        if backbone:
+            start = time.monotonic()
+            if not context.on_rank0(lambda: backbone.finished("pretrain")):
+                jobs.pretrain(paths, _for_pretraining(overrides), backbone.folder, context)
+            self._pretrained(overrides, time.monotonic() - start)
+        start = time.monotonic()
+        if backbone:
+            result = jobs.finetune(paths, overrides, backbone.folder, run.folder, context, tests)
+        else:
+            result = jobs.fit(paths, overrides, run.folder, context, tests)
+        self._finished(kind, run, "finetune", time.monotonic() - start)
+        return run, result
+
+    def _pretrained(self, overrides: jobs.Overrides, seconds: float) -> None:
+        backbone = self.backbone(overrides)
+        if backbone and backbone.folder not in self._timed:
+            self._timed.add(backbone.folder)
+            self._finished(pretraining_kind(overrides), backbone, "pretrain", seconds)
+
+    def _finished(self, kind: str, run: RunDir, stage: str, seconds: float) -> None:
+        """A resumed job took longer than it did just now."""
+        self.clock.finish(kind, max(seconds, self.context.on_rank0(lambda: seconds_of(run, stage))))
+
+
+def pretraining_kind(overrides: jobs.Overrides) -> str:
+    config = make_config(overrides)
+    return f"pretraining {config.model.name} by {config.pretrain.objective}"
+
+
+def seconds_of(run: RunDir | None, stage: str) -> float:
+    lines = stage_lines(run, stage) if run else []
+    return float(lines[-1]["seconds"]) if lines else 0.0
+
+
+def _for_pretraining(overrides: jobs.Overrides) -> dict[str, Any]:
+    return {k: v for k, v in overrides.items() if not k.startswith(("finetune.", "metrics."))}
+
+
+def _name(config: Config, stage: str) -> str:
+    flat: Mapping[str, Any] = config.flat()
+    flat = _for_pretraining(flat) if stage == "pretrain" else flat
+    counted = {key: value for key, value in flat.items() if not key.startswith((*FREE, "data."))}
+    digest = hashlib.sha256(json.dumps(counted, sort_keys=True).encode()).hexdigest()[:12]
+    parts = flat["model.name"], flat["pretrain.objective"], flat.get("finetune.objective")
+    return re.sub(r"\W+", "-", "-".join(filter(None, (*parts, f"seed{flat['seed']}", digest))))
+
+
+def _score(run: RunDir) -> Score:
+    epochs = [line for line in stage_lines(run, "finetune") if "valid_auc" in line]
+    best = max(epochs, key=lambda line: line["valid_auc"])
+    return Score(
+        run=os.path.basename(run.folder),
+        auc=best["valid_auc"],
+        logloss=best["valid_logloss"],
+        seconds=epochs[-1]["seconds"],
+    )

@@ -1,0 +1,1 @@
+"""The one trainer, with its loop, optimizers and checkpoints."""

@@ -1,0 +1,59 @@
+"""Keeping batch norm's running statistics fit to evaluate with."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from prectr.pipeline.checkpoint.local_shards import Shard
+from prectr.pipeline.distributed.context import DistributedContext
+
+
+class RunningStatistics:
+    def __init__(self, model: nn.Module) -> None:
+        """The model must be in training mode, in which a frozen layer is not."""
+        self._momenta = {
+            layer: layer.momentum
+            for layer in model.modules()
+            if isinstance(layer, _BatchNorm) and layer.training and layer.momentum is not None
+        }
+        self._statistics = [
+            statistic
+            for layer in self._momenta
+            for statistic in (layer.running_mean, layer.running_var)
+            if statistic is not None
+        ]
+
+    def begin(self, step: int) -> None:
+        """Average a stage's first steps equally, so that the starting values leave no trace.
+
+        A variance starts at 1, and that of embeddings is near 1e-4. At the usual momentum it
+        would take a hundred steps to fade, which is a small data set's whole run.
+        """
+        for layer, momentum in self._momenta.items():
+            layer.momentum = max(momentum, 1 / (step + 1))
+
+    def agree(self, context: DistributedContext) -> None:
+        """Each rank saw its own rows, but all must evaluate the one model that is saved."""
+        for statistic in self._statistics:
+            # In float64 the mean of equal numbers is exact, so agreeing twice changes nothing.
+            statistic.copy_(context.all_reduce_sum(statistic.double()) / context.size)
+
+    def of_rank(self, context: DistributedContext) -> list[Shard]:
+        """For a checkpoint, in which each rank's statistics are a row."""
+        return [
+            Shard(f"statistics.{i}", own[None], context.rank, (context.size, len(own)), False)
+            for i, own in enumerate(self._statistics)
+        ]
+
+    def of_all(self, ranks: int) -> list[Shard]:
+        """Room to load what so many ranks saved."""
+        return [
+            Shard(f"statistics.{i}", torch.empty(ranks, len(own)), 0, (ranks, len(own)), True)
+            for i, own in enumerate(self._statistics)
+        ]
+
+    def restore(self, loaded: Sequence[Shard], context: DistributedContext) -> None:
+        for own, (_, rows, *_) in zip(self._statistics, loaded, strict=True):
+            own.copy_(rows[context.rank] if len(rows) == context.size else rows.mean(0))

@@ -1,0 +1,171 @@
+"""A stage's checkpoints: all that its next step depends on."""
+
+import logging
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import ClassVar
+
+from pydantic import BaseModel
+
+from prectr.pipeline.checkpoint.dcp_storage import TensorIndex, read_shards, verify, write_shards
+from prectr.pipeline.checkpoint.local_shards import Shard, drop_cached_rows, local_shards
+from prectr.pipeline.checkpoint.weights import EPOCH, Weights
+from prectr.pipeline.errors import Damaged, system_refusals
+from prectr.pipeline.io import storage
+from prectr.pipeline.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+CHECKPOINTS = "checkpoints"
+COPY_UP_TO = 0.25
+"""Of a rank's memory. A larger state is not copied, and training waits while it is written."""
+
+
+class Progress(BaseModel):
+    """The loop's own state. Rows, corruption and dropout follow from the seed and the step."""
+
+    epoch: int = 1
+    """It lasts until its evaluation is over."""
+    epoch_loss: float = 0.0
+    losses: list[float] = []
+    """Of the steps since the last logged line."""
+    lines: int = 0
+    """Logged so far."""
+    seconds: float = 0.0
+    logged_at: float = 0.0
+    best: float | None = None
+    best_epoch: int = 0
+    kept: Weights | None = None
+
+
+class Checkpoint(storage.Manifest, TensorIndex):
+    FILE: ClassVar[str] = "checkpoint.json"
+    step: int
+    ranks: int
+    plateau_level: float
+    scales: dict[str, float]
+    """A table's true rows are the stored ones times its scale. Folding it in would round them."""
+    progress: Progress
+
+
+def checkpoints_in(stage: str) -> list[str]:
+    """The complete ones in a stage's folder, newest first."""
+    folder = storage.join(stage, CHECKPOINTS)
+    paths = (storage.join(folder, name) for name in reversed(storage.names_in(folder)))
+    return list(filter(Checkpoint.is_in, paths))
+
+
+class Checkpointer:
+    """Every rank must make the same calls."""
+
+    def __init__(self, trainer: Trainer, folder: str) -> None:
+        self._trainer, self._context, self._folder = trainer, trainer.context, folder
+        self._thread = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
+        self._saved_step = 0
+
+    def resume(self) -> Progress:
+        """From the newest checkpoint that is whole, if any. All that is newer is deleted."""
+        context, stage, progress = self._context, self._trainer.stage, Progress()
+        paths = context.on_rank0(lambda: checkpoints_in(self._folder))
+        while paths:
+            try:
+                saved = context.on_rank0(lambda: Checkpoint.load(paths[0]))
+                verify(paths[0], saved, context)
+                verify(self._folder, saved.progress.kept or TensorIndex(), context)
+            except Damaged as error:
+                logger.info(f"{stage}: skipping a checkpoint: {error}")
+                paths.pop(0)
+                continue
+            context.on_all_ranks(lambda: self._load(saved, paths[0]))  # noqa: B023
+            ranks = f", which {saved.ranks} ranks saved" if saved.ranks != context.size else ""
+            logger.info(f"{stage}: resuming from step {saved.step}{ranks}")
+            progress, self._saved_step = saved.progress, saved.step
+            break
+        context.on_rank0(lambda: self._keep_only(paths))
+        return progress
+
+    def save(self, progress: Progress) -> None:
+        """Copy the state, and write it while training goes on."""
+        trainer, context = self._trainer, self._context
+        self.wait()
+        if trainer.step == self._saved_step:
+            return
+        shards = [*self._shards(), *trainer.statistics.of_rank(context)]
+        copies = sum(shard.tensor.nbytes for shard in shards) <= COPY_UP_TO * context.host_memory
+        if copies:
+            shards = [own._replace(tensor=own.tensor.to("cpu", copy=True)) for own in shards]
+        checkpoint = Checkpoint(
+            step=trainer.step,
+            ranks=context.size,
+            plateau_level=trainer.schedule.level,
+            scales={path: own.scale for path, own in trainer.optimizer.readouts.items()},
+            progress=progress.model_copy(deep=True),
+        )
+        self._saving = self._thread.submit(self._write, checkpoint, shards)
+        self._saved_step = trainer.step
+        if not copies:
+            self._saving.exception()
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._saving and self._saving.done() and self._saving.exception())
+
+    def wait(self) -> None:
+        """For the last save. If it failed anywhere, every rank raises its error."""
+        if saving := self._saving:
+            self._saving = None
+            self._context.on_all_ranks(saving.result)
+
+    def drop_weights(self, but: Weights) -> None:
+        """Delete the epochs' weights that no checkpoint counts on."""
+
+        def drop() -> None:
+            kept = (Checkpoint.load(path).progress.kept for path in checkpoints_in(self._folder))
+            needed = {f"{EPOCH}{weights.epoch}" for weights in (but, *kept) if weights}
+            for name in storage.names_in(self._folder):
+                if name.startswith(EPOCH) and name not in needed:
+                    storage.remove(storage.join(self._folder, name))
+
+        self.wait()
+        self._context.on_rank0(drop)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _shards(self) -> list[Shard]:
+        model = list(local_shards(self._trainer.model))
+        return [*model, *self._trainer.optimizer.state(model)]
+
+    def _load(self, saved: Checkpoint, path: str) -> None:
+        trainer = self._trainer
+        statistics = trainer.statistics.of_all(saved.ranks)
+        read_shards([*self._shards(), *statistics], path, saved)
+        drop_cached_rows(trainer.model)
+        trainer.statistics.restore(statistics, self._context)
+        trainer.optimizer.restore(saved.step, saved.scales)
+        trainer.step, trainer.schedule.level = saved.step, saved.plateau_level
+
+    def _write(self, checkpoint: Checkpoint, shards: list[Shard]) -> None:
+        path = storage.join(self._folder, CHECKPOINTS, f"step-{checkpoint.step:012d}")
+        index = write_shards(shards, path, self._context.saving)
+        shards.clear()
+        if self._context.rank == 0:
+            with system_refusals():
+                checkpoint.model_copy(update=dict(index)).save(path)
+                keep = self._trainer.config.checkpoint.keep
+                for old in checkpoints_in(self._folder)[keep:]:
+                    _delete(old)
+
+    def _keep_only(self, paths: list[str]) -> None:
+        folder = storage.join(self._folder, CHECKPOINTS)
+        for name in storage.names_in(folder):
+            if storage.join(folder, name) not in paths:
+                _delete(storage.join(folder, name))
+        for name in storage.names_in(self._folder):
+            storage.sweep(storage.join(self._folder, name))
+        storage.sweep(self._folder)
+
+
+def _delete(checkpoint: str) -> None:
+    storage.remove(storage.join(checkpoint, Checkpoint.FILE))
+    storage.remove(checkpoint)

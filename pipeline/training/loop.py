@@ -1,0 +1,178 @@
+"""A stage from its first step, or its last checkpoint, to its saved weights."""
+
+import logging
+import math
+import time
+from contextlib import closing
+from threading import Event
+
+import torch
+from torch import Tensor
+
+from prectr.pipeline.checkpoint.local_shards import local_shards
+from prectr.pipeline.checkpoint.weights import Weights, save_weights
+from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.distributed.signals import SignalExchange, deferring_sigterm
+from prectr.pipeline.errors import Terminated
+from prectr.pipeline.io import storage
+from prectr.pipeline.observability.metrics_logger import MetricsLogger
+from prectr.pipeline.sharding.planner import describe_plan
+from prectr.pipeline.training.checkpointer import CHECKPOINTS, Checkpointer
+from prectr.pipeline.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def run_stage(
+    trainer: Trainer, train: Dataset, valid: Dataset | None, run: str, patience: int | None = None
+) -> None:
+    """Train, and save the model in the run's folder.
+
+    With `patience`, the epoch that validates best is kept, and training stops after that many
+    epochs without a better one. Without, the last is kept.
+    """
+    context, stage = trainer.context, trainer.stage
+    folder = storage.join(run, stage)
+    tables = describe_plan(trainer.sharded.plan)
+    plan = {"format_version": 1, "ranks": context.size, "tables": tables}
+    context.on_rank0(lambda: storage.write_json(storage.join(folder, "plan.json"), plan))
+    logger.info(
+        f"{stage}: {trainer.config.stage(stage).objective} on {len(train):,} rows, {context.size}"
+        f" x {context.device.type}, {'bf16' if trainer.bf16 else 'fp32'}"
+    )
+    with closing(Checkpointer(trainer, folder)) as checkpoints:
+        loop = _Loop(trainer, train, run, checkpoints)
+        with deferring_sigterm() as sigterm, loop.metrics_logger:
+            kept = loop.run(valid, patience, sigterm)
+            loop.metrics_logger.sync()
+            checkpoints.wait()
+            context.on_rank0(lambda: kept.save(folder))
+            context.on_rank0(lambda: storage.remove(storage.join(folder, CHECKPOINTS)))
+            checkpoints.drop_weights(but=kept)
+    if any(context.all_gather(sigterm.is_set())):
+        raise Terminated(f"Stopped by SIGTERM after {stage}. The same command goes on from there.")
+
+
+class _Loop:
+    def __init__(
+        self, trainer: Trainer, rows: Dataset, run: str, checkpoints: Checkpointer
+    ) -> None:
+        self.trainer, self.rows, self.checkpoints = trainer, rows, checkpoints
+        self.folder = storage.join(run, trainer.stage)
+        self.settings = trainer.config.stage(trainer.stage)
+        self.progress = checkpoints.resume()
+        steps = self.settings.epochs * trainer.steps_per_epoch
+        self.metrics_logger = MetricsLogger(
+            run, trainer.stage, steps, self.progress.lines, trainer.context
+        )
+        self._signals = SignalExchange(trainer.context)
+        self._losses: list[Tensor] = []
+        self._started = time.monotonic() - self.progress.seconds
+        self._saved_at = self.progress.seconds
+
+    def run(self, valid: Dataset | None, patience: int | None, sigterm: Event) -> Weights:
+        trainer, progress, epochs = self.trainer, self.progress, self.settings.epochs
+        if not epochs:
+            return self._keep(0)
+        while True:
+            self._train_epoch(sigterm)
+            trained_at = self._seconds()
+            metrics = trainer.evaluate(valid, lambda *_: self._attend(sigterm)) if valid else {}
+            self._log(trained_at, metrics, ends_epoch=True)
+            epoch = progress.epoch
+            score = (
+                metrics["auc"] if "auc" in metrics else -metrics.get("loss", progress.epoch_loss)
+            )
+            if progress.best is None or score > progress.best:
+                progress.best, progress.best_epoch = score, epoch
+            trainer.schedule.end_epoch(since_best=epoch - progress.best_epoch)
+            if epoch == (progress.best_epoch if patience else epochs):
+                self._keep(epoch)
+            out_of_patience = patience and epoch - progress.best_epoch >= patience
+            if progress.kept and (out_of_patience or epoch == epochs):
+                if epoch < epochs:
+                    logger.info(
+                        f"{trainer.stage}: no better in {patience} epochs, so stopping early"
+                    )
+                if progress.kept.epoch != epoch:
+                    logger.info(f"{trainer.stage}: keeping epoch {progress.kept.epoch}")
+                return progress.kept
+            progress.epoch, progress.epoch_loss = epoch + 1, 0.0
+            progress.logged_at = self._seconds()
+
+    def _train_epoch(self, sigterm: Event) -> None:
+        trainer, epoch = self.trainer, self.progress.epoch
+        config, last = trainer.config, epoch * trainer.steps_per_epoch
+        skip = trainer.steps_per_epoch - (last - trainer.step)
+        for loss in trainer.train(trainer.loader(self.rows).epoch(epoch, skip)):
+            self._losses.append(loss)
+            self.metrics_logger.advance(trainer.step)
+            if trainer.step % config.log.every_steps == 0 and trainer.step < last:
+                self._collect_losses()
+                self._log(self._seconds(), {}, ends_epoch=False)
+            every = config.checkpoint.every_steps
+            if every and trainer.step % every == 0:
+                self._save()
+            self._attend(sigterm)
+        self._collect_losses()
+
+    def _attend(self, sigterm: Event) -> None:
+        """To what any rank has noticed: a signal, a failed save, or the time for the next."""
+        trainer, period = self.trainer, self.trainer.config.checkpoint.every_minutes * 60
+        own = sigterm.is_set(), self.checkpoints.failed, self._seconds() - self._saved_at > period
+        stop, failed, due = self._signals.poll(*own)
+        if due:
+            self._signals.poll(False, False, False)  # the last question was asked before this save
+        if stop or due:
+            self._save()
+        if stop or failed:
+            self.checkpoints.wait()
+        if stop:
+            raise Terminated(
+                f"Stopped by SIGTERM, with a checkpoint at {trainer.stage} step {trainer.step}."
+                " The same command goes on from there."
+            )
+
+    def _save(self) -> None:
+        self._collect_losses()  # which refuses to save a model that has diverged
+        self.metrics_logger.sync()
+        self.progress.seconds = self._seconds()
+        self.checkpoints.save(self.progress)
+        self._saved_at = self._seconds()
+
+    def _keep(self, epoch: int) -> Weights:
+        trainer, progress = self.trainer, self.progress
+        trainer.optimizer.fold_scale()
+        fingerprint = self.rows.schema.fingerprint
+        shards = list(local_shards(trainer.model))
+        if trainer.stage == "finetune":  # for a later run to go on with
+            shards += list(trainer.optimizer.state(shards))
+        kept = save_weights(shards, self.folder, fingerprint, epoch, trainer.context)
+        progress.kept = kept
+        self.checkpoints.drop_weights(but=kept)
+        return kept
+
+    def _collect_losses(self) -> None:
+        """Losses leave the device only here, so that other steps do not wait for it."""
+        if self._losses:
+            context = self.trainer.context
+            means = context.all_reduce_sum(torch.stack(self._losses).double()) / context.size
+            self.progress.losses += map(self.trainer.finite, means.tolist())
+            self._losses = []
+
+    def _log(self, trained_at: float, metrics: dict[str, float], ends_epoch: bool) -> None:
+        trainer, progress = self.trainer, self.progress
+        total, share = math.fsum(progress.losses), len(progress.losses) / trainer.steps_per_epoch
+        values = {
+            "loss": total / len(progress.losses),
+            "lr": self.settings.lr * trainer.schedule.factor(trainer.step - 1),
+            "rows_per_s": share * len(self.rows) / (trained_at - progress.logged_at),
+        } | {f"valid_{name}": value for name, value in metrics.items() if name != "rows"}
+        self.metrics_logger.log(trainer.step, progress.epoch, values, self._seconds(), ends_epoch)
+        progress.epoch_loss += total / trainer.steps_per_epoch
+        progress.losses, progress.logged_at = [], self._seconds()
+        progress.lines += 1
+
+    def _seconds(self) -> float:
+        """That the stage has taken, without the work that was lost."""
+        return time.monotonic() - self._started

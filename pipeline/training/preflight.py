@@ -1,0 +1,55 @@
+"""Refusing a model that cannot train on this data or machine, before any stage starts."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from prectr.modules.interactions import INTERACTIONS
+from prectr.modules.schema import Schema
+from prectr.pipeline.config.schema import Config
+from prectr.pipeline.errors import UserError
+from prectr.pipeline.sharding.memory import BYTES_PER_WEIGHT, MemoryEstimate, gib
+from prectr.pipeline.sharding.planner import Cluster, Planned, plan_tables
+from prectr.pipeline.training.build import build_interaction, build_model
+
+
+def check_suitable(config: Config, stages: Sequence[str], schema: Schema, cluster: Cluster) -> None:
+    for stage in stages:
+        plan_stage(config, stage, schema, cluster)
+    _check_output(config, schema)
+
+
+def plan_stage(config: Config, stage: str, schema: Schema, cluster: Cluster) -> Planned:
+    """With no memory spent on the model."""
+    # A user's constructor may need the values of its tensors.
+    with torch.device("meta" if config.model.name in INTERACTIONS else "cpu"):
+        model = build_model(config, stage, schema)
+    batch_size = config.batch_size_of(stage)
+    rows = math.ceil(min(batch_size, schema.rows) / cluster.ranks)
+    dense, scores, _, _ = MemoryEstimate.of(model, schema, rows)
+    if dense + scores > cluster.memory * (1 - config.tables.reserve):
+        way_out = model.objective.scores(rows)[1]
+        if scores < dense:
+            weights = dense // BYTES_PER_WEIGHT
+            way_out = f"Its dense layers have {weights:,} weights. Choose a smaller model"
+        raise UserError(
+            f"{stage}.objective={config.stage(stage).objective} with model.name="
+            f"{config.model.name} needs {gib(dense + scores)} on each rank, which has"
+            f" {gib(cluster.memory)}. {way_out}."
+        )
+    return plan_tables(model, schema, config.tables, batch_size, cluster)
+
+
+@torch.no_grad()
+def _check_output(config: Config, schema: Schema) -> None:
+    """A user's own class may not return what it declares."""
+    interaction, shape = build_interaction(config, schema).eval(), (2, len(schema.fields))
+    more = {name: torch.rand(*shape, width) for name, width in interaction.table_widths.items()}
+    q = interaction(torch.rand(*shape, config.model.table_width), **more)
+    found = list(q.shape) if isinstance(q, torch.Tensor) else f"a {type(q).__name__}"
+    if found != [2, interaction.output_dim]:
+        raise UserError(
+            f"model.name={config.model.name} must return [rows, output_dim], which for 2 rows is"
+            f" [2, {interaction.output_dim}]. It returned {found}."
+        )

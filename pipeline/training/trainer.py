@@ -1,0 +1,145 @@
+"""The one trainer, for every objective, stage, rank count and device."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing
+
+import torch
+from torch import Tensor, nn
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
+
+from prectr.modules.batch import Batch
+from prectr.modules.objective import ObjectiveOutput
+from prectr.modules.sampling import derive_seed
+from prectr.modules.schema import Schema
+from prectr.pipeline.config.defaults import table_decay
+from prectr.pipeline.config.schema import Config
+from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.data.loader import BatchLoader
+from prectr.pipeline.distributed.context import DistributedContext
+from prectr.pipeline.errors import Diverged
+from prectr.pipeline.metrics.binary import ClickMetrics, field_rates
+from prectr.pipeline.sharding.apply import shard
+from prectr.pipeline.training.batch_norm import RunningStatistics
+from prectr.pipeline.training.build import build_model
+from prectr.pipeline.training.lr_scheduler import LRScheduler
+from prectr.pipeline.training.optimizers import Optimizer
+
+
+class Trainer:
+    """A stage's sharded model, with its optimizer and schedule, under TorchRec's pipeline."""
+
+    def __init__(
+        self,
+        config: Config,
+        stage: str,
+        schema: Schema,
+        rows_per_epoch: int,
+        context: DistributedContext,
+    ) -> None:
+        self.config = config
+        self.stage = stage
+        self.context = context
+        self.step = 0
+        self.batch_size = config.batch_size_of(stage)
+        self.steps_per_epoch = math.ceil(rows_per_epoch / self.batch_size)
+        settings = config.stage(stage)
+        seed = derive_seed(config.seed, stage, "tables")
+        model = build_model(config, stage, schema)
+        self.corruption = model.corruption
+        self.sharded = shard(model, schema, config.tables, self.batch_size, seed, context)
+        self.model: nn.Module = self.sharded.module
+        all_rows = max(schema.rows, rows_per_epoch)
+        steps_per_pass = math.ceil(all_rows / self.batch_size)
+        decay = table_decay(config, stage, rows_per_epoch / all_rows, steps_per_pass)
+        self.optimizer = Optimizer(
+            self.model, settings, config.tables.optimizer, decay, self.batch_size
+        )
+        steps = max(1, settings.epochs) * self.steps_per_epoch
+        self.schedule = LRScheduler(
+            settings.schedule, steps, settings.plateau_epochs, settings.warmup_steps
+        )
+        self.statistics = RunningStatistics(self.model)
+        self.bf16 = context.uses_bf16(config.precision)
+        self.pipeline = TrainPipelineSparseDist(
+            self.sharded,
+            self.optimizer,
+            context.device,
+            pipeline_postproc=True,
+            custom_model_fwd=self._forward,
+        )
+        on_gpu = context.device.type == "cuda"
+        self._dropout = (
+            torch.cuda.default_generators[context.device.index]
+            if on_gpu
+            else torch.default_generator
+        )
+
+    def loader(self, rows: Dataset) -> BatchLoader:
+        seed = derive_seed(self.config.seed, self.stage, "rows")
+        return BatchLoader(rows, self.batch_size, seed, self.context.rank, self.context.size)
+
+    def train(self, batches: Iterator[Batch]) -> Iterator[Tensor]:
+        """Take a step for each batch, and yield this rank's loss, which stays on the device."""
+        self.sharded.train()
+        self._begin_step()
+        for loss, _, _ in self._run(batches):
+            self.step += 1
+            self._begin_step()
+            yield loss
+        self.statistics.agree(self.context)
+
+    @torch.no_grad()
+    def evaluate(
+        self, rows: Dataset, after_batch: Callable[[Batch, ObjectiveOutput], None] = lambda *_: None
+    ) -> dict[str, float]:
+        """AUC and logloss if the objective predicts clicks, and otherwise its loss and rates."""
+        self.sharded.eval()
+        total = torch.zeros((), dtype=torch.float64, device=self.context.device)
+        tallies: dict[str, Tensor] = {}
+        with closing(ClickMetrics()) as clicks:
+            for loss, output, batch in self._run(self.loader(rows).epoch(0)):
+                total += loss * batch.position.total / self.context.size
+                if output.logits is not None:
+                    real = batch.weights > 0
+                    logits, labels = output.logits[real].cpu(), batch.labels[real].bool().cpu()
+                    clicks.add(logits.numpy(), labels.numpy())
+                for name, counts in (output.rates or {}).items():
+                    tallies[name] = tallies.get(name, 0) + counts
+                after_batch(batch, output)
+            mean = self.finite(self.context.all_reduce_sum(total).item() / len(rows))
+            if output.logits is None:
+                return {"loss": mean, "rows": len(rows)} | field_rates(tallies, self.context)
+            return clicks.result(self.context)
+
+    def finite(self, loss: float) -> float:
+        if not math.isfinite(loss):
+            raise Diverged(
+                f"The {self.stage} loss is not finite ({loss}) by step {self.step}, so the run"
+                f" stops. Lower {self.stage}.lr or {self.stage}.table_lr."
+            )
+        return loss
+
+    def _begin_step(self) -> None:
+        self.optimizer.factor = self.schedule.factor(self.step)
+        self.statistics.begin(self.step)
+        # Seeded anew for each step, so that a checkpoint needs no generator's state.
+        key = self.config.seed, self.stage, "dropout", self.context.rank, self.step
+        self._dropout.manual_seed(derive_seed(*key))
+
+    def _run(self, batches: Iterator[Batch]) -> Iterator[tuple[Tensor, ObjectiveOutput, Batch]]:
+        if self.context.device.type == "cuda":
+            batches = map(Batch.pin_memory, batches)
+        while True:
+            try:
+                yield self.pipeline.progress(batches)
+            except StopIteration:
+                return
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, ObjectiveOutput, Batch]]:
+        # Evaluation is in fp32, as prediction is, so that both give the same AUC.
+        reduced = self.bf16 and self.sharded.training
+        with torch.autocast(self.context.device.type, torch.bfloat16, enabled=reduced):
+            output = self.sharded(batch)
+        loss = torch.stack(list(output.losses.values())).sum()
+        return loss, (loss.detach(), output, batch)

@@ -1,0 +1,99 @@
+"""The manual: its commands and code run, its links lead somewhere, and its settings are current."""
+
+import re
+import shlex
+
+import pandas as pd
+import pytest
+import torch
+from support import ROOT, on_ranks
+from torchrec.distributed import DistributedModelParallel
+from torchrec.modules.embedding_modules import EmbeddingBagCollection
+
+from prectr.launch import components, reference
+from prectr.launch.cli import parse
+
+PAGES = {
+    path.name: path.read_text() for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
+}
+BRIEF = ["pretrain.epochs=1", "finetune.epochs=1", "model.hidden=8"]
+FEWER = {"compare": ["--seeds", "2", "--trials", "1", "finetune.encoder=dnn"]}
+
+
+def blocks(page, kind):
+    return re.findall(f"```{kind}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+def commands(page):
+    """prectr's arguments, whether it is called by itself or through torchx."""
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        words = shlex.split(line, comments=True)
+        if words[:1] == ["prectr"]:
+            yield words[1:]
+        elif words[:2] == ["torchx", "run"]:
+            verb = next(own for own in words if own.startswith("prectr.")).removeprefix("prectr.")
+            assert hasattr(components, verb)
+            yield [verb, *words[words.index("--") + 1 :]]
+
+
+def test_the_guides_run_in_turn(prectr, log, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = pd.read_csv(log)
+    rows.to_csv("clicks.csv", index=False)
+    rows[:50].drop(columns="click").to_csv("new_rows.csv", index=False)
+    rows.assign(user=rows["user"] + 1, buy=rows["price"] > 20).to_csv("monday.csv", index=False)
+    for page in ("README.md", "serving.md", "comparing.md"):
+        assert list(commands(page))
+        for verb, *words in commands(page):
+            brief = BRIEF if verb in ("fit", "compare", "tune") else []
+            prectr(verb, *words, *brief, *FEWER.get(verb, []))
+        for code in blocks(page, "python"):
+            exec(code, names := {})
+            assert names["scores"].shape == (50,)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_parse_and_links_resolve(page):
+    for words in commands(page):  # most of which need a cluster or public data
+        assert parse(words).verb == words[0]
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page]):
+        folder = ROOT if page == "README.md" else ROOT / "docs"
+        path = folder / (target or page)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall("^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings
+            ]
+
+
+def test_the_settings_page_is_current():
+    assert PAGES["settings.md"] == reference.page() + "\n", "Run `make docs`."
+
+
+def own_loop():
+    exec(blocks("extending.md", "python")[1], names := {"__name__": "own"})
+    return names
+
+
+@pytest.mark.parametrize(("masked", "blind"), [(False, 0.62), (True, 4.2)])
+def test_the_objectives_learn_in_a_loop_of_one_s_own(masked, blind):
+    torch.manual_seed(0)
+    names = own_loop()
+    model = names["Pretraining"](masked)
+    assert names["train"](model, steps=1) > 0.9 * blind
+    assert names["train"](model) < 0.5 * blind
+    assert all(own.grad.abs().sum() > 0 for own in model.parameters())
+
+
+def sharded_loop(context):
+    torch.manual_seed(context.rank)
+    names = own_loop()
+    model = DistributedModelParallel(names["Pretraining"](True, "meta"), device=context.device)
+    assert not any(isinstance(own, EmbeddingBagCollection) for own in model.modules())
+    return names["train"](model, steps=1), names["train"](model, steps=30)
+
+
+def test_mfp_shards_in_a_loop_of_one_s_own():
+    for first, last in on_ranks(2, sharded_loop):
+        assert last < first / 2

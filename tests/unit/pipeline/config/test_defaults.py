@@ -1,0 +1,102 @@
+"""Defaults that follow from the model and from the data's size."""
+
+import json
+
+import pytest
+from support import settings
+
+from prectr.pipeline.config import defaults
+from prectr.pipeline.config.defaults import Size, table_decay
+from prectr.pipeline.config.schema import read_settings
+from prectr.pipeline.errors import UserError
+from prectr.pipeline.training.build import sized
+
+pytestmark = pytest.mark.usefixtures("no_report")
+SCRATCH = "pretrain.objective=none"
+
+
+def chosen(rows, *given, unlabelled=0):
+    return sized(read_settings(None, given), Size(rows, unlabelled))
+
+
+def recipe(rows, *given):
+    own = chosen(rows, *given).finetune
+    return own.lr, own.table_lr, own.table_l2, own.table_decay
+
+
+@pytest.mark.parametrize(
+    ("rows", "batch_size", "epochs", "penalty"),
+    [
+        (1, 256, (15, 6), 0.01),
+        (25_000, 256, (15, 6), 0.002),
+        (200_000, 1024, (15, 6), 0.00025),
+        (4_000_000, 4096, (8, 3), 0.000013),
+        (10**9, 4096, (1, 1), 5e-8),
+    ],
+)
+def test_batch_epochs_and_penalty_follow_the_rows(rows, batch_size, epochs, penalty):
+    config = chosen(rows)
+    assert config.batch_size_of("pretrain") == config.batch_size_of("finetune") == batch_size
+    assert (config.pretrain.epochs, config.finetune.epochs) == epochs
+    assert chosen(rows, SCRATCH).finetune.table_l2 == penalty
+
+
+def test_each_stage_counts_its_own_rows():
+    config = chosen(200_000, "finetune.label_fraction=0.1", unlabelled=600_000)
+    assert (config.batch_size_of("pretrain"), config.batch_size_of("finetune")) == (4096, 256)
+    assert recipe(200_000, SCRATCH, "finetune.label_fraction=0.1") == recipe(20_000, SCRATCH)
+
+
+def test_few_labels_leave_pretrained_tables_unshrunk():
+    assert recipe(200_000, SCRATCH) == (0.001, 0.3, 0.00025, None)
+    assert recipe(50_000) == (0.01, 0.3, 0.001, None)
+    assert recipe(200_000, "finetune.label_fraction=0.1") == (0.003, 0.05, 0, 0)
+
+
+def test_the_user_s_settings_come_first():
+    config = chosen(10**8, "batch_size=100", "pretrain.epochs=9", "finetune.table_l2=0.5")
+    assert (config.batch_size_of("finetune"), config.pretrain.epochs) == (100, 9)
+    assert config.finetune.table_l2 == 0.5
+    assert recipe(200_000, SCRATCH, "finetune.table_decay=1") == (0.001, 0.05, 0, 1)
+    assert recipe(200_000, SCRATCH, "finetune.table_l2=0") == (0.001, 0.05, 0, None)
+    assert recipe(200_000, "tables.optimizer=adamw")[2] == 0
+    assert recipe(200_000, "model.name=fm") == (0.01, 0.3, 0, None)
+    with pytest.raises(UserError, match="table_l2 needs row-wise Adagrad"):
+        chosen(200_000, "tables.optimizer=adamw", "finetune.table_l2=0.1")
+
+
+def test_a_penalised_run_reaches_the_end_of_its_cosine():
+    def patience(*given):
+        return chosen(20_000, *given).finetune.patience
+
+    assert (patience(SCRATCH), patience(SCRATCH, "finetune.epochs=12")) == (6, 12)
+    assert patience("model.name=fm", "finetune.table_l2=0.1") == 10
+    assert patience(SCRATCH, "finetune.patience=2") == 2
+    assert patience(SCRATCH, "finetune.schedule=plateau") == patience() == 4
+
+
+def test_decay_follows_the_model_and_the_share_of_labels():
+    def decay(share=1, steps=256, **given):
+        return table_decay(settings(**given), "finetune", share, steps) * steps
+
+    assert decay() == 2
+    assert decay(steps=16) == decay(share=0.1) == 0.2
+    assert decay(model__name="fm") == decay(model__batch_norm=False) == 0.3
+    assert decay(0.1, model__name="fm", finetune__table_decay=5) == 5
+    assert decay(finetune__table_l2=0.1) == 0
+
+
+def test_fit_says_what_it_chose_and_keeps_it_when_the_rule_changes(
+    prectr, log, tmp_path, monkeypatch
+):
+    command = ["fit", log, "--label", "click", "--out", tmp_path, SCRATCH, "model.hidden=8"]
+    printed = prectr(*command, "finetune.epochs=1").err.splitlines()
+    (line,) = (own for own in printed if own.startswith("Chosen for 1,603 training rows: "))
+    said = dict(word.split("=") for word in line.split(": ")[1].split())
+    used = json.loads((tmp_path / "run.json").read_text())["settings"]
+    assert said == {key: str(used[key]) for key in said}
+    assert set(said) == {
+        f"finetune.{key}" for key in ("batch_size", "table_lr", "table_l2", "patience")
+    }
+    monkeypatch.setattr(defaults, "_PRIOR", 1)
+    assert "already finished" in prectr(*command, "finetune.epochs=1").err

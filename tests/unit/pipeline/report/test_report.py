@@ -1,0 +1,97 @@
+"""A run's report and grouped AUC, against figures worked out from its raw rows and scores."""
+
+import base64
+import json
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from support import QUICK, fit, on_ranks, read_scores, result
+
+from prectr.modules.objectives.rfd import _rates
+from prectr.pipeline.metrics import gauc as grouping
+from prectr.pipeline.metrics import score_sample as sample
+from prectr.pipeline.metrics.score_sample import ScoreSample
+
+
+def scored(prectr, run, log, tmp_path):
+    """The test rows, with their scores and each cell's count in the training rows."""
+    prectr("predict", run, log, "--out", tmp_path / "scores.csv")
+    rows = pd.read_csv(log, dtype=str).assign(score=read_scores(tmp_path / "scores.csv"))
+    train, test = (pq.read_table(run / "data" / own).to_pandas() for own in ("train", "test"))
+    keys = [key for key in test if key.startswith("f")]
+    counts = {
+        key: test[key].map(train[key].value_counts()).where(test[key] != 1, 0) for key in keys
+    }
+    rarity = pd.DataFrame(counts).fillna(0).min(axis=1).to_numpy()
+    rows["click"] = rows["click"] == "1"
+    return rows.iloc[test["row"]].assign(rarity=rarity), rows.iloc[train["row"]]
+
+
+def test_the_figures_of_a_report(prectr, run, log, tmp_path):
+    report = json.loads((run / "report.json").read_text())
+    test, _ = scored(prectr, run, log, tmp_path)
+    assert report["result"] == result(run)
+    tenths = test.groupby(pd.qcut(test["score"], 10))[["score", "click"]].mean().to_numpy()
+    found = [[own["predicted"], own["observed"]] for own in report["calibration"]]
+    np.testing.assert_allclose(found, tenths, atol=1e-6)
+    assert report["rarity"]
+    for own in report["rarity"]:
+        rows = test[test["rarity"].between(own["from"], own["to"])]
+        assert own["rows"] == len(rows)
+        assert own["auc"] == pytest.approx(roc_auc_score(rows["click"], rows["score"]))
+    assert [epoch for epoch, _ in report["curves"]["finetune"]["valid_auc"]] == [1, 2]
+    assert "user" in [own["field"] for own in report["detection"]]
+
+
+def test_detection_rates_leave_padding_out():
+    flagged, replaced = torch.tensor([[1, 0], [0, 1], [1, 1]]) > 0, torch.eye(3, 2).flip(0) > 0
+    rates = _rates(flagged, replaced, torch.tensor([True, True, False]))
+    assert rates["detected"].tolist() == [[0, 1], [0, 1]]
+    assert rates["false_alarms"].tolist() == [[1, 0], [2, 1]]
+
+
+def test_the_page_stands_alone_and_text_stays_text(prectr, log, tmp_path):
+    name, out = "<b>$\\x$ 用户\x01", tmp_path / "<i>run"
+    pd.read_csv(log).rename(columns={"user": name}).to_csv(tmp_path / "log.csv", index=False)
+    flags = ["--label", "click", "--out", out, f"metrics.group_by={name}"]
+    prectr("fit", tmp_path / "log.csv", *flags, *QUICK)
+    page = (out / "report.html").read_text()
+    assert not re.search("<b>|<i>|<script|href=", page)
+    images = re.findall(r'src="(.*?)"', page)
+    assert len(images) == 6
+    texts = []
+    for image in images:
+        svg = base64.b64decode(image.removeprefix("data:image/svg+xml;base64,"), validate=True)
+        texts += ElementTree.fromstring(svg).itertext()
+    assert name.replace("\x01", " ") in texts
+
+
+def fit_in_small_parts(context, *arguments):
+    grouping._SEND_ROWS, sample.SAMPLE_ROWS = 100, 50
+    return fit(context, *arguments)
+
+
+def test_grouped_auc_and_the_sample_on_three_ranks(prectr, log, tmp_path):
+    run = tmp_path / "run"
+    settings = [*QUICK, "pretrain.objective=none", "metrics.group_by=USER"]
+    on_ranks(3, fit_in_small_parts, {"train": log}, run, settings)
+    test, train = scored(prectr, run, log, tmp_path)
+    known = test[test["user"].map(train["user"].value_counts()) >= 2]
+    groups = [own for _, own in known.groupby("user") if own["click"].nunique() == 2]
+    aucs = [roc_auc_score(own["click"], own["score"]) for own in groups]
+    alone = json.loads(prectr("evaluate", run, "--group-by", "user").out)
+    for found in (result(run)["test"], alone["test"]):
+        assert found["grouped_rows"] == sum(map(len, groups))
+        assert found["grouped_auc"] == pytest.approx(
+            np.average(aucs, weights=list(map(len, groups)))
+        )
+    kept = ScoreSample.load(str(run / "test-sample.parquet"))
+    assert 45 <= len(kept.number) <= 55
+    expected = test["score"].to_numpy()[kept.number]
+    np.testing.assert_allclose(1 / (1 + np.exp(-kept.logit)), expected, atol=1e-5)
