@@ -16,8 +16,8 @@ from torch.nn.functional import (
 from prectr.benchmarks.workload import Workload
 from prectr.modules.corruption import count_of
 from prectr.modules.schema import Schema
+from prectr.pipeline.config.registry import build_interaction
 from prectr.pipeline.data.dataset import Dataset
-from prectr.pipeline.training.build import build_interaction
 
 
 def in_memory(rows: Dataset, device: torch.device) -> tuple[Tensor, Tensor]:

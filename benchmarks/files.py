@@ -18,6 +18,7 @@ from prectr.benchmarks.drills.rehearsal import new_folder
 from prectr.benchmarks.workload import AVAZU_FEATURES, avazu_shape
 from prectr.pipeline.checkpoint.run_dir import RunDir
 from prectr.pipeline.config.presets import PRESETS
+from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.data.dataset import open_splits
 from prectr.pipeline.data.synth import long_tail
 from prectr.pipeline.distributed.hardware import keep_freed_memory
@@ -82,7 +83,9 @@ def time_predict(folder: Path) -> str:
     briefly = "pretrain.objective=none", "finetune.epochs=1", "finetune.label_fraction=0.01"
     peaks(*PRECTR, "fit", log, "--preset", "criteo", "--out", run, *briefly)
     valid = open_splits(f"{run}/data")["valid"]
-    score = partial(scores, load_network(str(run), RunDir(str(run)).config, valid.schema))
+    score = partial(
+        scores, load_network(str(run), resolve(RunDir(str(run)).settings).config, valid.schema)
+    )
     keep_freed_memory()
     ids = pa.concat_batches(map(valid.read, valid.groups)).columns[:-1]
     score(ids)

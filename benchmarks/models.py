@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from prectr.modules.interactions import INTERACTIONS
-from prectr.pipeline.config.schema import read_settings
+from prectr.pipeline.config.loading import read_settings
 from prectr.pipeline.distributed.context import DistributedContext, init_distributed
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
-from prectr.pipeline.jobs import train as jobs
+from prectr.pipeline.jobs import train
 from prectr.pipeline.observability.console import is_rank0, logging_to_console
-from prectr.pipeline.observability.metrics_logger import METRICS
+from prectr.pipeline.observability.metrics_file import METRICS
 
 
 def table(
@@ -29,7 +29,7 @@ def table(
     yield "|---|---|---|---|---|"
     for name in names:
         folder = storage.join(out, name)
-        result = jobs.fit({"train": [data]}, {**overrides, "model.name": name}, folder, context)
+        result = train.fit({"train": [data]}, {**overrides, "model.name": name}, folder, context)
         logged = map(json.loads, storage.read_text(storage.join(folder, METRICS)).splitlines())
         seconds = sum({line["stage"]: line["seconds"] for line in logged}.values())
         valid, test = result["valid"], result["test"]

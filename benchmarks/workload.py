@@ -11,15 +11,16 @@ import pyarrow as pa
 
 from prectr.modules.objectives import OBJECTIVES
 from prectr.modules.schema import Field, Schema
-from prectr.pipeline.config.defaults import Size
+from prectr.pipeline.config.defaults import DataSize
 from prectr.pipeline.config.registry import choose, find_interaction
-from prectr.pipeline.config.schema import Config, make_config, normal_name
+from prectr.pipeline.config.resolver import resolve
+from prectr.pipeline.config.schema import Config, normal_name
+from prectr.pipeline.config.stage import PRETRAIN, STAGES, Stage
 from prectr.pipeline.data import dataset
 from prectr.pipeline.data.dataset import Dataset, Prepared, Split, open_splits
 from prectr.pipeline.data.synth import long_tail
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.training.build import resolve, sized
 from prectr.pipeline.training.trainer import Trainer
 
 MIN_FEATURES, AVAZU_FEATURES = 100, 4_400_000
@@ -70,19 +71,19 @@ class Workload:
     """A prepared folder."""
 
     @property
-    def stage(self) -> str:
-        stages = {name: stage for stage, own in OBJECTIVES.items() for name in own}
+    def stage(self) -> Stage:
+        stages = {name: stage for stage in STAGES for name in OBJECTIVES[stage.name]}
         return choose("--objective", self.objective, stages)
 
     @cached_property
     def config(self) -> Config:
         settings = {**self.overrides, f"{self.stage}.objective": self.objective}
         if self.data:
-            return sized(settings, Size.of(open_splits(self.data)))
+            return resolve(settings).with_data(DataSize.of(open_splits(self.data))).config
         settings = (_CL4CTR if self.objective == "cl4ctr" else _MAP) | _HEADS | settings
         own = find_interaction(normal_name(settings["model.name"])).Config.model_fields
         layers = {f"model.{key}": value for key, value in _LAYERS.items() if key in own}
-        return resolve(make_config(layers | settings))
+        return resolve(layers | settings).config
 
     @property
     def batch_size(self) -> int:
@@ -123,9 +124,9 @@ def write_rows(folder: str, schema: Schema, rows: int) -> Split:
 
 def train_briefly(context: DistributedContext) -> None:
     """Two small steps through every library that training needs."""
-    schema, config = avazu_shape(MIN_FEATURES), resolve(make_config({"batch_size": 16}))
+    schema, config = avazu_shape(MIN_FEATURES), resolve({"batch_size": 16}).config
     with tempfile.TemporaryDirectory(prefix="prectr-") as folder:
         rows = Dataset.of(folder, schema, write_rows(folder, schema, 32))
-        trainer = Trainer(config, "pretrain", schema, len(rows), context)
+        trainer = Trainer(config, PRETRAIN, schema, len(rows), context)
         for loss in trainer.train(trainer.loader(rows).epoch(0)):
             trainer.finite(loss.item())

@@ -24,6 +24,7 @@ from prectr.launch import cli, doctor
 from prectr.pipeline.distributed.group import TIMEOUT, peer_timeout
 from prectr.pipeline.errors import ERROR_FILE, Interruption, UserError, report
 
+_WITHOUT_TORCHREC = ("prepare", "synth", "predict", "export")
 HEALTHY_SECONDS = 3600
 """Ranks that ran this long have their retries back: a job of days meets more faults than three."""
 
@@ -153,7 +154,7 @@ def main(argv: Sequence[str]) -> int:
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     logging.disable(logging.ERROR)  # the agent logs at length what is reported here in a line
     try:
-        if cli.parse(command).verb not in ("prepare", "synth"):
+        if cli.parse(command).verb not in _WITHOUT_TORCHREC:
             doctor.require(load=False)
         with tempfile.TemporaryDirectory(prefix="prectr-") as folder:
             os.environ[ERROR_FILE] = os.path.join(folder, "errors")

@@ -47,7 +47,8 @@ def fit(
     dotted keys, as {"finetune.epochs": 2}, and lies over the `config` file.
     """
     from prectr.launch import doctor
-    from prectr.pipeline.config.schema import flatten, read_settings
+    from prectr.pipeline.config.keys import flatten
+    from prectr.pipeline.config.loading import read_settings
 
     with (
         logging_to_console(),
@@ -66,15 +67,15 @@ def fit(
             raise UserError("No data was given.")
         doctor.require()
         from prectr.pipeline.distributed.context import init_distributed
-        from prectr.pipeline.jobs import train as jobs
+        from prectr.pipeline.jobs import train
         from prectr.pipeline.report.run_report import report_run
 
         folder = os.fspath(out)
         with init_distributed() as context:
             if init_from is None:
-                result = jobs.fit(paths, overrides, folder, context)
+                result = train.fit(paths, overrides, folder, context)
             else:
-                result = jobs.update(paths, overrides, os.fspath(init_from), folder, context)
+                result = train.update(paths, overrides, os.fspath(init_from), folder, context)
             context.on_rank0(lambda: report_run(folder, None))
     return Fitted(folder, result["valid"], result["test"])
 
@@ -91,9 +92,6 @@ def _paths(data: Any, scratch_file: str) -> list[str]:
 
 def load(folder: Path, *, allow_import: bool = False) -> "Model":
     """A run's or an export's model. An export's own class is imported only if allowed."""
-    from prectr.launch import doctor
-
-    doctor.require()
     from prectr.pipeline.serving.model import Model
 
     with system_refusals():

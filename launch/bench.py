@@ -8,7 +8,8 @@ from itertools import product
 from prectr.benchmarks import report, sweep
 from prectr.benchmarks.throughput import Method
 from prectr.benchmarks.workload import Workload
-from prectr.pipeline.config.schema import normal_name, read_settings
+from prectr.pipeline.config.loading import read_settings
+from prectr.pipeline.config.schema import normal_name
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 from prectr.pipeline.observability.console import is_rank0

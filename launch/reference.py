@@ -1,17 +1,14 @@
 """Prints docs/settings.md, from the classes that check the settings. `make docs` runs it."""
 
-import ast
-import inspect
-import textwrap
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
 from prectr.modules.interactions import INTERACTIONS
 from prectr.modules.objectives import OBJECTIVES
-from prectr.pipeline.config.schema import Config, typed
+from prectr.pipeline.config.keys import typed
+from prectr.pipeline.config.schema import Config
 
 _INTRODUCTION = """# Settings
 
@@ -24,20 +21,6 @@ Some [defaults](objectives.md#defaults) follow the model and the data."""
 _COLUMNS = "\n| Key | Default | Meaning |\n|---|---|---|"
 
 
-def _meanings(kind: type[BaseModel]) -> dict[str, str]:
-    """The docstring under each field, in the nearest class that has one."""
-    found = {}
-    for base in reversed(kind.__mro__):
-        if base.__module__.startswith("prectr."):
-            (tree,) = ast.parse(textwrap.dedent(inspect.getsource(base))).body
-            for field, below in pairwise(ast.iter_child_nodes(tree)):
-                if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
-                    found[ast.unparse(field.target)] = " ".join(
-                        ast.literal_eval(below.value).split()
-                    )
-    return found
-
-
 def _choices(annotation: Any) -> tuple[Any, ...]:
     if get_origin(annotation) is Literal:
         return get_args(annotation)
@@ -45,12 +28,13 @@ def _choices(annotation: Any) -> tuple[Any, ...]:
 
 
 def _rows(prefix: str, kind: type[BaseModel]) -> Iterator[tuple[str, str, str]]:
-    meanings = _meanings(kind)
     for name, field in kind.model_fields.items():
         default = field.get_default(call_default_factory=True)
         if not isinstance(default, BaseModel):
             choices = ", ".join(f"`{own}`" for own in _choices(field.annotation))
-            meaning = meanings[name] + f" One of {choices}." * bool(choices)
+            meaning = " ".join((field.description or "").split()) + f" One of {choices}." * bool(
+                choices
+            )
             shown = "" if default in (None, (), {}) else f"`{typed(default)}`"
             yield f"`{prefix}{name}{'.NAME' * (default == {})}`", shown, meaning
 

@@ -4,10 +4,10 @@ import json
 import os
 from argparse import Namespace
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from prectr.launch import doctor
-from prectr.pipeline.config.schema import make_config, read_settings
+from prectr.pipeline.config.loading import Overrides, read_settings
+from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
 from prectr.pipeline.observability.console import is_rank0
 from prectr.pipeline.study.space import split_search
@@ -29,7 +29,7 @@ def _paths(arguments: Namespace) -> dict[str, list[str]]:
     return {"train": arguments.data, "valid": arguments.valid, "test": arguments.test}
 
 
-def _overrides(arguments: Namespace) -> dict[str, Any]:
+def _overrides(arguments: Namespace) -> Overrides:
     flags = {"data.label": arguments.label, "data.preset": arguments.preset}
     overrides = read_settings(arguments.config, arguments.settings)
     return overrides | {key: value for key, value in flags.items() if value is not None}
@@ -40,18 +40,18 @@ def _train(arguments: Namespace) -> None:
     make_config(overrides)  # most typing errors are found without waiting for torch
     doctor.require()
     from prectr.pipeline.distributed.context import init_distributed
-    from prectr.pipeline.jobs import train as jobs
+    from prectr.pipeline.jobs import train
 
     with init_distributed() as context:
         if arguments.verb == "pretrain":
-            jobs.pretrain(paths, overrides, arguments.out, context)
+            train.pretrain(paths, overrides, arguments.out, context)
             return
         if getattr(arguments, "init_from", None):
-            result = jobs.update(paths, overrides, arguments.init_from, arguments.out, context)
+            result = train.update(paths, overrides, arguments.init_from, arguments.out, context)
         elif arguments.verb == "fit":
-            result = jobs.fit(paths, overrides, arguments.out, context)
+            result = train.fit(paths, overrides, arguments.out, context)
         else:
-            result = jobs.finetune(paths, overrides, arguments.pretrained, arguments.out, context)
+            result = train.finetune(paths, overrides, arguments.pretrained, arguments.out, context)
         context.on_rank0(lambda: _report(arguments))
     for split in ("valid", "test") if is_rank0() else ():
         print(
@@ -98,7 +98,7 @@ def _evaluate(arguments: Namespace) -> None:
     overrides = read_settings(None, arguments.settings) | {k: v for k, v in flags.items() if v}
     doctor.require()
     from prectr.pipeline.distributed.context import init_distributed
-    from prectr.pipeline.jobs.train import evaluate
+    from prectr.pipeline.jobs.evaluate import evaluate
 
     with init_distributed() as context:
         result = evaluate(arguments.run, arguments.data, overrides, context)
@@ -114,14 +114,14 @@ def _bench(arguments: Namespace) -> None:
 
 
 def _prepare(arguments: Namespace) -> None:
-    from prectr.pipeline.data.prepare.preparation import prepare
 
-    config = make_config(_overrides(arguments))
+    overrides = _overrides(arguments)
+    config = make_config(overrides)
     if config.model.options or config.pretrain.options or config.finetune.options:
         doctor.require()  # only the classes that own these keys can tell whether they exist
-        from prectr.pipeline.training.build import resolve
+        from prectr.pipeline.config.resolver import resolve
 
-        resolve(config)
+        resolve(overrides)
     with _group() as group:
         prepare(_paths(arguments), config.data, arguments.out, group)
 
@@ -139,21 +139,20 @@ def _plan(arguments: Namespace) -> None:
     overrides = read_settings(arguments.config, arguments.settings)
     make_config(overrides)  # a mistake shows before torch is imported
     doctor.require()
-    from prectr.pipeline.jobs import dry_run as forecast
-    from prectr.pipeline.training.build import sized
+    from prectr.pipeline.config.resolver import resolve
+    from prectr.pipeline.jobs import dry_run
 
-    cluster = forecast.described_cluster(arguments.j, arguments.device, arguments.host_memory)
-    schema = forecast.described_schema(arguments.data, arguments.features, arguments.fields)
-    planned = forecast.forecast(
-        sized(overrides, forecast.described_size(arguments.data)), schema, cluster
-    )
-    print(json.dumps(planned) if arguments.json else "\n".join(forecast.as_text(planned)))
+    cluster = dry_run.described_cluster(arguments.j, arguments.device, arguments.host_memory)
+    schema = dry_run.described_schema(arguments.data, arguments.features, arguments.fields)
+    config = resolve(overrides).with_data(dry_run.described_size(arguments.data)).config
+    planned = dry_run.plan_job(config, schema, cluster)
+    print(json.dumps(planned) if arguments.json else "\n".join(dry_run.as_text(planned)))
 
 
 def _predict(arguments: Namespace) -> None:
     encoding = make_config(read_settings(None, arguments.settings)).data.encoding
-    doctor.require()
-    from prectr.pipeline.serving.predict import Request, predict
+    from prectr.pipeline.serving.file_scorer import Request
+    from prectr.pipeline.serving.predict import predict
 
     places = arguments.run, arguments.data, arguments.out
     with _group() as group:
@@ -161,7 +160,6 @@ def _predict(arguments: Namespace) -> None:
 
 
 def _export(arguments: Namespace) -> None:
-    doctor.require()
     from prectr.pipeline.serving.export import export
 
     export(arguments.run, arguments.out, arguments.int8, arguments.onnx)
@@ -177,7 +175,7 @@ def _synth(arguments: Namespace) -> None:
 
 def _list(arguments: Namespace) -> None:
     doctor.require()
-    from prectr.pipeline.config.registry import as_text, describe
+    from prectr.launch.listing import as_text, describe
 
     described = describe(arguments.name)
     print(json.dumps(described, default=str) if arguments.json else as_text(described))

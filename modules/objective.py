@@ -11,9 +11,6 @@ from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
 from prectr.modules.settings import Settings
 
-TRAINING_ONLY = "objective.auxiliary."
-"""What an objective keeps in its submodule `auxiliary` is never saved."""
-
 
 class ObjectiveOutput(NamedTuple):
     """An objective's answer for one batch.
@@ -40,10 +37,11 @@ class Sizes(NamedTuple):
 
 
 class Objective(nn.Module):
-    """Makes its views of a batch, owns its head, and maps (encoding, batch) to an `ObjectiveOutput`.
+    """An objective makes its views of a batch, owns its head, and returns the losses.
 
     A subclass is built as `Subclass(config, schema, sizes)`. TorchRec traces the `forward` of
     an objective that has tables, so that one must leave all arithmetic to a submodule.
+    What an objective keeps in its submodule `auxiliary` is left out of the final weights.
     """
 
     class Config(Settings):

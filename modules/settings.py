@@ -8,9 +8,11 @@ T = TypeVar("T")
 
 
 class Settings(BaseModel):
-    """Immutable values that refuse an unknown key."""
+    """Immutable values that refuse an unknown key. The docstring under a field describes it."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 def _split(value: object) -> object:

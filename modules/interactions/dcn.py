@@ -5,10 +5,9 @@ from typing import Literal
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
-from torchrec.modules.crossnet import VectorCrossNet
 
 from prectr.modules.interaction import Interaction
-from prectr.modules.layers.cross import CrossNetV2
+from prectr.modules.layers.cross import CrossNetV1, CrossNetV2
 from prectr.modules.layers.mlp import MLP
 
 
@@ -21,17 +20,12 @@ class CrossNet(Interaction):
 
     def __init__(self, config: Config, fields: int, width: int) -> None:
         super().__init__(output_dim=fields * width)
-        self.cross = VectorCrossNet(fields * width, config.cross_layers)
+        self.cross = CrossNetV1(fields * width, config.cross_layers)
 
     def forward(self, embeddings: Tensor) -> Tensor:
         """[B, F, D] -> [B, F * D]."""
-        # TorchRec's own forward is a slow batch of outer products. No product here is large
-        # enough to gain from bf16.
-        first = crossed = embeddings.flatten(1).to(self.cross.bias[0].dtype)
-        with torch.autocast(embeddings.device.type, enabled=False):
-            for kernel, bias in zip(self.cross.kernels, self.cross.bias, strict=True):
-                crossed = torch.addcmul(crossed + bias.T, first, crossed @ kernel)
-        return crossed.to(embeddings.dtype)
+        q: Tensor = self.cross(embeddings.flatten(1))
+        return q
 
 
 class DCN(CrossNet):

@@ -2,11 +2,10 @@
 
 import torch
 from torch import Tensor, nn
-from torchrec.models.dlrm import InteractionArch
 
 from prectr.modules.interaction import Interaction
 from prectr.modules.layers.mlp import MLP
-from prectr.modules.layers.pairs import count_pairs
+from prectr.modules.layers.pairs import Pairs
 
 
 class DLRM(Interaction):
@@ -19,11 +18,12 @@ class DLRM(Interaction):
         super().__init__(output_dim=config.hidden[-1])
         # Numbers are bucketed into fields, and a bottom MLP without inputs gives a constant.
         self.bottom = nn.Parameter(torch.randn(width) / width)
-        self.products = InteractionArch(fields)
-        self.mlp = MLP(config, width + count_pairs(fields + 1))
+        self.pairs = Pairs(fields + 1)
+        self.mlp = MLP(config, width + self.pairs.count)
 
     def forward(self, embeddings: Tensor) -> Tensor:
         """[B, F, D] -> [B, last hidden size]."""
         bottom = self.bottom.to(embeddings.dtype).expand(embeddings.shape[0], -1)
-        q: Tensor = self.mlp(self.products(bottom, embeddings))
+        vectors = torch.cat([bottom[:, None], embeddings], dim=1)
+        q: Tensor = self.mlp(torch.cat([bottom, self.pairs.inner(vectors, vectors)], dim=1))
         return q

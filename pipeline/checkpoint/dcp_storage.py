@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Size, Tensor
@@ -25,25 +24,9 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from prectr.pipeline.checkpoint.local_shards import Shard
-from prectr.pipeline.distributed.group import RankGroup
+from prectr.pipeline.checkpoint.tensor_files import FILE_BYTES, StoredTensor, TensorIndex
 from prectr.pipeline.errors import Damaged, UserError, system_refusals
 from prectr.pipeline.io import storage
-
-FILE_BYTES = 1 << 27
-
-
-class StoredTensor(BaseModel):
-    shape: tuple[int, ...]
-    """A scalar is stored as one row."""
-    files: dict[str, tuple[int, int]]
-    """The first row and the count of rows that each file holds."""
-
-
-class TensorIndex(BaseModel):
-    """File names are relative to the folder of the manifest that holds this."""
-
-    tensors: dict[str, StoredTensor] = {}
-    digests: dict[str, str] = {}
 
 
 def write_shards(
@@ -67,32 +50,6 @@ def read_shards(shards: Iterable[Shard], folder: str, index: TensorIndex) -> Non
         dcp.load(
             {}, storage_reader=_Reader(folder, index), planner=_LoadPlanner(shards), no_dist=True
         )
-
-
-def read_rows(folder: str, index: TensorIndex, name: str, first: int, count: int) -> Tensor:
-    """Some rows of one tensor, from whichever files hold them."""
-    parts: list[Tensor] = []
-    for file, (start, rows) in sorted(index.tensors[name].files.items(), key=lambda own: own[1]):
-        low, high = max(first - start, 0), min(first + count - start, rows)
-        if 0 <= low <= high and (low < high or not parts):
-            path = storage.join(folder, file)
-            try:
-                with safe_open(storage.local(path), "pt") as opened:
-                    parts.append(opened.get_slice(name)[low:high])
-            except SafetensorError as error:
-                raise Damaged(f"{path} is damaged: {error}.") from error
-    return torch.cat(parts)
-
-
-def verify(folder: str, index: TensorIndex, group: RankGroup) -> None:
-    """Raise `Damaged` on every rank unless each file is as it was written."""
-
-    def check(name: str) -> None:
-        path = storage.join(folder, name)
-        if not storage.exists(path) or storage.digest(path) != index.digests[name]:
-            raise Damaged(f"{path} is damaged or missing.")
-
-    group.map_sharded(check, list(index.digests))
 
 
 @contextmanager

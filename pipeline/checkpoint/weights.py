@@ -1,31 +1,22 @@
 """The weights that a stage keeps. Any number of ranks can load what another saved."""
 
 from collections.abc import Iterable
-from typing import ClassVar
 
 from torch import nn
 
-from prectr.modules.objective import TRAINING_ONLY
-from prectr.pipeline.checkpoint.dcp_storage import TensorIndex, read_shards, write_shards
+from prectr.pipeline.checkpoint import state_names
+from prectr.pipeline.checkpoint.dcp_storage import read_shards, write_shards
 from prectr.pipeline.checkpoint.local_shards import Shard, drop_cached_rows, local_shards
+from prectr.pipeline.checkpoint.manifests import EPOCH, Weights
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.io import storage
-
-EPOCH = "epoch-"
-
-
-class Weights(storage.Manifest, TensorIndex):
-    FILE: ClassVar[str] = "weights.json"
-    fingerprint: str
-    epoch: int
 
 
 def save_weights(
     shards: Iterable[Shard], folder: str, fingerprint: str, epoch: int, context: DistributedContext
 ) -> Weights:
     """Write the tensors, beside any other epoch's. The caller saves the manifest if it is final."""
-    shards = (s for s in shards if not s.name.removeprefix("optimizer.").startswith(TRAINING_ONLY))
+    shards = (shard for shard in shards if not state_names.is_training_only(shard.name))
     index = write_shards(shards, folder, context.control, f"{EPOCH}{epoch}/")
     return context.on_rank0(lambda: Weights(fingerprint=fingerprint, epoch=epoch, **dict(index)))
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from prectr.modules.layers.mlp import MLP
 from prectr.pipeline.config.registry import find_interaction
-from prectr.pipeline.config.schema import NO_PRETRAINING, STAGES, Config
+from prectr.pipeline.config.schema import Config
+from prectr.pipeline.config.stage import STAGES, Stage
 
 _UNNORMALISED = {"lr": 0.01, "table_lr": 0.3}
 _FEW_STEPS = 160
@@ -23,18 +24,18 @@ _GENTLE = {"epochs": 6, "lr": 0.003, "table_decay": 0.0}
 _GENTLE_BELOW = 50_000
 
 
-class Size(NamedTuple):
+class DataSize(NamedTuple):
     """In training rows."""
 
     labelled: int
     unlabelled: int = 0
 
     @classmethod
-    def of(cls, splits: Mapping[str, Sized]) -> "Size":
+    def of(cls, splits: Mapping[str, Sized]) -> "DataSize":
         return cls(len(splits["train"]), len(splits.get("unlabelled", ())))
 
-    def rows(self, config: Config, stage: str) -> int:
-        if stage == "pretrain":
+    def rows(self, config: Config, stage: Stage) -> int:
+        if not stage.supervised:
             return self.labelled + self.unlabelled
         return max(1, round(self.labelled * config.finetune.label_fraction))
 
@@ -53,18 +54,18 @@ def finetune_defaults(config: Config) -> dict[str, Any]:
     return {f"finetune.{key}": value for key, value in chosen.items() if key not in overrides}
 
 
-def for_size(config: Config, size: Size, stages: Sequence[str] = STAGES) -> dict[str, Any]:
+def for_size(config: Config, size: DataSize, stages: Sequence[Stage] = STAGES) -> dict[str, Any]:
     """The defaults of these stages, over which the user's settings are still to be laid."""
     chosen: dict[str, Any] = {}
     for stage in stages:
         rows = size.rows(config, stage)
         own: dict[str, Any] = {} if config.batch_size else {"batch_size": _batch_size(rows)}
-        if stage == "finetune":
+        if stage.supervised:
             own |= _regularised(config, rows)
         if rows > _ALL_EPOCHS_UP_TO:
             usual = own.get("epochs", _usual_epochs(config, stage))
             own["epochs"] = math.ceil(usual * math.sqrt(_ALL_EPOCHS_UP_TO / rows))
-        if stage == "finetune":
+        if stage.supervised:
             own |= _patience(config, own)
         chosen |= {f"{stage}.{key}": value for key, value in own.items()}
     return chosen
@@ -75,8 +76,8 @@ def _batch_size(rows: int) -> int:
     return min(max(1 << round(math.log2(max(1, rows / _STEPS_PER_EPOCH))), smallest), largest)
 
 
-def _usual_epochs(config: Config, stage: str) -> int:
-    by_model = _BY_MODEL.get(config.model.name, {}) if stage == "finetune" else {}
+def _usual_epochs(config: Config, stage: Stage) -> int:
+    by_model = _BY_MODEL.get(config.model.name, {}) if stage.supervised else {}
     return by_model.get("epochs", Config().stage(stage).epochs)
 
 
@@ -85,7 +86,7 @@ def _regularised(config: Config, rows: int) -> dict[str, Any]:
 
     The penalty wipes what pretraining taught rare features, and few labels cannot make up for it.
     """
-    own, pretrained = config.finetune, config.pretrain.objective != NO_PRETRAINING
+    own, pretrained = config.finetune, config.pretrains
     if config.tables.optimizer != "rowwise_adagrad" or not _is_normalised(config):
         return {}
     if not own.table_l2:
@@ -105,7 +106,7 @@ def _patience(config: Config, chosen: Mapping[str, Any]) -> dict[str, int]:
     return {"patience": max(1, own.epochs)} if waits else {}
 
 
-def table_decay(config: Config, stage: str, share: float, steps_per_pass: int) -> float:
+def table_decay(config: Config, stage: Stage, share: float, steps_per_pass: int) -> float:
     """For one step of a stage that trains on this share of the vocabulary's rows."""
     settings = config.stage(stage)
     if settings.table_decay is not None or settings.table_l2:

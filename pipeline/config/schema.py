@@ -1,11 +1,8 @@
-"""A job's settings: TOML, overridden by `key=value`. Reading them needs no torch."""
+"""The schema of a job's settings. Checking against it needs no torch."""
 
 import codecs
-import difflib
-import os
-import tomllib
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from enum import Enum, auto
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -16,22 +13,19 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
 )
 
 from prectr.modules.settings import CommaList, Settings
+from prectr.pipeline.config.keys import flatten
 from prectr.pipeline.config.presets import PresetName
-from prectr.pipeline.errors import UserError, quoted
-from prectr.pipeline.io import storage
+from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
 
-S = TypeVar("S", bound=Settings)
-STAGES = ("pretrain", "finetune")
 NO_PRETRAINING = "none"
 MAX_WIDTH = 2048
 
 
 def normal_name(name: Any) -> Any:
-    """Papers write DeepFM and RFD. An import path keeps its case."""
+    """Put a name in lower case, since papers write DeepFM and RFD. An import path is kept."""
     return name.lower() if isinstance(name, str) and ":" not in name else name
 
 
@@ -46,46 +40,74 @@ def _text_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
+TextEncoding = Annotated[str, AfterValidator(_text_encoding)]
+
+
+class OnResume(Enum):
+    """Whether a setting may change when a run is resumed. One without this mark may not."""
+
+    FIXED = auto()
+    FREE_BEFORE_FINETUNING = auto()
+    """Pretraining does not depend on the setting."""
+    FREE = auto()
+    """The setting does not change the arithmetic of training."""
+
+
+class OnWarmStart(Enum):
+    """Whether a run that starts from another may change a setting. One without this mark may."""
+
+    FIXED = auto()
+    FREE_IF_VOCABULARY_GROWS = auto()
+    FREE_IF_HEAD_IS_NEW = auto()
+    """A run that keeps the old click head keeps the optimizer's state too."""
+    FREE = auto()
+
+
 class DataSettings(Settings):
-    label: str | None = None
-    """The same as `--label`."""
+    label: Annotated[str | None, OnWarmStart.FREE] = None
+    """The column that holds the click. This is the same as `--label`."""
     preset: Annotated[PresetName, BeforeValidator(normal_name)] | None = None
-    """The same as `--preset`."""
+    """The public data set whose columns and roles to assume. This is the same as `--preset`."""
     drop: CommaList[str] = ()
-    """Columns to leave out."""
+    """The columns to leave out."""
     columns: dict[str, str] = Field(default_factory=dict)
-    """A column's role, which overrules the preset and the inference."""
+    """The role of one column, which overrules the preset and the inference."""
     hash: dict[str, Annotated[int, Field(ge=1, le=2_000_000_000)]] = Field(default_factory=dict)
-    """The buckets of a column that is hashed, and not counted."""
-    min_count: PositiveInt | None = None
-    """Rarer values are unknown. Unset, it is the preset's, or else 2."""
+    """The number of buckets to hash one column into. Such a column has no vocabulary."""
+    min_count: Annotated[PositiveInt | None, OnWarmStart.FREE_IF_VOCABULARY_GROWS] = None
+    """A value that the training rows hold less often than this is out of vocabulary. If unset, it
+    is the preset's minimum, or else 2."""
     buckets: int = Field(32, ge=2, le=512)
-    """For each `number` column."""
-    split_seed: NonNegativeInt = 0
-    """Of the split, and so of the rows that `finetune.label_fraction` keeps."""
-    split_by: str | None = None
-    """A column of times or numbers. The latest rows are then held out, and not random ones."""
-    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
-    """Of text files, if not UTF-8: any of Python's, such as `cp1252` or `utf-16`."""
+    """The number of buckets for each column with the role `number`."""
+    split_seed: Annotated[NonNegativeInt, OnWarmStart.FREE] = 0
+    """The seed of the random split. It also decides which rows `finetune.label_fraction` keeps."""
+    split_by: Annotated[str | None, OnWarmStart.FREE] = None
+    """A column of times or numbers to split by. The latest rows are then held out, and not random
+    ones."""
+    encoding: Annotated[TextEncoding | None, OnWarmStart.FREE] = None
+    """The encoding of text files that are not UTF-8. It may be any of Python's, such as `cp1252` or
+    `utf-16`."""
 
 
 class OpenSettings(Settings):
-    """Also holds the keys of the class it names, which `models.resolve` checks."""
+    """A section that also holds the keys of the class it names, which the resolver checks."""
 
     model_config = ConfigDict(extra="allow")
 
     @property
     def options(self) -> dict[str, Any]:
+        """The settings that belong to the named model or objective."""
         return dict(self.model_extra or {})
 
 
 class ModelSettings(OpenSettings):
     name: Name = "dcnv2"
-    """A built-in model, or your own as `my_pkg.nets:MyNet`."""
+    """The model to train: a built-in one, or your own class as `my_pkg.nets:MyNet`."""
     embedding_dim: int = Field(16, ge=1, le=MAX_WIDTH)
-    """Any width. Times `model.members`, it may be 2,048 at most."""
+    """The width of an embedding. Multiplied by `model.members`, it may be 2,048 at most."""
     members: int = Field(1, ge=1, le=64)
-    """So many [copies of the model](models.md#ensembles) train side by side, and score as one."""
+    """The number of [copies of the model](models.md#ensembles) that train side by side and score as
+    one."""
 
     @property
     def table_width(self) -> int:
@@ -93,58 +115,64 @@ class ModelSettings(OpenSettings):
 
 
 Sharding = Literal["auto", "table_wise", "row_wise", "table_row_wise", "data_parallel"]
+TableOptimizer = Literal["rowwise_adagrad", "adamw", "fused_adam"]
 
 
 class TableSettings(Settings):
-    optimizer: Literal["rowwise_adagrad", "adamw", "fused_adam"] = "rowwise_adagrad"
-    """`adamw` is the papers' recipe, with the stage's `lr` and `weight_decay`: it takes four times
-    the memory, and each step visits every row. `fused_adam` needs GPUs, and steps the rows that
-    were looked up, at the stage's `lr`."""
-    sharding: Sharding = "auto"
-    """A table too small to split stays whole."""
-    placement: dict[str, Sharding] = Field(default_factory=dict)
-    """The sharding of one field's table."""
-    replicate_up_to: NonNegativeInt = 4096
-    """The rows up to which `auto` may replicate a table, whose step then costs as much as it is
-    large."""
-    reserve: float = Field(0.15, ge=0, lt=1)
+    optimizer: Annotated[TableOptimizer, OnWarmStart.FREE_IF_HEAD_IS_NEW] = "rowwise_adagrad"
+    """The optimizer of the embedding tables. `adamw` is the papers' recipe, with the stage's `lr`
+    and `weight_decay`: it takes four times the memory, and each step visits every row. `fused_adam`
+    needs GPUs, and steps the rows that were looked up, at the stage's `lr`."""
+    sharding: Annotated[Sharding, OnResume.FREE] = "auto"
+    """How the tables are divided among the ranks. A table that is too small to split stays
+    whole."""
+    placement: Annotated[dict[str, Sharding], OnResume.FREE] = Field(default_factory=dict)
+    """The sharding of one field's table, which overrules `tables.sharding`."""
+    replicate_up_to: Annotated[NonNegativeInt, OnResume.FREE] = 4096
+    """The most rows that a table may have for `auto` to replicate it on every rank. The cost of a
+    step grows with the size of a replicated table."""
+    reserve: Annotated[float, OnResume.FREE] = Field(0.15, ge=0, lt=1)
     """The share of memory that the planner leaves for activations and libraries."""
-    host_cache: float | None = Field(None, gt=0, le=1)
-    """On GPUs, lets tables lie in host memory, with this share of their rows cached."""
+    host_cache: Annotated[float | None, OnResume.FREE] = Field(None, gt=0, le=1)
+    """On GPUs, this lets tables lie in host memory, with this share of their rows cached on the
+    GPU."""
     communication: Literal["fp32", "fp16", "bf16"] = "fp32"
-    """Of embeddings on the wire. `bf16` needs GPUs, and covers dense gradients too."""
-    shared: bool | None = None
-    """One table for all fields, as in the papers. Unset, it is true only where the objective needs
-    it."""
+    """The precision in which ranks exchange embeddings. `bf16` needs GPUs, and also covers the
+    dense gradients."""
+    shared: Annotated[bool | None, OnWarmStart.FIXED] = None
+    """Whether all fields share one table, as in the papers. If unset, they do so only where the
+    objective needs it."""
 
 
 class StageSettings(OpenSettings):
+    """The settings that both stages have."""
+
     objective: Name
-    """It adds its own keys. Those of the stage's other objectives are ignored."""
     epochs: PositiveInt
-    """Passes over the rows. Large data has [fewer](objectives.md#defaults)."""
     batch_size: PositiveInt | None = None
-    """Overrules the general one."""
-    lr: PositiveFloat = 3e-3
-    """AdamW's rate, for the dense layers."""
+    """The rows in a step of this stage, which overrules the general `batch_size`."""
+    lr: PositiveFloat
     weight_decay: NonNegativeFloat = 0.05
-    """Biases and normalisation weights are not decayed."""
+    """AdamW's weight decay. Biases and normalisation weights are not decayed."""
     decoupled_decay: bool = True
-    """False is Adam with an L2 penalty, as in the CL4CTR paper."""
+    """Whether weight decay is decoupled, as in AdamW. False gives Adam with an L2 penalty, as in
+    the CL4CTR paper."""
     table_lr: PositiveFloat
-    """Row-wise Adagrad's rate."""
     table_decay: NonNegativeFloat | None = None
-    """At the full rate, every table row shrinks by exp(-`table_decay`) in a pass over all training
-    rows."""
+    """The weight decay of the tables. At the full learning rate, every row shrinks by
+    exp(-`table_decay`) in one pass over all training rows."""
     table_l2: NonNegativeFloat = 0.0
-    """An [L2 penalty](objectives.md#regularising-the-tables) on every table row, for row-wise
-    Adagrad. Unlike decay, it shrinks rare features the most."""
+    """The strength of an [L2 penalty](objectives.md#regularising-the-tables) on every table row,
+    for row-wise Adagrad. Unlike decay, it shrinks rare features the most."""
     schedule: Literal["cosine", "constant", "plateau"] = "cosine"
-    """It scales both rates, and with them every decay and penalty."""
+    """The learning-rate schedule. It scales both learning rates, and with them every decay and
+    penalty."""
     plateau_epochs: PositiveInt = 1
-    """`plateau` cuts the rate to a tenth after so many epochs without a better validation."""
+    """The `plateau` schedule cuts the learning rates to a tenth after this many epochs without a
+    better validation result."""
     warmup_steps: NonNegativeInt = 100
-    """The rates rise from 0 over so many steps, or over a third of the stage if that is less."""
+    """The learning rates rise from 0 over this many steps, or over a third of the stage if that is
+    less."""
 
     def freezes(self, part: str) -> bool:
         return False
@@ -152,27 +180,39 @@ class StageSettings(OpenSettings):
 
 class PretrainSettings(StageSettings):
     objective: Name = "rfd"
+    """The pretraining objective, or `none` to train from scratch. It adds its own keys, and those
+    of other objectives are ignored."""
     epochs: PositiveInt = 15
+    """The number of passes over the rows. Large data gets [fewer](objectives.md#defaults)."""
+    lr: PositiveFloat = 3e-3
+    """AdamW's learning rate, for the dense layers."""
     table_lr: PositiveFloat = 0.3
+    """Row-wise Adagrad's learning rate, for the tables."""
     table_decay: NonNegativeFloat = 0.02
+    """The weight decay of the tables. At the full learning rate, every row shrinks by
+    exp(-`table_decay`) in one pass over all training rows."""
 
 
 class FinetuneSettings(StageSettings):
     objective: Name = "click"
+    """The finetuning objective. It adds its own keys, and those of other objectives are ignored."""
     epochs: NonNegativeInt = 10
-    """At most. Unset, it [follows the data](objectives.md#defaults). With `--init-from`, 0 only
-    grows the vocabulary."""
+    """The most passes over the labelled rows. If unset, it [follows the
+    data](objectives.md#defaults). With `--init-from`, 0 only grows the vocabulary."""
     lr: PositiveFloat = 1e-3
+    """AdamW's learning rate, for the dense layers."""
     table_lr: PositiveFloat = 0.05
+    """Row-wise Adagrad's learning rate, for the tables."""
     patience: PositiveInt = 4
-    """Stop after so many epochs without a better validation AUC. The best epoch is kept, where
-    pretraining keeps its last. Unset, a cosine schedule with `table_l2` runs to its end."""
+    """Finetuning stops after this many epochs without a better validation AUC, and keeps the best
+    epoch. If unset, a cosine schedule with `table_l2` runs to its end."""
     label_fraction: float = Field(1.0, gt=0, le=1)
     """The share of the training rows to finetune on. Pretraining uses them all."""
     dropout: float | None = Field(None, ge=0, lt=1)
-    """Overrules `model.dropout`, so that one backbone serves any rate."""
+    """The dropout rate in finetuning. It overrules `model.dropout`, so that one pretrained backbone
+    serves any rate."""
     freeze: Literal["none", "embeddings", "interaction", "both"] = "none"
-    """The part that stays as pretraining left it."""
+    """The part of the backbone that stays as pretraining left it."""
 
     def freezes(self, part: str) -> bool:
         return self.freeze in (part, "both")
@@ -180,146 +220,59 @@ class FinetuneSettings(StageSettings):
 
 class MetricSettings(Settings):
     group_by: str | None = None
-    """A field within whose values AUC is also taken."""
+    """A field, such as the user, for GAUC: the mean of the AUCs within each of its values."""
 
 
 class LogSettings(Settings):
     every_steps: PositiveInt = 100
-    """An epoch's last step is logged too."""
+    """The number of steps between logged lines. An epoch's last step is always logged."""
 
 
 class CheckpointSettings(Settings):
     every_steps: PositiveInt | None = None
-    """Save after so many steps, as well as by the clock."""
+    """The number of steps between checkpoints, which are also saved by the clock."""
     every_minutes: PositiveFloat = 5
-    """Between saves."""
+    """The minutes between checkpoints."""
     keep: PositiveInt = 2
-    """So many of the newest stay."""
+    """The number of checkpoints to keep. Older ones are deleted."""
 
 
 class Config(Settings):
+    """All settings of a job. A rule on a section holds for each of its keys that has none."""
+
     seed: NonNegativeInt = 0
-    """Of initial weights, the order of rows, corruption and dropout."""
+    """The seed of the initial weights, the order of rows, corruption and dropout."""
     batch_size: PositiveInt | None = None
-    """Rows in a step, over all ranks. It need not divide by their count. Unset, each stage's
-    [follows the data](objectives.md#defaults)."""
+    """The rows in a step, over all ranks. It need not be a multiple of the rank count. If unset,
+    each stage's batch size [follows the data](objectives.md#defaults)."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the dense layers in training. `auto` is bf16 on GPUs from Ampere on, and on CPUs with bf16
-    instructions. Tables, evaluation and prediction are fp32."""
-    data: DataSettings = DataSettings()
-    model: ModelSettings = ModelSettings()
+    """The precision of the dense layers in training. `auto` is bf16 on GPUs from Ampere on, and on
+    CPUs with bf16 instructions. Tables, evaluation and prediction are always fp32."""
+    data: Annotated[DataSettings, OnWarmStart.FIXED] = DataSettings()
+    model: Annotated[ModelSettings, OnWarmStart.FIXED] = ModelSettings()
     tables: TableSettings = TableSettings()
-    pretrain: PretrainSettings = PretrainSettings()
-    finetune: FinetuneSettings = FinetuneSettings()
-    checkpoint: CheckpointSettings = CheckpointSettings()
-    metrics: MetricSettings = MetricSettings()
-    log: LogSettings = LogSettings()
+    pretrain: Annotated[PretrainSettings, OnWarmStart.FIXED] = PretrainSettings()
+    finetune: Annotated[FinetuneSettings, OnResume.FREE_BEFORE_FINETUNING] = FinetuneSettings()
+    checkpoint: Annotated[CheckpointSettings, OnResume.FREE] = CheckpointSettings()
+    metrics: Annotated[MetricSettings, OnResume.FREE_BEFORE_FINETUNING] = MetricSettings()
+    log: Annotated[LogSettings, OnResume.FREE] = LogSettings()
 
-    def stage(self, name: str) -> StageSettings:
-        return self.pretrain if name == "pretrain" else self.finetune
+    @property
+    def pretrains(self) -> bool:
+        return self.pretrain.objective != NO_PRETRAINING
 
-    def batch_size_of(self, stage: str) -> int:
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """The stages that `fit` runs with these settings."""
+        return STAGES if self.pretrains else (FINETUNE,)
+
+    def stage(self, stage: Stage) -> StageSettings:
+        settings: StageSettings = getattr(self, stage.name)
+        return settings
+
+    def batch_size_of(self, stage: Stage) -> int:
         return self.stage(stage).batch_size or self.batch_size or 1024
 
     def flat(self) -> dict[str, Any]:
+        """Return the settings that have a value, by dotted key."""
         return flatten(self.model_dump(mode="json", exclude_none=True))
-
-
-def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested tables -> dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in nested.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[prefix + key] = value
-    return flat
-
-
-def first_difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
-    """One way in which two sets of settings or digests differ, in words."""
-    for key in {**old, **new}:
-        before, after = old.get(key, "unset"), new.get(key, "unset")
-        if before != after:
-            is_setting = key.partition(".")[0] in Config.model_fields
-            return f"{key} was {before}, and is now {after}" if is_setting else f"other {key}"
-    return None
-
-
-def _read_file(path: str, extended_by: tuple[str, ...] = ()) -> dict[str, Any]:
-    """A file's settings, over those of the files that its `extends` lists."""
-    if storage.absolute(path) in extended_by:
-        raise UserError(f"{path} extends itself.")
-    try:
-        own = flatten(tomllib.loads(storage.read_text(path)))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is not valid TOML: {error}.") from error
-    bases = own.pop("extends", [])
-    inherited: dict[str, Any] = {}
-    for base in bases if isinstance(bases, list) else [bases]:
-        beside = storage.join(os.path.dirname(path), str(base))
-        inherited |= _read_file(beside, (*extended_by, storage.absolute(path)))
-    return inherited | own
-
-
-def read_settings(toml: str | None, assignments: Sequence[str]) -> dict[str, Any]:
-    """What the user set, by dotted key."""
-    overrides = _read_file(toml) if toml else {}
-    for assignment in assignments:
-        key, _, value = assignment.partition("=")
-        overrides[key] = value
-    return overrides
-
-
-def overridden(used: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's settings under the user's, whose `batch_size` also overrules that of finetuning."""
-    dropped = ["finetune.batch_size"] * ("batch_size" in overrides)
-    return {key: value for key, value in used.items() if key not in dropped} | dict(overrides)
-
-
-def typed(value: Any) -> str:
-    """A setting's value, as on the command line."""
-    if isinstance(value, list | tuple):
-        return ",".join(map(typed, value))
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def make_config(overrides: Mapping[str, Any]) -> Config:
-    """Dotted keys -> settings."""
-    return validate(Config, nest(overrides))
-
-
-def nest(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for key, value in overrides.items():
-        *sections, last = key.split(".", 2)  # the third part is a column's name, dots and all
-        table = nested
-        for section in sections:
-            table = table.setdefault(section, {})
-            if not isinstance(table, dict):
-                raise unknown_setting(key)
-        table[last] = value
-    return nested
-
-
-def validate(kind: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as failure:
-        error = failure.errors()[0]
-        key = prefix + ".".join(part for part in error["loc"] if isinstance(part, str))
-        if error["type"] == "extra_forbidden":
-            key = next(iter(flatten({key: error["input"]})), key)
-            raise unknown_setting(key, [prefix + name for name in kind.model_fields]) from None
-        if error["type"] == "model_type":
-            raise unknown_setting(key) from None
-        value = quoted(str(error["input"]))
-        raise UserError(f"Setting {key} cannot be {value}. {error['msg']}.") from None
-
-
-def unknown_setting(key: str, more: Iterable[str] = ()) -> UserError:
-    by_column = ("data.columns", "data.hash", "tables.placement")
-    known = {*flatten(Config().model_dump()), *by_column, *(n for n in more if "." in n)}
-    same_ending = sorted(name for name in known if name.endswith(f".{key}"))
-    nearest = same_ending or difflib.get_close_matches(key, known, n=1, cutoff=0)
-    return UserError(f"Unknown setting {quoted(key)}. Did you mean {' or '.join(nearest)}?")

@@ -16,6 +16,7 @@ from prectr.pipeline.data.features.encoder import load_schema
 from prectr.pipeline.data.features.vocabulary import flat
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
+from prectr.pipeline.io.manifest import Manifest
 
 GROUP_ROWS = 16_384
 """A row group is what a rank reads, and what an epoch shuffles."""
@@ -46,7 +47,7 @@ class Split(BaseModel):
         return whole
 
 
-class Prepared(storage.Manifest):
+class Prepared(Manifest):
     FILE: ClassVar[str] = "prepared.json"
     fingerprint: str
     labelled: bool

@@ -10,12 +10,11 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, ClassVar, Self
+from typing import IO, Any
 
 from iopath.common.file_io import g_pathmgr
-from pydantic import BaseModel
 
-from prectr.pipeline.errors import Damaged, UserError
+from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import s3
 
 join = os.path.join
@@ -204,29 +203,3 @@ def write_text(path: str, text: str) -> None:
 
 def write_json(path: str, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
-
-
-class Manifest(BaseModel):
-    """A versioned JSON file. It is written last, so it also marks its folder as complete."""
-
-    FILE: ClassVar[str]
-    VERSION: ClassVar[int] = 1
-
-    @classmethod
-    def is_in(cls, folder: str) -> bool:
-        return exists(join(folder, cls.FILE))
-
-    def save(self, folder: str) -> None:
-        content = {"format_version": self.VERSION, **self.model_dump(mode="json")}
-        write_json(join(folder, self.FILE), content)
-
-    @classmethod
-    def load(cls, folder: str) -> Self:
-        path = join(folder, cls.FILE)
-        try:
-            content = json.loads(read_text(path))
-            if content["format_version"] > cls.VERSION:
-                raise UserError(f"{path} was written by a newer prectr. Upgrade to read it.")
-            return cls.model_validate(content)
-        except (ValueError, KeyError, TypeError) as error:
-            raise Damaged(f"{path} is damaged, or was not written by prectr.") from error

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from prectr.modules.schema import Field, Schema
-from prectr.pipeline.config.defaults import Size
-from prectr.pipeline.config.schema import NO_PRETRAINING, Config
+from prectr.pipeline.config.defaults import DataSize
+from prectr.pipeline.config.schema import Config
 from prectr.pipeline.data.dataset import Prepared, open_splits
 from prectr.pipeline.data.features.encoder import load_schema
 from prectr.pipeline.data.readers.files import MAX_COLUMNS
@@ -58,21 +58,18 @@ def described_schema(folders: Sequence[str], features: int | None, fields: int) 
     return Schema(tuple(Field(f"f{i}", own) for i, own in enumerate(counts)), "", rows=_MANY_ROWS)
 
 
-def described_size(folders: Sequence[str]) -> Size:
-    return Size.of(open_splits(folders[0])) if folders else Size(_MANY_ROWS)
+def described_size(folders: Sequence[str]) -> DataSize:
+    return DataSize.of(open_splits(folders[0])) if folders else DataSize(_MANY_ROWS)
 
 
-def forecast(config: Config, schema: Schema, cluster: Cluster) -> dict[str, Any]:
+def plan_job(config: Config, schema: Schema, cluster: Cluster) -> dict[str, Any]:
     """By the planner that training uses, which refuses what does not fit. Sizes are in bytes."""
     quiet_libraries()
-    stages = ["finetune"]
-    if config.pretrain.objective != NO_PRETRAINING:
-        stages.insert(0, "pretrain")
     described = {}
-    for stage in stages:
+    for stage in config.stages:
         plan, footprint, device_bytes, host_bytes = plan_stage(config, stage, schema, cluster)
         on_host = footprint.counts if cluster.device == "cpu" else 0
-        described[stage] = {
+        described[stage.name] = {
             "objective": config.stage(stage).objective,
             "tables": describe_plan(plan),
             "ranks": [

@@ -16,19 +16,11 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.io import storage
 from prectr.pipeline.observability.console import shows_progress_bar
+from prectr.pipeline.observability.metrics_file import EVENTS, METRICS, logged_lines
 
 logger = logging.getLogger(__name__)
 
-METRICS = "metrics.jsonl"
-EVENTS = "tensorboard"
 _SHOWN = ("loss", "rows_per_s", "valid_loss", "valid_auc", "valid_logloss")
-
-
-def logged_lines(run: str) -> list[dict[str, Any]]:
-    """Without a last line that a crash cut short."""
-    path = storage.join(run, METRICS)
-    lines = storage.read_text(path).splitlines(True) if storage.exists(path) else []
-    return [json.loads(line) for line in lines if line.endswith("}\n") and line.startswith("{")]
 
 
 class MetricsLogger:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from prectr.pipeline.config.schema import typed
+from prectr.pipeline.config.keys import typed
 from prectr.pipeline.io import storage
 from prectr.pipeline.observability.console import aligned, duration
 from prectr.pipeline.report import charts

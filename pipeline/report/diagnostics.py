@@ -7,10 +7,11 @@ import numpy as np
 from scipy.special import expit
 
 from prectr.pipeline.checkpoint.run_dir import SAMPLE, RunDir
+from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
 from prectr.pipeline.data.features.encoder import load_schema
 from prectr.pipeline.metrics.auc import auc
 from prectr.pipeline.metrics.score_sample import ScoreSample
-from prectr.pipeline.observability.metrics_logger import logged_lines
+from prectr.pipeline.observability.metrics_file import logged_lines
 
 CALIBRATION_BINS = 10
 _CURVE_POINTS = 500
@@ -65,14 +66,14 @@ def _detection(last_line: dict[str, Any], run: RunDir) -> list[dict[str, Any]]:
     ]
 
 
-def stage_lines(run: RunDir, stage: str) -> list[dict[str, Any]]:
-    return [line for line in logged_lines(run.folder) if line["stage"] == stage]
+def stage_lines(run: RunDir, stage: Stage) -> list[dict[str, Any]]:
+    return [line for line in logged_lines(run.folder) if line["stage"] == stage.name]
 
 
 def diagnose(run: RunDir, pretrained: RunDir | None) -> dict[str, Any]:
     lines = {
-        "pretrain": stage_lines(pretrained or run, "pretrain"),
-        "finetune": stage_lines(run, "finetune"),
+        "pretrain": stage_lines(pretrained or run, PRETRAIN),
+        "finetune": stage_lines(run, FINETUNE),
     }
     sample = ScoreSample.load(run.path(SAMPLE))
     return {

@@ -4,7 +4,8 @@ import json
 import os
 
 from prectr.pipeline.checkpoint.run_dir import REPORTS, RESULT, RunDir
-from prectr.pipeline.config.schema import typed
+from prectr.pipeline.config.keys import typed
+from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.io import storage
 from prectr.pipeline.report import charts
 from prectr.pipeline.report.diagnostics import diagnose
@@ -24,7 +25,7 @@ def report_run(folder: str, pretrained: str | None) -> None:
     run = RunDir(folder)
     if all(storage.exists(run.path(name)) for name in REPORTS):
         return
-    config, result = run.config, json.loads(storage.read_text(run.path(RESULT)))
+    config, result = resolve(run.settings).config, json.loads(storage.read_text(run.path(RESULT)))
     found = diagnose(run, RunDir(pretrained) if pretrained else None)
     shown = [key for key in _METRICS if None not in (result[s].get(key) for s in ("valid", "test"))]
     table = [["", "Rows", *map(_METRICS.__getitem__, shown)]] + [

@@ -13,8 +13,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from prectr.modules.inference import table_widths
-from prectr.pipeline.checkpoint.dcp_storage import verify
+from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.run_dir import RunDir
+from prectr.pipeline.checkpoint.tensor_files import verify
+from prectr.pipeline.config.stage import FINETUNE
+from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.features.encoder import Encoder, load_schema
 from prectr.pipeline.distributed.group import SINGLE_PROCESS
 from prectr.pipeline.io import storage
@@ -45,10 +48,10 @@ class _Streamed(NamedTuple):
 
 def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -> None:
     run = RunDir(folder)
-    run.require("finetune")
+    run.require(FINETUNE)
     if with_onnx:
         onnx.require()
-    config, schema = run.config, load_schema(folder)
+    config, schema = make_config(run.settings), load_schema(folder)
     source, interaction = RunTensors(folder, config, schema), new_interaction(config, schema)
     verify(source.folder, source.weights, SINGLE_PROCESS)
     dense, width = source.dense(), config.model.table_width
@@ -82,10 +85,12 @@ def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -
 
 
 def _table(source: RunTensors, table: str, width: int, int8: bool) -> dict[str, _Streamed]:
-    name, rows = f"tables.{table}", source.schema.features
+    rows = source.schema.features
     if not int8:
         return {
-            f"{name}.rows": _Streamed(torch.float32, (rows, width), source.blocks(table, width))
+            state_names.inference_rows(table): _Streamed(
+                torch.float32, (rows, width), source.blocks(table, width)
+            )
         }
 
     def scale(block: Tensor) -> Tensor:
@@ -93,10 +98,10 @@ def _table(source: RunTensors, table: str, width: int, int8: bool) -> dict[str, 
 
     rounded = ((own / scale(own)).round().to(torch.int8) for own in source.blocks(table, width))
     return {
-        f"{name}.scales": _Streamed(
+        state_names.inference_scales(table): _Streamed(
             torch.float32, (rows, 1), map(scale, source.blocks(table, width))
         ),
-        f"{name}.rows": _Streamed(torch.int8, (rows, width), rounded),
+        state_names.inference_rows(table): _Streamed(torch.int8, (rows, width), rounded),
     }
 
 

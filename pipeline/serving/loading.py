@@ -8,21 +8,25 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from prectr.modules.inference import MAIN, InferenceModel, WholeTable, table_widths
+from prectr.modules.inference import InferenceModel, WholeTable, table_widths
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
-from prectr.pipeline.checkpoint.dcp_storage import FILE_BYTES, read_rows
+from prectr.pipeline.checkpoint import state_names
+from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest
-from prectr.pipeline.checkpoint.weights import Weights
-from prectr.pipeline.config.schema import Config, make_config
+from prectr.pipeline.checkpoint.tensor_files import FILE_BYTES, read_rows
+from prectr.pipeline.config.registry import build_interaction
+from prectr.pipeline.config.schema import Config
+from prectr.pipeline.config.stage import FINETUNE
+from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.errors import Damaged, UserError, quoted
 from prectr.pipeline.io import storage
-from prectr.pipeline.training.build import build_interaction
+from prectr.pipeline.io.manifest import Manifest
 
 TENSORS = "model.safetensors"
 
 
-class Export(storage.Manifest):
+class Export(Manifest):
     FILE: ClassVar[str] = "export.json"
     settings: dict[str, Any]
     """Those that build the model and read its files."""
@@ -43,8 +47,8 @@ def settings_of(folder: str, allow_import: bool) -> Config:
         return config
     if not RunManifest.is_in(folder):
         raise UserError(f"{folder} is not a run folder or an export.")
-    RunDir(folder).require("finetune")
-    return RunDir(folder).config
+    RunDir(folder).require(FINETUNE)
+    return make_config(RunDir(folder).settings)
 
 
 def new_interaction(config: Config, schema: Schema) -> Interaction:
@@ -56,25 +60,24 @@ class RunTensors:
     """A run's finetuned weights, under the names that `InferenceModel` gives them."""
 
     def __init__(self, folder: str, config: Config, schema: Schema) -> None:
-        self.folder, self.schema = RunDir(folder).path("finetune"), schema
+        self.folder, self.schema = RunDir(folder).stage_path(FINETUNE), schema
         self.weights = Weights.load(self.folder)
-        self._keys = ["all"] if config.tables.shared else schema.keys
+        self._keys = [state_names.SHARED_TABLE] if config.tables.shared else schema.keys
         if self.weights.fingerprint != schema.fingerprint:
             raise UserError(f"{self.folder} was trained with another vocabulary than its run's.")
 
     def dense(self) -> dict[str, Tensor]:
         """A scalar comes as one row."""
         return {
-            name.partition(".")[2]: read_rows(self.folder, self.weights, name, 0, stored.shape[0])
+            renamed: read_rows(self.folder, self.weights, name, 0, stored.shape[0])
             for name, stored in self.weights.tensors.items()
-            if name.startswith(("backbone.interaction.", "objective.head."))
+            if (renamed := state_names.inference_name(name))
         }
 
     def blocks(self, table: str, width: int) -> Iterator[Tensor]:
         """A whole table in order, in parts of a bounded size, without its padding."""
-        path = "tables" if table == MAIN else f"more.{table.removeprefix('more_')}.tables"
         for key in self._keys:
-            name = f"backbone.{path}.bags.embedding_bags.{key}.weight"
+            name = state_names.table_weight(table, key)
             if name not in self.weights.tensors:
                 raise UserError(f"{self.folder} holds another model: it has no {name}.")
             rows, padded = self.weights.tensors[name].shape
@@ -86,7 +89,8 @@ class RunTensors:
     def whole(self, widths: dict[str, int]) -> dict[str, Tensor]:
         tensors = self.dense()
         for table, width in widths.items():
-            rows = tensors[f"tables.{table}.rows"] = torch.empty(self.schema.features, width)
+            rows = torch.empty(self.schema.features, width)
+            tensors[state_names.inference_rows(table)] = rows
             first = 0
             for block in self.blocks(table, width):
                 rows[first : first + len(block)] = block
@@ -99,7 +103,10 @@ def assemble(
 ) -> InferenceModel:
     """Tables are used as they lie, and not copied."""
     tables = {
-        name: WholeTable(tensors[f"tables.{name}.rows"], tensors.get(f"tables.{name}.scales"))
+        name: WholeTable(
+            tensors[state_names.inference_rows(name)],
+            tensors.get(state_names.inference_scales(name)),
+        )
         for name in table_widths(width, interaction)
     }
     with torch.random.fork_rng(devices=[]):

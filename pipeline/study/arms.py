@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from prectr.modules.objectives import OBJECTIVES
 from prectr.pipeline.config.registry import find_interaction
-from prectr.pipeline.config.schema import NO_PRETRAINING, make_config, normal_name
+from prectr.pipeline.config.schema import NO_PRETRAINING, normal_name
+from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.errors import UserError, quoted
 
 SCRATCH = "scratch"

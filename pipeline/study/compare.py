@@ -1,16 +1,19 @@
 """`prectr compare`: tune every arm alike, test it on several seeds, and say what differs."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from prectr.pipeline.checkpoint.run_dir import REPORTS, SAMPLE, RunDir
-from prectr.pipeline.config.schema import make_config
+from prectr.pipeline.config.resolver import resolve
+from prectr.pipeline.config.stage import FINETUNE, PRETRAIN
+from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
-from prectr.pipeline.jobs import train as jobs
+from prectr.pipeline.jobs.evaluate import Result
+from prectr.pipeline.jobs.inputs import Paths
 from prectr.pipeline.metrics.auc import FEWEST_OF_A_CLASS
 from prectr.pipeline.metrics.score_sample import SAMPLE_ROWS, ScoreSample
 from prectr.pipeline.report.comparison_report import report_comparison, verdict
@@ -20,7 +23,6 @@ from prectr.pipeline.study.interval import CONFIDENCE, interval, rows_variance
 from prectr.pipeline.study.search import Trial, check_space, confirm, count_trials, search
 from prectr.pipeline.study.space import Space, check_trials, default_space, split_search
 from prectr.pipeline.study.study_dir import Study, pretraining_kind, seconds_of
-from prectr.pipeline.training.build import resolve
 
 MAX_SEEDS, MAX_ARMS = 100, 500
 Figures = dict[str, Any]
@@ -42,12 +44,12 @@ class _Tested(NamedTuple):
     trials: list[Trial]
     runs: list[RunDir]
     backbones: list[RunDir | None]
-    results: list[jobs.Result]
+    results: list[Result]
 
 
 def compare(
-    paths: jobs.Paths,
-    overrides: jobs.Overrides,
+    paths: Paths,
+    overrides: Mapping[str, Any],
     out: str,
     design: Design,
     context: DistributedContext,
@@ -57,7 +59,7 @@ def compare(
     arms = [arm for group in groups for arm in group]
     _check_design(design, len(arms), searched)
     for arm in arms:
-        resolve(make_config(arm.overrides))  # a mistake shows before the data is prepared
+        resolve(arm.overrides)  # a mistake shows before the data is prepared
     first = make_config(fixed).seed
     seeds = range(first, first + design.seeds)
     with Study(out, context) as study:
@@ -112,9 +114,7 @@ def _space(study: Study, arm: Arm, searched: Space) -> Space:
         return default_space(
             study.config(arm.overrides).flat(), list(arm.overrides), pretraining=False
         )
-    own = resolve(
-        make_config(arm.overrides | {key: own[0] for key, own in searched.items()})
-    ).flat()
+    own = resolve(arm.overrides | {key: own[0] for key, own in searched.items()}).config.flat()
     return {key: values for key, values in searched.items() if key in own}
 
 
@@ -165,7 +165,7 @@ def _group(study: Study, group: list[_Tested], comparisons: int) -> Figures:
 
 
 def _arm(study: Study, own: _Tested) -> Figures:
-    pretraining = statistics.mean(seconds_of(run, "pretrain") for run in own.backbones)
+    pretraining = statistics.mean(seconds_of(run, PRETRAIN) for run in own.backbones)
     return {
         "objective": own.arm.objective,
         "gain": None,
@@ -176,9 +176,9 @@ def _arm(study: Study, own: _Tested) -> Figures:
             for metric, value in own.results[0][split].items()
             if value is not None and not metric.endswith("rows")
         },
-        "seconds": pretraining + statistics.mean(seconds_of(run, "finetune") for run in own.runs),
+        "seconds": pretraining + statistics.mean(seconds_of(run, FINETUNE) for run in own.runs),
         "pretrain_seconds": pretraining,
-        "settings": own.runs[0].config.flat(),
+        "settings": resolve(own.runs[0].settings).config.flat(),
         "trials": [{"settings": trial.chosen, **trial.score.model_dump()} for trial in own.trials],
         "runs": [run.folder.removeprefix(study.path("")) for run in own.runs],
         "first_seed": diagnose(own.runs[0], own.backbones[0]),

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import optuna
 
-from prectr.pipeline.config.schema import make_config, typed
+from prectr.pipeline.config.keys import typed
+from prectr.pipeline.config.resolver import resolve
+from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.study.space import Range, Space, combinations
 from prectr.pipeline.study.study_dir import Score, Study
-from prectr.pipeline.training.build import resolve
 
 _RANDOM_TRIALS = 8
 """Before the sampler learns from scores. With one space and seed, all arms try the same ones."""
@@ -35,7 +36,7 @@ def check_space(study: Study, fixed: Mapping[str, Any], space: Space) -> None:
         variants = [{**start, key: value} for value in values]
         for variant in variants[1:]:
             study.check(variant)
-        if not any(key in resolve(make_config(variant)).flat() for variant in variants):
+        if not any(key in resolve(variant).config.flat() for variant in variants):
             stage = key.partition(".")[0]
             raise UserError(f"{key} has no effect with this {stage}.objective. Choose another.")
 

@@ -14,22 +14,34 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
-from prectr.pipeline.checkpoint.run_dir import DATA, FREE, REPORTS, RESULT, RunDir, RunManifest
-from prectr.pipeline.checkpoint.weights import Weights
-from prectr.pipeline.config.defaults import Size
-from prectr.pipeline.config.schema import NO_PRETRAINING, Config, first_difference, make_config
+from prectr.pipeline.checkpoint.manifests import Weights
+from prectr.pipeline.checkpoint.run_dir import DATA, REPORTS, RESULT, RunDir, RunManifest
+from prectr.pipeline.config.changes import first_difference, is_finetuning_only, on_resume
+from prectr.pipeline.config.defaults import DataSize
+from prectr.pipeline.config.resolver import resolve
+from prectr.pipeline.config.schema import Config, OnResume
+from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
+from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.dataset import Prepared, open_splits
 from prectr.pipeline.data.prepare.preparation import Preparation
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import Diverged, UserError
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.lock import locked
-from prectr.pipeline.jobs import train as jobs
+from prectr.pipeline.io.manifest import Manifest
+from prectr.pipeline.jobs import train
+from prectr.pipeline.jobs.evaluate import Result
+from prectr.pipeline.jobs.inputs import (
+    Paths,
+    check_label_fraction,
+    check_labelled,
+    load_prepared,
+    prepared_folder,
+)
 from prectr.pipeline.metrics.gauc import grouping_field
 from prectr.pipeline.report.diagnostics import stage_lines
 from prectr.pipeline.sharding.planner import Cluster
 from prectr.pipeline.study.eta import EtaEstimator
-from prectr.pipeline.training.build import resolve, sized
 from prectr.pipeline.training.preflight import check_suitable
 
 logger = logging.getLogger(__name__)
@@ -38,12 +50,12 @@ BEST, TRIALS = "best.toml", "trials.json"
 _BACKBONES, _RUNS, _SCORES = "backbones", "runs", "scores"
 
 
-class _StudyManifest(storage.Manifest):
+class _StudyManifest(Manifest):
     FILE: ClassVar[str] = "study.json"
     inputs: dict[str, Any]
 
 
-class Score(storage.Manifest):
+class Score(Manifest):
     """What stays of a trial when its weights are gone."""
 
     FILE: ClassVar[str] = "score.json"
@@ -67,12 +79,12 @@ class Study(ExitStack):
     def path(self, *names: str) -> str:
         return storage.join(self.folder, *names)
 
-    def begin(self, paths: jobs.Paths, overrides: jobs.Overrides) -> None:
-        context, config = self.context, resolve(make_config(overrides))
-        ready = context.on_rank0(lambda: jobs.prepared_folder(paths) or "")
+    def begin(self, paths: Paths, overrides: Mapping[str, Any]) -> None:
+        context, config = self.context, resolve(overrides).config
+        ready = context.on_rank0(lambda: prepared_folder(paths) or "")
         self.data = ready or self.path(DATA)
         if ready:
-            inputs = context.on_rank0(lambda: jobs.load_prepared(ready, overrides)).request
+            inputs = context.on_rank0(lambda: load_prepared(ready, overrides)).request
             context.on_rank0(lambda: self._take(inputs))
         else:
             preparation = Preparation(paths, config.data, True, group=context)
@@ -80,16 +92,16 @@ class Study(ExitStack):
             context.on_rank0(lambda: self._take(inputs))
             if not preparation.is_in(self.data):
                 preparation.write(self.data)
-        context.on_rank0(lambda: jobs.check_labelled(self.data))
+        context.on_rank0(lambda: check_labelled(self.data))
         self.prepared, splits = Prepared.load(self.data), open_splits(self.data)
         self._train, self._size, self._cluster = (
             splits["train"],
-            Size.of(splits),
+            DataSize.of(splits),
             Cluster.of(context),
         )
 
-    def config(self, overrides: jobs.Overrides) -> Config:
-        return sized(overrides, self._size)
+    def config(self, overrides: Mapping[str, Any]) -> Config:
+        return resolve(overrides).with_data(self._size).config
 
     def _take(self, inputs: dict[str, Any]) -> None:
         self.enter_context(locked(self.folder))
@@ -107,26 +119,25 @@ class Study(ExitStack):
         storage.claim(self.folder, (*own, RunManifest.FILE), marker=".prectr-study")
         _StudyManifest(inputs=inputs).save(self.folder)
 
-    def check(self, overrides: jobs.Overrides) -> None:
+    def check(self, overrides: Mapping[str, Any]) -> None:
         config, schema = self.config(overrides), self._train.schema
-        stages = ["pretrain"] * (config.pretrain.objective != NO_PRETRAINING) + ["finetune"]
 
         def check() -> None:
-            jobs.check_label_fraction(self._train, config.finetune.label_fraction)
+            check_label_fraction(self._train, config.finetune.label_fraction)
             grouping_field(config, schema)
-            check_suitable(config, stages, schema, self._cluster)
+            check_suitable(config, config.stages, schema, self._cluster)
 
         self.context.on_rank0(check)
 
-    def backbone(self, overrides: jobs.Overrides) -> RunDir | None:
+    def backbone(self, overrides: Mapping[str, Any]) -> RunDir | None:
         """The run that these settings pretrain in, which all their finetunings share."""
-        if make_config(overrides).pretrain.objective == NO_PRETRAINING:
+        if not make_config(overrides).pretrains:
             return None
-        return RunDir(self.path(_BACKBONES, _name(self.config(overrides), "pretrain")))
+        return RunDir(self.path(_BACKBONES, _name(self.config(overrides), PRETRAIN)))
 
-    def trial(self, kind: str, title: str, overrides: jobs.Overrides) -> Score:
+    def trial(self, kind: str, title: str, overrides: Mapping[str, Any]) -> Score:
         """It never reads a test row."""
-        name = _name(self.config(overrides), "finetune")
+        name = _name(self.config(overrides), FINETUNE)
         folder = self.path(_SCORES, name)
         if self.context.on_rank0(lambda: Score.is_in(folder)):
             score = self.context.on_rank0(lambda: Score.load(folder))
@@ -143,9 +154,7 @@ class Study(ExitStack):
         self.context.on_rank0(lambda: score.save(folder))
         return score
 
-    def tested(
-        self, kind: str, title: str, overrides: jobs.Overrides
-    ) -> tuple[RunDir, jobs.Result]:
+    def tested(self, kind: str, title: str, overrides: Mapping[str, Any]) -> tuple[RunDir, Result]:
         return self._run(kind, title, overrides, tests=True)
 
     def discard(self, score: Score) -> None:
@@ -155,66 +164,70 @@ class Study(ExitStack):
         def remove() -> None:
             if not storage.exists(run.path(RESULT)):
                 # Without its manifest, what a crash leaves is an unfinished run.
-                storage.remove(storage.join(run.path("finetune"), Weights.FILE))
+                storage.remove(storage.join(run.stage_path(FINETUNE), Weights.FILE))
                 storage.remove(run.folder)
 
         self.context.on_rank0(remove)
 
     def _run(
-        self, kind: str, title: str, overrides: jobs.Overrides, tests: bool
-    ) -> tuple[RunDir, jobs.Result]:
+        self, kind: str, title: str, overrides: Mapping[str, Any], tests: bool
+    ) -> tuple[RunDir, Result]:
         logger.info(f"\n{title} ({self.clock})")
         paths, context, backbone = {"train": [self.data]}, self.context, self.backbone(overrides)
-        run = RunDir(self.path(_RUNS, _name(self.config(overrides), "finetune")))
+        run = RunDir(self.path(_RUNS, _name(self.config(overrides), FINETUNE)))
         if backbone:
             start = time.monotonic()
-            if not context.on_rank0(lambda: backbone.finished("pretrain")):
-                jobs.pretrain(paths, _for_pretraining(overrides), backbone.folder, context)
+            if not context.on_rank0(lambda: backbone.finished(PRETRAIN)):
+                train.pretrain(paths, _for_pretraining(overrides), backbone.folder, context)
             self._pretrained(overrides, time.monotonic() - start)
         start = time.monotonic()
         if backbone:
-            result = jobs.finetune(paths, overrides, backbone.folder, run.folder, context, tests)
+            result = train.finetune(paths, overrides, backbone.folder, run.folder, context, tests)
         else:
-            result = jobs.fit(paths, overrides, run.folder, context, tests)
-        self._finished(kind, run, "finetune", time.monotonic() - start)
+            result = train.fit(paths, overrides, run.folder, context, tests)
+        self._finished(kind, run, FINETUNE, time.monotonic() - start)
         return run, result
 
-    def _pretrained(self, overrides: jobs.Overrides, seconds: float) -> None:
+    def _pretrained(self, overrides: Mapping[str, Any], seconds: float) -> None:
         backbone = self.backbone(overrides)
         if backbone and backbone.folder not in self._timed:
             self._timed.add(backbone.folder)
-            self._finished(pretraining_kind(overrides), backbone, "pretrain", seconds)
+            self._finished(pretraining_kind(overrides), backbone, PRETRAIN, seconds)
 
-    def _finished(self, kind: str, run: RunDir, stage: str, seconds: float) -> None:
+    def _finished(self, kind: str, run: RunDir, stage: Stage, seconds: float) -> None:
         """A resumed job took longer than it did just now."""
         self.clock.finish(kind, max(seconds, self.context.on_rank0(lambda: seconds_of(run, stage))))
 
 
-def pretraining_kind(overrides: jobs.Overrides) -> str:
+def pretraining_kind(overrides: Mapping[str, Any]) -> str:
     config = make_config(overrides)
     return f"pretraining {config.model.name} by {config.pretrain.objective}"
 
 
-def seconds_of(run: RunDir | None, stage: str) -> float:
+def seconds_of(run: RunDir | None, stage: Stage) -> float:
     lines = stage_lines(run, stage) if run else []
     return float(lines[-1]["seconds"]) if lines else 0.0
 
 
-def _for_pretraining(overrides: jobs.Overrides) -> dict[str, Any]:
-    return {k: v for k, v in overrides.items() if not k.startswith(("finetune.", "metrics."))}
+def _for_pretraining(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in overrides.items() if not is_finetuning_only(k)}
 
 
-def _name(config: Config, stage: str) -> str:
+def _name(config: Config, stage: Stage) -> str:
     flat: Mapping[str, Any] = config.flat()
-    flat = _for_pretraining(flat) if stage == "pretrain" else flat
-    counted = {key: value for key, value in flat.items() if not key.startswith((*FREE, "data."))}
+    flat = flat if stage.supervised else _for_pretraining(flat)
+    counted = {
+        key: value
+        for key, value in flat.items()
+        if on_resume(key) is not OnResume.FREE and not key.startswith("data.")
+    }
     digest = hashlib.sha256(json.dumps(counted, sort_keys=True).encode()).hexdigest()[:12]
     parts = flat["model.name"], flat["pretrain.objective"], flat.get("finetune.objective")
     return re.sub(r"\W+", "-", "-".join(filter(None, (*parts, f"seed{flat['seed']}", digest))))
 
 
 def _score(run: RunDir) -> Score:
-    epochs = [line for line in stage_lines(run, "finetune") if "valid_auc" in line]
+    epochs = [line for line in stage_lines(run, FINETUNE) if "valid_auc" in line]
     best = max(epochs, key=lambda line: line["valid_auc"])
     return Score(
         run=os.path.basename(run.folder),

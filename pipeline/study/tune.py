@@ -1,14 +1,15 @@
 """`prectr tune`: a search that ends in a file of settings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tomli_w
 
-from prectr.pipeline.config.schema import NO_PRETRAINING, make_config, nest, typed
+from prectr.pipeline.config.keys import nest, typed
+from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.io import storage
-from prectr.pipeline.jobs import train as jobs
+from prectr.pipeline.jobs.inputs import Paths
 from prectr.pipeline.observability.console import aligned, duration
 from prectr.pipeline.study.search import check_space, count_trials, search
 from prectr.pipeline.study.space import (
@@ -19,21 +20,20 @@ from prectr.pipeline.study.space import (
     split_search,
 )
 from prectr.pipeline.study.study_dir import BEST, TRIALS, Study, pretraining_kind
-from prectr.pipeline.training.build import resolve
 
 DEFAULT_TRIALS = 20
 
 
 def tune(
-    paths: jobs.Paths,
-    overrides: jobs.Overrides,
+    paths: Paths,
+    overrides: Mapping[str, Any],
     out: str,
     context: DistributedContext,
     trials: int | None = None,
     grid: str | None = None,
 ) -> dict[str, Any]:
     fixed, space = split_search(overrides, grid)
-    config = resolve(make_config(fixed))
+    config = resolve(fixed).config
     if space and combinations(space) <= MAX_TRIALS:
         trials = trials or int(combinations(space))
     trials = check_trials(trials or DEFAULT_TRIALS)
@@ -43,12 +43,12 @@ def tune(
         count, whole = count_trials(space, trials)
         check_space(study, fixed, space)
         study.clock.expect("tuning", count)
-        if config.pretrain.objective != NO_PRETRAINING:
+        if config.pretrains:
             shaping = {key: own for key, own in space.items() if not key.startswith("finetune.")}
             study.clock.expect(pretraining_kind(fixed), count_trials(shaping, count)[0])
         done = search(study, "tuning", fixed, space, count, whole)
         best = fixed | done[0].chosen
-        resolved = resolve(make_config(best)).flat()
+        resolved = resolve(best).config.flat()
         settings = nest({key: resolved[key] for key in best if key in resolved})
         found = {
             "format_version": 1,

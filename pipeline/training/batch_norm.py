@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.local_shards import Shard
 from prectr.pipeline.distributed.context import DistributedContext
 
@@ -43,14 +44,26 @@ class RunningStatistics:
     def of_rank(self, context: DistributedContext) -> list[Shard]:
         """For a checkpoint, in which each rank's statistics are a row."""
         return [
-            Shard(f"statistics.{i}", own[None], context.rank, (context.size, len(own)), False)
+            Shard(
+                state_names.batch_statistics(i),
+                own[None],
+                context.rank,
+                (context.size, len(own)),
+                False,
+            )
             for i, own in enumerate(self._statistics)
         ]
 
     def of_all(self, ranks: int) -> list[Shard]:
         """Room to load what so many ranks saved."""
         return [
-            Shard(f"statistics.{i}", torch.empty(ranks, len(own)), 0, (ranks, len(own)), True)
+            Shard(
+                state_names.batch_statistics(i),
+                torch.empty(ranks, len(own)),
+                0,
+                (ranks, len(own)),
+                True,
+            )
             for i, own in enumerate(self._statistics)
         ]
 

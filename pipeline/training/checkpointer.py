@@ -2,56 +2,26 @@
 
 import logging
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import ClassVar
 
-from pydantic import BaseModel
-
-from prectr.pipeline.checkpoint.dcp_storage import TensorIndex, read_shards, verify, write_shards
+from prectr.pipeline.checkpoint.dcp_storage import read_shards, write_shards
 from prectr.pipeline.checkpoint.local_shards import Shard, drop_cached_rows, local_shards
-from prectr.pipeline.checkpoint.weights import EPOCH, Weights
+from prectr.pipeline.checkpoint.manifests import (
+    CHECKPOINTS,
+    EPOCH,
+    Checkpoint,
+    Progress,
+    Weights,
+    checkpoints_in,
+)
+from prectr.pipeline.checkpoint.tensor_files import TensorIndex, verify
 from prectr.pipeline.errors import Damaged, system_refusals
 from prectr.pipeline.io import storage
 from prectr.pipeline.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-CHECKPOINTS = "checkpoints"
 COPY_UP_TO = 0.25
 """Of a rank's memory. A larger state is not copied, and training waits while it is written."""
-
-
-class Progress(BaseModel):
-    """The loop's own state. Rows, corruption and dropout follow from the seed and the step."""
-
-    epoch: int = 1
-    """It lasts until its evaluation is over."""
-    epoch_loss: float = 0.0
-    losses: list[float] = []
-    """Of the steps since the last logged line."""
-    lines: int = 0
-    """Logged so far."""
-    seconds: float = 0.0
-    logged_at: float = 0.0
-    best: float | None = None
-    best_epoch: int = 0
-    kept: Weights | None = None
-
-
-class Checkpoint(storage.Manifest, TensorIndex):
-    FILE: ClassVar[str] = "checkpoint.json"
-    step: int
-    ranks: int
-    plateau_level: float
-    scales: dict[str, float]
-    """A table's true rows are the stored ones times its scale. Folding it in would round them."""
-    progress: Progress
-
-
-def checkpoints_in(stage: str) -> list[str]:
-    """The complete ones in a stage's folder, newest first."""
-    folder = storage.join(stage, CHECKPOINTS)
-    paths = (storage.join(folder, name) for name in reversed(storage.names_in(folder)))
-    return list(filter(Checkpoint.is_in, paths))
 
 
 class Checkpointer:

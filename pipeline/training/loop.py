@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from prectr.pipeline.checkpoint.local_shards import local_shards
-from prectr.pipeline.checkpoint.weights import Weights, save_weights
+from prectr.pipeline.checkpoint.manifests import CHECKPOINTS, Weights
+from prectr.pipeline.checkpoint.weights import save_weights
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.distributed.signals import SignalExchange, deferring_sigterm
 from prectr.pipeline.errors import Terminated
 from prectr.pipeline.io import storage
 from prectr.pipeline.observability.metrics_logger import MetricsLogger
 from prectr.pipeline.sharding.planner import describe_plan
-from prectr.pipeline.training.checkpointer import CHECKPOINTS, Checkpointer
+from prectr.pipeline.training.checkpointer import Checkpointer
 from prectr.pipeline.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def run_stage(
     epochs without a better one. Without, the last is kept.
     """
     context, stage = trainer.context, trainer.stage
-    folder = storage.join(run, stage)
+    folder = storage.join(run, stage.name)
     tables = describe_plan(trainer.sharded.plan)
     plan = {"format_version": 1, "ranks": context.size, "tables": tables}
     context.on_rank0(lambda: storage.write_json(storage.join(folder, "plan.json"), plan))
@@ -58,12 +59,12 @@ class _Loop:
         self, trainer: Trainer, rows: Dataset, run: str, checkpoints: Checkpointer
     ) -> None:
         self.trainer, self.rows, self.checkpoints = trainer, rows, checkpoints
-        self.folder = storage.join(run, trainer.stage)
+        self.folder = storage.join(run, trainer.stage.name)
         self.settings = trainer.config.stage(trainer.stage)
         self.progress = checkpoints.resume()
         steps = self.settings.epochs * trainer.steps_per_epoch
         self.metrics_logger = MetricsLogger(
-            run, trainer.stage, steps, self.progress.lines, trainer.context
+            run, trainer.stage.name, steps, self.progress.lines, trainer.context
         )
         self._signals = SignalExchange(trainer.context)
         self._losses: list[Tensor] = []
@@ -145,7 +146,7 @@ class _Loop:
         trainer.optimizer.fold_scale()
         fingerprint = self.rows.schema.fingerprint
         shards = list(local_shards(trainer.model))
-        if trainer.stage == "finetune":  # for a later run to go on with
+        if trainer.stage.keeps_optimizer_state:
             shards += list(trainer.optimizer.state(shards))
         kept = save_weights(shards, self.folder, fingerprint, epoch, trainer.context)
         progress.kept = kept

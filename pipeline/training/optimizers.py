@@ -8,6 +8,7 @@ from torch import nn
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 from prectr.modules.tables import Tables, named_tables
+from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.local_shards import Shard, drop_cached_rows, local_shards, shards_of
 from prectr.pipeline.config.schema import StageSettings
 from prectr.pipeline.sharding.planner import ADAGRAD_EPS
@@ -47,15 +48,15 @@ class FusedRule:
         copies = list(self._copies.values())
         self._replicated = [RowWiseAdagrad(copies, eps=ADAGRAD_EPS)] if copies else []
 
-    def state(self, prefix: str) -> Iterator[Shard]:
-        """Under names that no sharding changes."""
+    def state(self) -> Iterator[Shard]:
+        """Yield this rank's part of the state, under names that no sharding changes."""
         for state in self._fused.state_dict()["state"].values():
             for name, value in state.items():
-                if ".momentum" in name or ".exp_avg" in name:
-                    yield from shards_of(f"{prefix}.{name}", value)
+                if state_names.is_fused_moment(name):
+                    yield from shards_of(name, value)
         for name, weight in self._copies.items():
             squares = self._replicated[0].state[weight]["sum"]
-            yield from shards_of(f"{prefix}.{name}.momentum1", squares[:, 0])
+            yield from shards_of(state_names.adagrad_sums(name), squares[:, 0])
 
     def count_from(self, step: int) -> None:
         self._fused.set_optimizer_step(step)
@@ -80,9 +81,9 @@ class FusedRule:
             self.fold_scale()
 
     def _penalise(self, strength: float) -> None:
-        squares = {(own.name, own.first_row): own.tensor for own in self.state("")}
+        squares = {(own.name, own.first_row): own.tensor for own in self.state()}
         for name, rows, first, _, _ in local_shards(self._tables):
-            own = squares[f".{name.split('.')[-2]}.momentum1", first]
+            own = squares[state_names.adagrad_sums(state_names.key_of_table_weight(name)), first]
             kept = (-strength / own.sqrt().add_(ADAGRAD_EPS)).exp_()
             rows.mul_(kept.to(rows.device)[:, None])
         drop_cached_rows(self._tables)
@@ -120,8 +121,8 @@ class Optimizer:
         spared: list[nn.Parameter] = []
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and not name.startswith(prefixes):
-                # Biases and normalisation weights are not decayed. TorchRec's biases are matrices.
-                is_weight = parameter.ndim > 1 and "bias" not in name.split(".")
+                # Biases and normalisation weights are not decayed. DCN's biases are matrices.
+                is_weight = parameter.ndim > 1 and not state_names.is_bias(name)
                 (decayed if is_weight else spared).append(parameter)
         self._rules = {}
         for path, tables in all_tables.items():
@@ -175,12 +176,15 @@ class Optimizer:
                     if key not in state:
                         shape = () if key == "step" else parameter.shape
                         state[key] = torch.zeros(shape, device=parameter.device)
-                yield from shards_of(f"optimizer.{name}.step", state["step"])
+                yield from shards_of(state_names.optimizer_state(name, "step"), state["step"])
                 # torch would take the moments of a sharded table for those of a whole one.
                 for key in ("exp_avg", "exp_avg_sq"):
-                    yield places[name]._replace(name=f"optimizer.{name}.{key}", tensor=state[key])
+                    yield places[name]._replace(
+                        name=state_names.optimizer_state(name, key), tensor=state[key]
+                    )
         for path, rule in self._rules.items():
-            yield from rule.state(f"optimizer.{path}")
+            for shard in rule.state():
+                yield shard._replace(name=state_names.optimizer_state(path, shard.name))
 
     def restore(self, step: int, scales: Mapping[str, float]) -> None:
         """What `state` does not hold."""

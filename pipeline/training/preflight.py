@@ -7,20 +7,24 @@ import torch
 
 from prectr.modules.interactions import INTERACTIONS
 from prectr.modules.schema import Schema
+from prectr.pipeline.config.registry import build_interaction
 from prectr.pipeline.config.schema import Config
+from prectr.pipeline.config.stage import Stage
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.sharding.memory import BYTES_PER_WEIGHT, MemoryEstimate, gib
 from prectr.pipeline.sharding.planner import Cluster, Planned, plan_tables
-from prectr.pipeline.training.build import build_interaction, build_model
+from prectr.pipeline.training.build import build_model
 
 
-def check_suitable(config: Config, stages: Sequence[str], schema: Schema, cluster: Cluster) -> None:
+def check_suitable(
+    config: Config, stages: Sequence[Stage], schema: Schema, cluster: Cluster
+) -> None:
     for stage in stages:
         plan_stage(config, stage, schema, cluster)
     _check_output(config, schema)
 
 
-def plan_stage(config: Config, stage: str, schema: Schema, cluster: Cluster) -> Planned:
+def plan_stage(config: Config, stage: Stage, schema: Schema, cluster: Cluster) -> Planned:
     """With no memory spent on the model."""
     # A user's constructor may need the values of its tensors.
     with torch.device("meta" if config.model.name in INTERACTIONS else "cpu"):

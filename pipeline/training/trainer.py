@@ -1,5 +1,6 @@
 """The one trainer, for every objective, stage, rank count and device."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -14,6 +15,7 @@ from prectr.modules.sampling import derive_seed
 from prectr.modules.schema import Schema
 from prectr.pipeline.config.defaults import table_decay
 from prectr.pipeline.config.schema import Config
+from prectr.pipeline.config.stage import Stage
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.loader import BatchLoader
 from prectr.pipeline.distributed.context import DistributedContext
@@ -32,7 +34,7 @@ class Trainer:
     def __init__(
         self,
         config: Config,
-        stage: str,
+        stage: Stage,
         schema: Schema,
         rows_per_epoch: int,
         context: DistributedContext,
@@ -44,7 +46,7 @@ class Trainer:
         self.batch_size = config.batch_size_of(stage)
         self.steps_per_epoch = math.ceil(rows_per_epoch / self.batch_size)
         settings = config.stage(stage)
-        seed = derive_seed(config.seed, stage, "tables")
+        seed = derive_seed(config.seed, stage.name, "tables")
         model = build_model(config, stage, schema)
         self.corruption = model.corruption
         self.sharded = shard(model, schema, config.tables, self.batch_size, seed, context)
@@ -76,7 +78,7 @@ class Trainer:
         )
 
     def loader(self, rows: Dataset) -> BatchLoader:
-        seed = derive_seed(self.config.seed, self.stage, "rows")
+        seed = derive_seed(self.config.seed, self.stage.name, "rows")
         return BatchLoader(rows, self.batch_size, seed, self.context.rank, self.context.size)
 
     def train(self, batches: Iterator[Batch]) -> Iterator[Tensor]:
@@ -124,7 +126,7 @@ class Trainer:
         self.optimizer.factor = self.schedule.factor(self.step)
         self.statistics.begin(self.step)
         # Seeded anew for each step, so that a checkpoint needs no generator's state.
-        key = self.config.seed, self.stage, "dropout", self.context.rank, self.step
+        key = self.config.seed, self.stage.name, "dropout", self.context.rank, self.step
         self._dropout.manual_seed(derive_seed(*key))
 
     def _run(self, batches: Iterator[Batch]) -> Iterator[tuple[Tensor, ObjectiveOutput, Batch]]:
@@ -143,3 +145,11 @@ class Trainer:
             output = self.sharded(batch)
         loss = torch.stack(list(output.losses.values())).sum()
         return loss, (loss.detach(), output, batch)
+
+
+def new_trainer(
+    config: Config, stage: Stage, rows: Dataset, context: DistributedContext
+) -> Trainer:
+    """Build a stage's trainer, once the memory of any earlier one has been freed."""
+    gc.collect()  # The last stage's tables lie in reference cycles, and both may not fit.
+    return Trainer(config, stage, rows.schema, len(rows), context)

@@ -116,7 +116,7 @@ def test_the_same_command_says_where_it_resumes_and_repeats_no_step(
     assert saved_steps(tmp_path, "finetune") == [15, 10]
     steps = []
     monkeypatch.setattr(MetricsLogger, "advance", lambda _, step: steps.append(step))
-    monkeypatch.setattr(checkpoint, "say", steps.append)
+    monkeypatch.setattr(checkpoint.logger, "info", steps.append)
     fit(context, {"train": log}, tmp_path, JOB)
     assert steps == ["finetune: resuming from step 15", *range(16, 40)]
     assert_identical(tmp_path, unbroken)

@@ -15,6 +15,7 @@ from support import EVERY_OBJECTIVE, make_rows, on_ranks, reference, settings, s
 from prectr.modules.interactions import INTERACTIONS
 from prectr.pipeline.checkpoint.local_shards import local_shards
 from prectr.pipeline.checkpoint.weights import load_weights, save_weights
+from prectr.pipeline.config.stage import FINETUNE, PRETRAIN
 from prectr.pipeline.data.loader import BatchLoader
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.sharding.planner import describe_plan
@@ -193,7 +194,7 @@ def test_any_width_and_folding_the_decay_in_mid_epoch(tmp_path, context, monkeyp
 
 
 def initial_weights(context, config, rows, folder, source=None):
-    trainer = Trainer(config, "pretrain", rows.schema, len(rows), context)
+    trainer = Trainer(config, PRETRAIN, rows.schema, len(rows), context)
     if source:
         load_weights(trainer.model, str(source), "test")
     save(trainer, folder)
@@ -225,7 +226,7 @@ def test_initial_and_loaded_weights_depend_on_no_plan(tmp_path):
 def test_loading_skips_nothing(tmp_path, context):
     rows, _, _ = make_rows(tmp_path, ROWS)
     initial_weights(context, settings(), rows, tmp_path / "saved")
-    trainer = Trainer(settings(model__hidden="8"), "pretrain", rows.schema, ROWS, context)
+    trainer = Trainer(settings(model__hidden="8"), PRETRAIN, rows.schema, ROWS, context)
     with pytest.raises(UserError, match="does not fit"):
         load_weights(trainer.model, str(tmp_path / "saved"), "test")
     with pytest.raises(UserError, match="another vocabulary"):
@@ -245,7 +246,7 @@ def test_bf16_follows_fp32(tmp_path, context, objective):
 
 def test_batch_norm_statistics_are_right_from_the_first_step(tmp_path, context):
     rows, _, _ = make_rows(tmp_path, ROWS)
-    trainer = Trainer(settings(batch_size=ROWS), "finetune", rows.schema, ROWS, context)
+    trainer = Trainer(settings(batch_size=ROWS), FINETUNE, rows.schema, ROWS, context)
     layer, seen = trainer.model.backbone.interaction.mlp[1], []
     layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().float()))
     list(trainer.train(trainer.loader(rows).epoch(0)))

@@ -9,7 +9,7 @@ import pytest
 from support import ROOT
 
 from prectr.launch.cli import main
-from prectr.pipeline.config.schema import read_settings
+from prectr.pipeline.config.loading import read_settings
 from prectr.pipeline.errors import UserError
 
 RECIPES = sorted((ROOT / "configs").glob("*/*.toml"))

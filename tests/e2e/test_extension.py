@@ -10,8 +10,8 @@ import pytest
 from support import EVERY_OBJECTIVE, ROOT, read_scores, stage_of, torchx
 
 from prectr.modules.interactions import INTERACTIONS
-from prectr.pipeline.config.schema import make_config, read_settings
-from prectr.pipeline.training.build import resolve
+from prectr.pipeline.config.loading import read_settings
+from prectr.pipeline.config.resolver import resolve
 
 PAGE = (ROOT / "docs" / "extending.md").read_text()
 CODE, COMMAND = (re.search(f"```{kind}\n(.*?)```", PAGE, re.DOTALL)[1] for kind in ("python", "sh"))
@@ -78,8 +78,7 @@ def test_list_shows_settings_as_they_can_be_typed(prectr):
             typed = re.findall(r"\w+\.\w+=[^\s|]*", prectr("list", name).out)[1:]
             assert len(typed) == len(entries[name]["settings"])
             given, defaults = (
-                resolve(make_config(read_settings(None, [f"{key}={name}", *more])))
-                for more in (typed, [])
+                resolve(read_settings(None, [f"{key}={name}", *more])) for more in (typed, [])
             )
             assert given == defaults
 

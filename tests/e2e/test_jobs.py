@@ -29,6 +29,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from prectr.benchmarks import models
 from prectr.benchmarks.workload import avazu_shape
+from prectr.pipeline.config.stage import PRETRAIN
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.jobs import train as jobs
 from prectr.pipeline.sharding.planner import Cluster
@@ -239,8 +240,8 @@ def test_a_softmax_that_cannot_fit_is_refused_with_its_size(context):
     schema = avazu_shape(4_400_000)
     config = settings(pretrain__objective="mf4uip", batch_size=65_536)
     with pytest.raises(UserError, match=r"needs 30,0\d\d\.\d GiB.* 4,400,000 features.* mfp"):
-        check_suitable(config, ["pretrain"], schema, Cluster.of(context))
-    check_suitable(settings(pretrain__objective="mfp"), ["pretrain"], schema, Cluster.of(context))
+        check_suitable(config, [PRETRAIN], schema, Cluster.of(context))
+    check_suitable(settings(pretrain__objective="mfp"), [PRETRAIN], schema, Cluster.of(context))
 
 
 def test_a_stage_s_own_batch_size(prectr, log, tmp_path):

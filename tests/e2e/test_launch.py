@@ -102,8 +102,8 @@ def test_doctor_and_the_package_pin_the_same_versions():
         ({"torch": "2.13.0", "has_gpu": True}, "this machine has a GPU", "fbgemm-gpu===1.8.0"),
     ],
 )
-def test_every_verb_that_needs_torch_names_the_mend(
-    refused, prectr, monkeypatch, log, tmp_path, changes, cause, mend
+def test_every_verb_that_needs_torchrec_names_the_mend(
+    refused, prectr, monkeypatch, log, run, tmp_path, changes, cause, mend
 ):
     monkeypatch.setattr(doctor.Stack, "find", lambda: replace(HEALTHY, **changes))
     out = ["--out", tmp_path]
@@ -112,7 +112,6 @@ def test_every_verb_that_needs_torch_names_the_mend(
         ["pretrain", log, *out],
         ["finetune", "--pretrained", "run", *out],
         ["evaluate", "run"],
-        ["predict", "run", log, *out],
         ["bench"],
         ["doctor"],
     ):
@@ -120,6 +119,7 @@ def test_every_verb_that_needs_torch_names_the_mend(
         assert cause in reason
         assert mend in shlex.split(remedy)
     prectr("prepare", log, *out)
+    prectr("predict", run, log, "--out", tmp_path / "scores.csv")
 
 
 def test_a_library_that_does_not_load_names_the_mend(tmp_path):

@@ -23,12 +23,13 @@ from support import QUICK, on_ranks, read_csv, read_scores, schema_of, settings,
 import prectr as library
 from prectr.modules.inference import InferenceModel, Jagged, WholeTable, table_widths
 from prectr.modules.interactions import INTERACTIONS
-from prectr.pipeline.config.schema import read_settings
+from prectr.pipeline.config.loading import read_settings
 from prectr.pipeline.data.readers import files as raw
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.serving import onnx
+from prectr.pipeline.serving.file_scorer import Request
 from prectr.pipeline.serving.loading import new_interaction
-from prectr.pipeline.serving.predict import Request, predict
+from prectr.pipeline.serving.predict import predict
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -10,7 +10,8 @@ import pytest
 from support import SMALL, on_ranks, result
 
 from prectr.benchmarks import gains
-from prectr.pipeline.config.schema import make_config, read_settings
+from prectr.pipeline.config.loading import read_settings
+from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.errors import Terminated
 from prectr.pipeline.jobs import train as jobs
 from prectr.pipeline.report.comparison_report import verdict
@@ -20,7 +21,6 @@ from prectr.pipeline.study.eta import EtaEstimator
 from prectr.pipeline.study.search import Trial, confirm
 from prectr.pipeline.study.space import GRIDS, Range, split_search
 from prectr.pipeline.study.study_dir import Score
-from prectr.pipeline.training.build import resolve
 
 BRIEF = [*SMALL, "batch_size=512", "pretrain.epochs=1", "finetune.epochs=1"]
 
@@ -38,7 +38,7 @@ def test_compare_tunes_alike_reuses_backbones_and_resumes(
     stages, run_stage = [], jobs.run_stage
 
     def counted(trainer, *arguments):
-        stages.append(trainer.stage)
+        stages.append(trainer.stage.name)
         if len(stages) == 6:
             raise Terminated("Stopped.")
         run_stage(trainer, *arguments)
@@ -146,7 +146,7 @@ def test_a_grid_is_run_whole_on_one_backbone(prectr, run, tmp_path):
 def test_every_value_of_a_grid_counts(name):
     fixed, space = split_search({}, name)
     for key, values in space.items():
-        assert [resolve(make_config(fixed | {key: own})).flat()[key] for own in values] == values
+        assert [resolve(fixed | {key: own}).config.flat()[key] for own in values] == values
 
 
 def test_spaces_from_the_command_line_and_from_toml(tmp_path):

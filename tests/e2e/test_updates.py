@@ -7,9 +7,9 @@ import torch
 from support import QUICK, fit, on_ranks, result, snapshot
 
 import prectr as library
-from prectr.pipeline.checkpoint.dcp_storage import read_rows
-from prectr.pipeline.checkpoint.weights import Weights
-from prectr.pipeline.config.schema import read_settings
+from prectr.pipeline.checkpoint.manifests import Weights
+from prectr.pipeline.checkpoint.tensor_files import read_rows
+from prectr.pipeline.config.loading import read_settings
 from prectr.pipeline.data.features.encoder import Encoder
 from prectr.pipeline.jobs import train as jobs
 from prectr.pipeline.training import warm_start as inheritance

@@ -9,6 +9,7 @@ from test_any_ranks import PLANS, first_losses
 from test_checkpoints import EVERY_FIVE, EXACT, JOB, fit_until
 from test_sharding import ROWS, compare, exact_settings, train_sharded
 
+from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.training.trainer import Trainer
 
 pytestmark = [
@@ -54,7 +55,7 @@ def test_resuming(log, tmp_path, ranks, optimizer):
 
 def losses_with_little_room(context, rows, reserve):
     config = settings(precision="fp32", tables__host_cache=0.05, tables__reserve=reserve(context))
-    trainer = Trainer(config, "finetune", rows.schema, len(rows), context)
+    trainer = Trainer(config, FINETUNE, rows.schema, len(rows), context)
     losses = [loss.item() for loss in trainer.train(trainer.loader(rows).epoch(0))]
     tables = [table for own in trainer.sharded.plan.plan.values() for table in own.values()]
     return losses, {table.compute_kernel for table in tables}

@@ -20,12 +20,13 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from prectr.modules.batch import Batch, BatchPosition
 from prectr.modules.objectives import OBJECTIVES
 from prectr.modules.schema import Field, Schema
-from prectr.pipeline.config.schema import make_config, read_settings
+from prectr.pipeline.config.loading import read_settings
+from prectr.pipeline.config.resolver import resolve
+from prectr.pipeline.config.stage import FINETUNE, PRETRAIN
 from prectr.pipeline.data.dataset import Dataset, write_rows
 from prectr.pipeline.distributed.context import init_distributed
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.jobs import train as jobs
-from prectr.pipeline.training.build import resolve
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
@@ -113,7 +114,7 @@ def torchx(component, *arguments, j="1x2"):
 
 def settings(**values):
     """Resolved settings, with `__` for the dot."""
-    return resolve(make_config({key.replace("__", "."): value for key, value in values.items()}))
+    return resolve({key.replace("__", "."): value for key, value in values.items()}).config
 
 
 def make_rows(folder, rows, sizes=(3, 11, 50, 7), seed=0, ids=None, bags=()):
@@ -161,7 +162,7 @@ def batch_of(rows, seed=1, first=0, total=None, padding=0):
 
 
 def stage_of(objective):
-    return "finetune" if objective in OBJECTIVES["finetune"] else "pretrain"
+    return FINETUNE if objective in OBJECTIVES["finetune"] else PRETRAIN
 
 
 def read_csv(path):

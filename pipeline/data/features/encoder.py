@@ -20,12 +20,13 @@ from prectr.pipeline.data.features.vocabulary import (
 )
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
+from prectr.pipeline.io.manifest import Manifest
 
 _FOLDER = "encoder"
 _VOCABULARY = "vocabulary.parquet"
 
 
-class _Manifest(storage.Manifest):
+class _Manifest(Manifest):
     FILE: ClassVar[str] = "encoder.json"
     fingerprint: str
     columns: list[Column]

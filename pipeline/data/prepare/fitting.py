@@ -14,7 +14,7 @@ from prectr.modules.schema import UNKNOWN
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import scratch
 from prectr.pipeline.data.features.columns import Column
-from prectr.pipeline.data.features.encoder import owners
+from prectr.pipeline.data.features.encoder import Encoder, owners
 from prectr.pipeline.data.features.role_inference import Sample, decide
 from prectr.pipeline.data.features.tokens import Tokens, tokenise
 from prectr.pipeline.data.features.vocabulary import (
@@ -122,6 +122,12 @@ class Fitting(NamedTuple):
 
         merged = self.group.map_sharded(merge, range(len(fields)), threads)
         return [read_vocabularies(storage.local(path), [size])[0] for path, size in merged]
+
+    def encode(self, piece: Piece, encoder: Encoder) -> list[pa.Array]:
+        """Return each field's ids, and then the labels."""
+        *cells, labels = piece.read().columns
+        tokens = tokens_of(self.database, piece, encoder.columns, cells)
+        return [*encoder.encode(cells, tokens), labels]
 
     def _count(self, piece: Piece, columns: Sequence[Column]) -> str:
         """Writes a batch for each field: how often the piece's training rows hold each token."""

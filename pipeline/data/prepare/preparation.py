@@ -1,40 +1,33 @@
 """Raw files -> a prepared folder."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
-import pyarrow as pa
-
+from prectr.pipeline.config.keys import flatten
 from prectr.pipeline.config.presets import PRESETS
-from prectr.pipeline.config.schema import DataSettings, first_difference, flatten
+from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import dataset
-from prectr.pipeline.data.dataset import Dataset, Prepared, Split, stored_columns, write_part
+from prectr.pipeline.data.dataset import Dataset, Prepared, Split
 from prectr.pipeline.data.features.encoder import Encoder, owners
 from prectr.pipeline.data.prepare import review
-from prectr.pipeline.data.prepare.fitting import Fitting, tokens_of
+from prectr.pipeline.data.prepare.fitting import Fitting
 from prectr.pipeline.data.prepare.header import Header, Reader
-from prectr.pipeline.data.prepare.ordering import buckets_of, deal, in_order
-from prectr.pipeline.data.prepare.splitting import SPLITS, lay_out
+from prectr.pipeline.data.prepare.parts import write_splits
+from prectr.pipeline.data.prepare.splitting import lay_out
 from prectr.pipeline.data.prepare.staging import Piece, Staging, numbered
 from prectr.pipeline.data.prepare.time_split import split_by_time
 from prectr.pipeline.data.readers.files import MAX_COLUMNS
 from prectr.pipeline.data.readers.listing import list_files, partitions
 from prectr.pipeline.data.readers.movielens import companions
 from prectr.pipeline.data.scratch import SCRATCH, shared_scratch
-from prectr.pipeline.data.sql import Database, scratch_database, threads_of
+from prectr.pipeline.data.sql import Database, scratch_database
 from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
-from prectr.pipeline.io.lock import locked
-from prectr.pipeline.io.threads import in_threads
 
 logger = logging.getLogger(__name__)
-
-CONTENTS = ("encoder", *SPLITS)
 
 
 class Preparation:
@@ -97,7 +90,7 @@ class Preparation:
             layout = lay_out(sources, shares, self.settings.split_seed, part_rows, self._files[0])
             fitting = Fitting(database, scratch, pieces, layout, group)
             encoder = self._fit(fitting, header)
-            splits = _write_splits(folder, fitting, encoder, part_rows)
+            splits = write_splits(folder, fitting, encoder, part_rows)
         if header.label:
             _check_classes(splits)
         prepared = Prepared(
@@ -163,31 +156,6 @@ class Preparation:
         return encoder
 
 
-def prepare(
-    paths: Mapping[str, Sequence[str]],
-    settings: DataSettings,
-    out: str,
-    group: RankGroup = SINGLE_PROCESS,
-) -> None:
-    """Write a prepared folder that any number of runs can share."""
-    preparation = Preparation(paths, settings, needs_label=False, group=group)
-    if preparation.is_in(out):
-        logger.info(f"{out} already holds this data.")
-        return
-
-    def claim() -> None:
-        stack.enter_context(locked(out))
-        if Prepared.is_in(out):
-            changed = first_difference(Prepared.load(out).request, preparation.request)
-            raise UserError(f"{out} holds other prepared data ({changed}). Choose another --out.")
-        storage.claim(out, CONTENTS, marker=".preparing")
-
-    with ExitStack() as stack:
-        group.on_rank0(claim)
-        preparation.write(out)
-        group.on_rank0(lambda: storage.remove(storage.join(out, ".preparing")))
-
-
 def _digests(path: str) -> list[str]:
     digests = [storage.digest(file) for file in (path, *companions(path))]
     return [*digests, *map("=".join, partitions(path).items())]
@@ -200,39 +168,3 @@ def _check_classes(splits: Mapping[str, Split]) -> None:
                 f"The {name} split has one class: all its {split.rows:,} labels are"
                 f" {min(split.positives, 1)}. It needs both clicked and unclicked rows."
             )
-
-
-def _write_splits(folder: str, work: Fitting, encoder: Encoder, part_rows: int) -> dict[str, Split]:
-    """Ranks share the pieces to encode, and then the buckets of parts to write."""
-    group, places, columns = work.group, work.layout.places, stored_columns(encoder.schema)
-    buckets = buckets_of(range(math.ceil(max(own.stop for own in places.values()) / part_rows)))
-
-    threads = threads_of(work.database)
-
-    def encode(piece: Piece) -> pa.RecordBatch:
-        *cells, labels = piece.read().columns
-        ids = encoder.encode(cells, tokens_of(work.database, piece, encoder.columns, cells))
-        rows = pa.record_batch([*ids, labels, piece.rows], schema=columns)
-        storage.remove(piece.path)
-        return rows.append_column("place", pa.array(piece.places(work.layout)))
-
-    def clear() -> None:
-        for name in (Prepared.FILE, *CONTENTS):
-            storage.remove(storage.join(folder, name))
-        storage.sweep(folder)
-
-    def write(index: int) -> list[tuple[str, Split]]:
-        written, paths = [], [own[index] for own in dealt if index in own]
-        for part in in_order(paths, buckets[index], part_rows):
-            first = part["place"][0].as_py()
-            split = next(name for name, own in places.items() if first in own)
-            number = (first - places[split].start) // part_rows
-            written.append((split, write_part(folder, split, number, part.drop_columns("place"))))
-        return written
-
-    prefix = storage.join(work.folder, f"bucket-{group.rank}")
-    encoded = in_threads(encode, group.local_share(work.pieces), threads)
-    dealt = group.on_all_ranks(lambda: deal(encoded, buckets, part_rows, prefix))
-    group.on_rank0(clear)
-    parts = [part for own in group.map_sharded(write, range(len(buckets)), threads) for part in own]
-    return {name: Split.joined(own for split, own in parts if split == name) for name in places}

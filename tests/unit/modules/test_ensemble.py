@@ -10,6 +10,7 @@ from support import QUICK, batch_of, make_rows, read_scores, result, settings
 from support.reference import plain_model
 
 import prectr as library
+from prectr.pipeline.config.stage import FINETUNE
 
 MEMBERS, ROWS = 3, 9
 
@@ -19,10 +20,10 @@ def test_members_have_the_losses_and_the_mean_logit_of_separate_models(tmp_path,
     rows, ids, _ = make_rows(tmp_path, 100)
     batch = batch_of([[[int(own[row])] for own in ids] for row in range(ROWS)])
     given = {"model__name": name, "model__embedding_dim": 4, "model__dropout": 0}
-    whole = plain_model(settings(**given, model__members=MEMBERS), "finetune", rows.schema)
+    whole = plain_model(settings(**given, model__members=MEMBERS), FINETUNE, rows.schema)
     weights, outcomes = whole.state_dict(), []
     for number in range(MEMBERS):
-        single, own = plain_model(settings(**given), "finetune", rows.schema), {}
+        single, own = plain_model(settings(**given), FINETUNE, rows.schema), {}
         for key, like in single.state_dict().items():
             value = weights[key.replace("interaction.", f"interaction.members.{number}.")]
             own[key] = value if value.shape == like.shape else value.chunk(MEMBERS, -1)[number]

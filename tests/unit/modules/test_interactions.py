@@ -6,6 +6,7 @@ from itertools import combinations
 import pytest
 import torch
 from torch import cat, nn, stack
+from torchrec.modules.crossnet import VectorCrossNet
 
 from prectr.modules.interactions import INTERACTIONS
 from prectr.modules.interactions.dcn import CrossNet
@@ -314,4 +315,6 @@ def test_the_cross_layers_equal_torchrec_s():
     model, embeddings = CrossNet(CrossNet.Config(), 5, 4), torch.randn(3, 5, 4)
     for bias in model.cross.bias:
         torch.nn.init.normal_(bias)
-    torch.testing.assert_close(model(embeddings), model.cross(embeddings.flatten(1)))
+    theirs = VectorCrossNet(5 * 4, len(model.cross.bias))
+    theirs.load_state_dict(model.cross.state_dict())
+    torch.testing.assert_close(model(embeddings), theirs(embeddings.flatten(1)))

@@ -6,17 +6,18 @@ import pytest
 from support import settings
 
 from prectr.pipeline.config import defaults
-from prectr.pipeline.config.defaults import Size, table_decay
-from prectr.pipeline.config.schema import read_settings
+from prectr.pipeline.config.defaults import DataSize, table_decay
+from prectr.pipeline.config.loading import read_settings
+from prectr.pipeline.config.resolver import resolve
+from prectr.pipeline.config.stage import FINETUNE, PRETRAIN
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.training.build import sized
 
 pytestmark = pytest.mark.usefixtures("no_report")
 SCRATCH = "pretrain.objective=none"
 
 
 def chosen(rows, *given, unlabelled=0):
-    return sized(read_settings(None, given), Size(rows, unlabelled))
+    return resolve(read_settings(None, given)).with_data(DataSize(rows, unlabelled)).config
 
 
 def recipe(rows, *given):
@@ -36,14 +37,14 @@ def recipe(rows, *given):
 )
 def test_batch_epochs_and_penalty_follow_the_rows(rows, batch_size, epochs, penalty):
     config = chosen(rows)
-    assert config.batch_size_of("pretrain") == config.batch_size_of("finetune") == batch_size
+    assert config.batch_size_of(PRETRAIN) == config.batch_size_of(FINETUNE) == batch_size
     assert (config.pretrain.epochs, config.finetune.epochs) == epochs
     assert chosen(rows, SCRATCH).finetune.table_l2 == penalty
 
 
 def test_each_stage_counts_its_own_rows():
     config = chosen(200_000, "finetune.label_fraction=0.1", unlabelled=600_000)
-    assert (config.batch_size_of("pretrain"), config.batch_size_of("finetune")) == (4096, 256)
+    assert (config.batch_size_of(PRETRAIN), config.batch_size_of(FINETUNE)) == (4096, 256)
     assert recipe(200_000, SCRATCH, "finetune.label_fraction=0.1") == recipe(20_000, SCRATCH)
 
 
@@ -55,7 +56,7 @@ def test_few_labels_leave_pretrained_tables_unshrunk():
 
 def test_the_user_s_settings_come_first():
     config = chosen(10**8, "batch_size=100", "pretrain.epochs=9", "finetune.table_l2=0.5")
-    assert (config.batch_size_of("finetune"), config.pretrain.epochs) == (100, 9)
+    assert (config.batch_size_of(FINETUNE), config.pretrain.epochs) == (100, 9)
     assert config.finetune.table_l2 == 0.5
     assert recipe(200_000, SCRATCH, "finetune.table_decay=1") == (0.001, 0.05, 0, 1)
     assert recipe(200_000, SCRATCH, "finetune.table_l2=0") == (0.001, 0.05, 0, None)
@@ -77,7 +78,7 @@ def test_a_penalised_run_reaches_the_end_of_its_cosine():
 
 def test_decay_follows_the_model_and_the_share_of_labels():
     def decay(share=1, steps=256, **given):
-        return table_decay(settings(**given), "finetune", share, steps) * steps
+        return table_decay(settings(**given), FINETUNE, share, steps) * steps
 
     assert decay() == 2
     assert decay(steps=16) == decay(share=0.1) == 0.2

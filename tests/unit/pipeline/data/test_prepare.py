@@ -24,7 +24,6 @@ from prectr.pipeline.data.features.encoder import Encoder
 from prectr.pipeline.data.features.tokens import tokenise
 from prectr.pipeline.data.features.vocabulary import Vocabulary
 from prectr.pipeline.data.prepare import ordering
-from prectr.pipeline.data.prepare.preparation import prepare as prepare_folder
 from prectr.pipeline.data.prepare.splitting import permute
 from prectr.pipeline.data.readers import files as raw
 from prectr.pipeline.data.sql import PlannedRules, evaluate, scratch_database

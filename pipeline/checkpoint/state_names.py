@@ -1,0 +1,98 @@
+"""The one adapter that makes and parses the names of stored tensors.
+
+A training model's state dict has these names, which are part of the stored formats:
+
+    backbone.tables.bags.embedding_bags.KEY.weight            the table of a field
+    backbone.more.TABLE.tables.bags.embedding_bags.KEY.weight an extra table of the same field
+    backbone.interaction.*                                    the dense layers
+    objective.head.*                                          the head
+    objective.auxiliary.*                                     layers that only training uses
+    optimizer.PARAMETER.STATE                                 AdamW's state
+    optimizer.TABLES.KEY.STATE                                a fused optimizer's state
+    statistics.N                                              each rank's batch-norm statistics
+
+KEY is `fN` for the N-th field, or `all` for a shared table. An export holds the state dict of an
+`InferenceModel`: `interaction.*`, `head.*`, `tables.TABLE.rows` and `tables.TABLE.scales`.
+"""
+
+import re
+
+from prectr.modules.inference import MAIN
+
+SHARED_TABLE = "all"
+_OPTIMIZER = "optimizer."
+_CLICK_HEAD = "objective.head."
+_FIELD_TABLE = re.compile(
+    r"(?:optimizer\.)?backbone\.(?:more\.\w+\.)?tables\.(?:bags\.\w+\.)?(f\d+|all)\."
+)
+
+
+def is_backbone(name: str) -> bool:
+    return name.startswith("backbone.")
+
+
+def is_click_head(name: str) -> bool:
+    """Tell whether a tensor of a finetuning model belongs to its head."""
+    return name.startswith(_CLICK_HEAD)
+
+
+def is_bias(name: str) -> bool:
+    return "bias" in name.split(".")
+
+
+def is_optimizer_state(name: str) -> bool:
+    return name.startswith(_OPTIMIZER)
+
+
+def is_training_only(name: str) -> bool:
+    """Tell whether a weight, or its optimizer state, is left out of the weights that are kept."""
+    return name.removeprefix(_OPTIMIZER).startswith("objective.auxiliary.")
+
+
+def is_fused_moment(name: str) -> bool:
+    """Tell whether an entry of FBGEMM's optimizer state has a value for each table row."""
+    return ".momentum" in name or ".exp_avg" in name
+
+
+def optimizer_state(owner: str, state: str) -> str:
+    """Name one state of a parameter, or of the tables at a module's path."""
+    return f"{_OPTIMIZER}{owner}.{state}"
+
+
+def adagrad_sums(key: str) -> str:
+    """Name a table's sums of squared gradients, as FBGEMM does."""
+    return f"{key}.momentum1"
+
+
+def batch_statistics(number: int) -> str:
+    return f"statistics.{number}"
+
+
+def key_of_table_weight(name: str) -> str:
+    return name.split(".")[-2]
+
+
+def key_of_field_table(name: str) -> str | None:
+    """Return the KEY if this is a table of the backbone, or that table's optimizer state."""
+    found = _FIELD_TABLE.match(name)
+    return found[1] if found else None
+
+
+def table_weight(inference_table: str, key: str) -> str:
+    """Name the training tensor that holds one field's part of an inference table."""
+    extra = "" if inference_table == MAIN else f"more.{inference_table.removeprefix('more_')}."
+    return f"backbone.{extra}tables.bags.embedding_bags.{key}.weight"
+
+
+def inference_name(name: str) -> str | None:
+    """Return a dense tensor's name in an `InferenceModel`, or None if scoring does not need it."""
+    is_needed = name.startswith(("backbone.interaction.", _CLICK_HEAD))
+    return name.partition(".")[2] if is_needed else None
+
+
+def inference_rows(table: str) -> str:
+    return f"tables.{table}.rows"
+
+
+def inference_scales(table: str) -> str:
+    return f"tables.{table}.scales"

@@ -1,0 +1,51 @@
+"""Writing the encoded rows as the parts of a prepared folder's splits."""
+
+import math
+
+import pyarrow as pa
+
+from prectr.pipeline.data.dataset import Prepared, Split, stored_columns, write_part
+from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.prepare.fitting import Fitting
+from prectr.pipeline.data.prepare.ordering import buckets_of, deal, in_order
+from prectr.pipeline.data.prepare.splitting import SPLITS
+from prectr.pipeline.data.prepare.staging import Piece
+from prectr.pipeline.data.sql import threads_of
+from prectr.pipeline.io import storage
+from prectr.pipeline.io.threads import in_threads
+
+CONTENTS = ("encoder", *SPLITS)
+
+
+def write_splits(folder: str, work: Fitting, encoder: Encoder, part_rows: int) -> dict[str, Split]:
+    """Ranks share the pieces to encode, and then the buckets of parts to write."""
+    group, places, columns = work.group, work.layout.places, stored_columns(encoder.schema)
+    buckets = buckets_of(range(math.ceil(max(own.stop for own in places.values()) / part_rows)))
+
+    threads = threads_of(work.database)
+
+    def encode(piece: Piece) -> pa.RecordBatch:
+        rows = pa.record_batch([*work.encode(piece, encoder), piece.rows], schema=columns)
+        storage.remove(piece.path)
+        return rows.append_column("place", pa.array(piece.places(work.layout)))
+
+    def clear() -> None:
+        for name in (Prepared.FILE, *CONTENTS):
+            storage.remove(storage.join(folder, name))
+        storage.sweep(folder)
+
+    def write(index: int) -> list[tuple[str, Split]]:
+        written, paths = [], [own[index] for own in dealt if index in own]
+        for part in in_order(paths, buckets[index], part_rows):
+            first = part["place"][0].as_py()
+            split = next(name for name, own in places.items() if first in own)
+            number = (first - places[split].start) // part_rows
+            written.append((split, write_part(folder, split, number, part.drop_columns("place"))))
+        return written
+
+    prefix = storage.join(work.folder, f"bucket-{group.rank}")
+    encoded = in_threads(encode, group.local_share(work.pieces), threads)
+    dealt = group.on_all_ranks(lambda: deal(encoded, buckets, part_rows, prefix))
+    group.on_rank0(clear)
+    parts = [part for own in group.map_sharded(write, range(len(buckets)), threads) for part in own]
+    return {name: Split.joined(own for split, own in parts if split == name) for name in places}

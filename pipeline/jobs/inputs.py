@@ -1,0 +1,60 @@
+"""The data that a job was given: raw files or a prepared folder, and the checks that it passes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from prectr.pipeline.checkpoint.manifests import Weights
+from prectr.pipeline.config.changes import first_difference
+from prectr.pipeline.config.validation import make_config
+from prectr.pipeline.data.dataset import Dataset, Prepared
+from prectr.pipeline.errors import UserError
+
+Paths = Mapping[str, Sequence[str]]
+"""Files by split, or one prepared folder as the `train` entry."""
+Splits = Mapping[str, Dataset]
+
+
+def prepared_folder(paths: Paths) -> str | None:
+    """Return the prepared folder among the paths, or None if they are raw files."""
+    every = [path for of_split in paths.values() for path in of_split]
+    prepared = [path for path in every if Prepared.is_in(path)]
+    if prepared and len(every) > 1:
+        raise UserError(f"{prepared[0]} is a prepared folder, with its own splits. Give it alone.")
+    return prepared[0] if prepared else None
+
+
+def data_settings(flat: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flat.items() if key.startswith("data.")}
+
+
+def load_prepared(
+    data: str, overrides: Mapping[str, Any], start: Weights | None = None
+) -> Prepared:
+    """Open a prepared folder, unless the settings or the starting weights ask for other data."""
+    prepared = Prepared.load(data)
+    stored, spelt_alike = data_settings(prepared.request), make_config(overrides).flat()
+    asked = {key: value for key, value in data_settings(spelt_alike).items() if key in overrides}
+    if start and prepared.fingerprint != start.fingerprint:
+        raise UserError(
+            f"{data} has another vocabulary than the run to start from. Give raw files."
+        )
+    if changed := first_difference(stored, stored | asked):
+        raise UserError(f"{data} is already prepared: {changed}. Give the raw files.")
+    return prepared
+
+
+def check_labelled(data: str) -> None:
+    if not Prepared.load(data).labelled:
+        raise UserError(f"{data} has no labels. Give labelled files, and --label.")
+
+
+def check_label_fraction(train: Dataset, fraction: float) -> None:
+    rows, seen = train.share(fraction), set()
+    for labels in rows.labels():
+        seen |= {labels.min(), labels.max()}
+        if len(seen) == 2:
+            return
+    raise UserError(
+        f"finetune.label_fraction={fraction} leaves one class, in {len(rows):,} training rows."
+        " Raise it."
+    )

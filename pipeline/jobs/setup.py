@@ -1,0 +1,134 @@
+"""All that comes before training: the settings, the data, and every check of the user's input."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from prectr.pipeline.checkpoint.manifests import Weights
+from prectr.pipeline.checkpoint.run_dir import DATA, RunDir
+from prectr.pipeline.config.defaults import DataSize
+from prectr.pipeline.config.keys import typed
+from prectr.pipeline.config.loading import FROM_DATA, Overrides
+from prectr.pipeline.config.resolver import Resolution, resolve
+from prectr.pipeline.config.schema import Config
+from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
+from prectr.pipeline.data.dataset import open_splits
+from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.prepare.preparation import Preparation
+from prectr.pipeline.distributed.context import DistributedContext
+from prectr.pipeline.errors import UserError
+from prectr.pipeline.io import storage
+from prectr.pipeline.jobs.inputs import (
+    Paths,
+    Splits,
+    check_label_fraction,
+    check_labelled,
+    data_settings,
+    load_prepared,
+    prepared_folder,
+)
+from prectr.pipeline.jobs.resume import begin_run, fixed_stages, kept_defaults, record_settings
+from prectr.pipeline.metrics.gauc import grouping_field
+from prectr.pipeline.sharding.planner import Cluster, check_device
+from prectr.pipeline.training.preflight import check_suitable
+from prectr.pipeline.training.warm_start import WarmStart
+
+logger = logging.getLogger(__name__)
+
+
+class Job(NamedTuple):
+    """A run whose folder is locked, whose data is prepared and whose settings are final."""
+
+    run: RunDir
+    config: Config
+    splits: Splits
+    context: DistributedContext
+
+
+@contextmanager
+def set_up(
+    out: str,
+    paths: Paths,
+    overrides: Mapping[str, Any],
+    context: DistributedContext,
+    stages: Sequence[Stage],
+    source: WarmStart | None = None,
+) -> Iterator[Job]:
+    """Make `out` ready to run those of the `stages` that the settings ask for."""
+    run = RunDir(out)
+    start = context.on_rank0(lambda: Weights.load(source.folder)) if source else None
+    inputs = {"starting weights": sorted(start.digests.values())} if start else {}
+    if data := context.on_rank0(lambda: prepared_folder(paths)):
+        request = context.on_rank0(lambda: load_prepared(data, overrides, start)).request
+        overrides = Overrides(overrides) | Overrides(data_settings(request), FROM_DATA)
+    settings = resolve(overrides, context.on_rank0(lambda: kept_defaults(run)))
+    check_device(settings.config.tables, context.device.type)
+    if not settings.config.finetune.epochs and not (source and source.continues):
+        raise UserError("finetune.epochs=0 needs --init-from, and a finished model of this label.")
+    stages = [stage for stage in stages if stage in settings.config.stages]
+    with ExitStack() as locks:
+
+        def begin(request: Mapping[str, Any], place: str) -> None:
+            context.on_rank0(lambda: begin_run(run, settings, {**inputs, **request}, place, locks))
+
+        if data:
+            begin(request, storage.absolute(data))
+        else:
+            preparation = _preparation(paths, settings.config, FINETUNE in stages, source, context)
+            begin(preparation.request, DATA)
+            if not preparation.is_in(run.path(DATA)):
+                preparation.write(run.path(DATA))
+        folder = data or run.path(DATA)
+        splits = open_splits(folder)
+        config = _with_data(run, settings, splits, stages, context)
+        job, cluster = Job(run, config, splits, context), Cluster.of(context)
+        context.on_rank0(lambda: _check(job, folder, stages, cluster))
+        yield job
+
+
+def _preparation(
+    paths: Paths,
+    config: Config,
+    needs_label: bool,
+    source: WarmStart | None,
+    context: DistributedContext,
+) -> Preparation:
+    encoder = Encoder.load(source.run.folder) if source else None
+    grows = bool(source and source.grows)
+    return Preparation(paths, config.data, needs_label, encoder, context, grows)
+
+
+def _with_data(
+    run: RunDir,
+    settings: Resolution,
+    splits: Splits,
+    stages: Sequence[Stage],
+    context: DistributedContext,
+) -> Config:
+    """Add the defaults that follow from the data to the stages that have no saved work yet."""
+    fixed = context.on_rank0(lambda: fixed_stages(run))
+    final = settings.with_data(DataSize.of(splits), [s for s in stages if s not in fixed])
+    chosen = [
+        f"{key}={typed(value)}"
+        for key, value in final.data_defaults.items()
+        if final.origin(key) == FROM_DATA and key not in settings.data_defaults
+    ]
+    if chosen:
+        logger.info(f"Chosen for {len(splits['train']):,} training rows: {' '.join(chosen)}")
+    for key, value in final.config.flat().items():
+        logger.debug(f"{key}={typed(value)}, from {final.origin(key).name}")
+    context.on_rank0(lambda: record_settings(run, final))
+    return final.config
+
+
+def _check(job: Job, data: str, stages: Sequence[Stage], cluster: Cluster) -> None:
+    """Refuse what cannot train, and give a run that can its copy of the encoder."""
+    run, config, train = job.run, job.config, job.splits["train"]
+    if FINETUNE in stages:
+        check_labelled(data)
+        check_label_fraction(train, config.finetune.label_fraction)
+        grouping_field(config, train.schema)
+    check_suitable(config, [s for s in stages if not run.finished(s)], train.schema, cluster)
+    if not any(map(run.finished, STAGES)):
+        Encoder.copy(data, run.folder)

@@ -1,0 +1,86 @@
+"""Scoring the rows of a user's files, chunk by chunk, on one rank."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from prectr.modules.schema import MISSING, UNKNOWN
+from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.features.vocabulary import flat
+from prectr.pipeline.data.readers.files import RawFile
+from prectr.pipeline.data.readers.formats import open_file
+from prectr.pipeline.data.sql import Database, evaluate, identifier
+from prectr.pipeline.data.table_writer import is_parquet
+from prectr.pipeline.io import storage
+from prectr.pipeline.serving.encoding import encode
+from prectr.pipeline.serving.loading import load_network, settings_of
+from prectr.pipeline.serving.model import scores
+
+SCORE = "score"
+
+
+class Request(NamedTuple):
+    folder: str
+    paths: Sequence[str]
+    out: str
+    keep: Sequence[str] = ()
+    """Columns to copy to the output."""
+    encoding: str | None = None
+    allow_import: bool = False
+
+
+class FileScorer:
+    """One rank's part."""
+
+    def __init__(self, request: Request, database: Database, paths: Sequence[str]) -> None:
+        config = settings_of(request.folder, request.allow_import)
+        self._request, self._database = request, database
+        self._encoding = request.encoding or config.data.encoding
+        if self._encoding and not request.encoding:
+            logger.info(f"Text is read with data.encoding={self._encoding}, as in training.")
+        self.encoder = Encoder.load(request.folder)
+        # Parquet keeps a copied column's type where all files agree on it.
+        kinds = {self._kinds(self._open(path)) for path in paths if not storage.is_remote(path)}
+        typed = is_parquet(request.out) and len(kinds) == 1
+        self._typed = kinds.pop() if typed else (None,) * len(request.keep)
+        self._network = load_network(request.folder, config, self.encoder.schema)
+        self.tallies = np.zeros((3, len(self.encoder.schema.fields)))
+        """Each field's values, and the unknown and the missing ones."""
+        self.warnings: list[str] = []
+
+    def _open(self, path: str) -> RawFile:
+        names, layouts = self.encoder.names, self.encoder.layouts
+        file = open_file(self._database, path, names, layouts, self._encoding)
+        for name in (*names, *self._request.keep):
+            file.index(name)
+        return file
+
+    def _kinds(self, file: RawFile) -> tuple[str | None, ...]:
+        return tuple(file.source.kinds.get(file.names[file.index(n)]) for n in self._request.keep)
+
+    def batches(self, path: str, turn: tuple[int, int]) -> Iterator[pa.RecordBatch]:
+        encoder, keep = self.encoder, self._request.keep
+        with storage.borrowed(path):
+            file = self._open(path)
+            copied = [
+                f"{identifier(file.names[file.index(name)])}::{kind}"
+                if kind
+                else f"replace(ltrim({file.source.cells[file.index(name)]}, chr(31)), chr(31), '|')"
+                for name, kind in zip(keep, self._typed, strict=True)
+            ]
+            for columns in file.chunks(self._database, encoder.names, copied, turn):
+                cells, kept = columns[: len(encoder.names)], columns[len(encoder.names) :]
+                ids = encode(encoder, partial(evaluate, self._database), cells, path, self._warn)
+                for field, own in enumerate(flat(column).to_numpy() for column in ids):
+                    self.tallies[:, field] += (
+                        len(own),
+                        (own == UNKNOWN).sum(),
+                        (own == MISSING).sum(),
+                    )
+                yield pa.record_batch([*kept, scores(self._network, ids)], names=[*keep, SCORE])
+
+    def _warn(self, warning: str) -> None:
+        self.warnings = [*self.warnings, warning][:5]
