@@ -114,6 +114,7 @@ def _bench(arguments: Namespace) -> None:
 
 
 def _prepare(arguments: Namespace) -> None:
+    from prectr.pipeline.jobs.prepare import prepare
 
     overrides = _overrides(arguments)
     config = make_config(overrides)

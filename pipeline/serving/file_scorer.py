@@ -1,5 +1,6 @@
 """Scoring the rows of a user's files, chunk by chunk, on one rank."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from prectr.pipeline.io import storage
 from prectr.pipeline.serving.encoding import encode
 from prectr.pipeline.serving.loading import load_network, settings_of
 from prectr.pipeline.serving.model import scores
+
+logger = logging.getLogger(__name__)
 
 SCORE = "score"
 

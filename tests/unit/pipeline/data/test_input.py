@@ -10,6 +10,7 @@ from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data.features.encoder import Encoder
 from prectr.pipeline.data.readers import files as raw
 from prectr.pipeline.data.readers.listing import list_files
+from prectr.pipeline.jobs.prepare import prepare
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -27,6 +27,7 @@ from prectr.pipeline.data.prepare import ordering
 from prectr.pipeline.data.prepare.splitting import permute
 from prectr.pipeline.data.readers import files as raw
 from prectr.pipeline.data.sql import PlannedRules, evaluate, scratch_database
+from prectr.pipeline.jobs.prepare import prepare as prepare_folder
 
 
 def stored(folder, split):
