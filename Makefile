@@ -11,7 +11,7 @@ else
 RANKS := 1
 endif
 
-.PHONY: install demo test test-slow test-gpu lint wheel docs
+.PHONY: install demo test test-quick test-slow test-gpu lint wheel docs
 
 install: .venv/installed
 
@@ -27,6 +27,9 @@ demo: install
 	$(BIN)/prectr predict runs/demo/run runs/demo/clicks.csv --out runs/demo/scores.csv
 
 test: install
+	$(PYTEST)
+
+test-quick: install
 	$(PYTEST) -m "not slow"
 
 test-slow: install

@@ -1,4 +1,4 @@
-"""The presets on real logs."""
+"""The presets and the default settings on real logs."""
 
 import csv
 import gzip
@@ -13,8 +13,6 @@ from prectr.pipeline.data.features.encoder import Encoder
 
 pytestmark = pytest.mark.usefixtures("no_report")
 BRIEF = ["pretrain.epochs=1", "finetune.epochs=2"]
-SMALLER = ["pretrain.epochs=1", "finetune.epochs=3", "model.hidden=32", "model.embedding_dim=4"]
-SMALLER += ["finetune.lr=0.01"]
 SCRATCH = ["pretrain.objective=none", "finetune.epochs=3", "model.hidden=32"]
 
 
@@ -22,10 +20,11 @@ def auc(run):
     return json.loads((run / "result.json").read_text())["test"]["auc"]
 
 
+@pytest.mark.slow
 def test_criteo(prectr, public_data, tmp_path):
     data, run = public_data / "criteo" / "train.txt.gz", tmp_path / "run"
-    prectr("fit", data, "--preset", "criteo", "--out", run, *SMALLER)
-    assert auc(run) >= 0.68
+    prectr("fit", data, "--preset", "criteo", "--out", run)
+    assert auc(run) >= 0.72
     schema = Encoder.load(str(run)).schema
     assert len(schema.fields) == 39
     assert min(field.counts[2:].min(initial=99) for field in schema.fields) == 10
@@ -39,24 +38,16 @@ def test_criteo(prectr, public_data, tmp_path):
     assert (tmp_path / "new.csv").read_text() == (tmp_path / "labelled.csv").read_text()
 
 
+@pytest.mark.slow
 def test_avazu(prectr, public_data, tmp_path):
     folder, run = public_data / "avazu", tmp_path / "run"
-    prectr("fit", folder / "train.csv.gz", "--preset", "avazu", "--out", run, *SMALLER)
-    assert auc(run) >= 0.65
+    prectr("fit", folder / "train.csv.gz", "--preset", "avazu", "--out", run)
+    assert auc(run) >= 0.69
     assert len(Encoder.load(str(run)).schema.fields) == 25
     prectr("predict", run, folder / "unlabelled.csv.gz", "--out", tmp_path / "scores.csv")
     assert len(read_scores(tmp_path / "scores.csv")) == 9999
     command = ["pretrain", folder / "unlabelled.csv.gz", "--preset", "avazu", *QUICK]
     assert "9,999 rows, unlabelled" in prectr(*command, "--out", tmp_path / "backbone").err
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("preset", "file", "least"), [("criteo", "train.txt.gz", 0.72), ("avazu", "train.csv.gz", 0.69)]
-)
-def test_default_settings(prectr, public_data, tmp_path, preset, file, least):
-    prectr("fit", public_data / preset / file, "--preset", preset, "--out", tmp_path)
-    assert auc(tmp_path) >= least
 
 
 def test_frappe_s_integers_are_categories(prectr, public_data, tmp_path):

@@ -40,7 +40,7 @@ _FORKS.set_forkserver_preload(["prectr.pipeline.jobs.train", "pandas", "pytest",
 
 
 def slow(*values):
-    """A case that `make test` leaves to `make test-slow`."""
+    """Mark one case of a test as slow, so that `make test-quick` leaves it out."""
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
