@@ -1,4 +1,4 @@
-"""The `prectr` command. Heavy libraries are imported only once a verb runs."""
+"""This is the `prectr` command. Heavy libraries are imported only once a verb runs."""
 
 import argparse
 import os
@@ -25,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def count(text: str) -> int:
-    """1000000, 1,000,000 or 1e6."""
+    """Parse a count, such as 1000000, 1,000,000 or 1e6."""
     number = float(text.replace(",", ""))
     if not 1 <= number <= 1e12 or number % 1:
         raise ValueError(text)
@@ -33,7 +33,7 @@ def count(text: str) -> int:
 
 
 def counts(text: str) -> list[int]:
-    """1e6,1e7. Commas before three digits that start with 0 mark thousands, and are refused."""
+    """Parse counts, such as 1e6,1e7. A comma that marks thousands, as in 1,000, is refused."""
     if re.search(r",0\d\d", text):
         raise ValueError(text)
     return list(map(count, text.split(",")))
@@ -44,27 +44,31 @@ def names(text: str) -> list[str]:
 
 
 def fractions(text: str) -> list[float]:
-    """0.1,1 or 10%,100%."""
-    return [float(own[:-1]) / 100 if own.endswith("%") else float(own) for own in names(text)]
+    """Parse fractions, such as 0.1,1 or 10%,100%."""
+    return [float(word[:-1]) / 100 if word.endswith("%") else float(word) for word in names(text)]
 
 
-def _bench_flags(own: _Parser) -> None:
-    own.add_argument("data", nargs="*", metavar="DIR", help="a prepared folder, or synthetic rows")
-    swept = own.add_argument_group("lists, such as 1,2,4, make a sweep")
+def _bench_flags(command: _Parser) -> None:
+    command.add_argument(
+        "data", nargs="*", metavar="DIR", help="a prepared folder, or synthetic rows"
+    )
+    swept = command.add_argument_group("lists, such as 1,2,4, make a sweep")
     swept.add_argument("--objective", type=names, default=["rfd"], metavar="NAME")
     swept.add_argument("--model", type=names, default=[None], metavar="NAME")
     for flag, value in (("--features", "M"), ("--batch-size", "B"), ("--ranks", "N")):
         swept.add_argument(flag, type=counts, default=[None], metavar=value)
-    own.add_argument("--precision", choices=("auto", "fp32", "bf16"))
-    own.add_argument("--threads", type=count, metavar="T", help="of each rank")
-    own.add_argument("--rounds", type=count, default=5, help="turns that each side takes")
-    own.add_argument("--steps", type=count, default=8, help="steps in a turn")
-    own.add_argument("--no-baseline", action="store_true")
-    own.add_argument("--peers", action="store_true", help="also time fused AdamW and torch-rechub")
-    own.add_argument("--config", metavar="TOML", help="a file of settings")
-    own.add_argument("--json", action="store_true", help="print one JSON object")
-    own.add_argument("--plot", metavar="FILE", help=".png, .svg or .pdf")
-    own.add_argument("--trace", metavar="FILE", help="a profiler trace, as JSON for Perfetto")
+    command.add_argument("--precision", choices=("auto", "fp32", "bf16"))
+    command.add_argument("--threads", type=count, metavar="T", help="of each rank")
+    command.add_argument("--rounds", type=count, default=5, help="turns that each side takes")
+    command.add_argument("--steps", type=count, default=8, help="steps in a turn")
+    command.add_argument("--no-baseline", action="store_true")
+    command.add_argument(
+        "--peers", action="store_true", help="also time fused AdamW and torch-rechub"
+    )
+    command.add_argument("--config", metavar="TOML", help="a file of settings")
+    command.add_argument("--json", action="store_true", help="print one JSON object")
+    command.add_argument("--plot", metavar="FILE", help=".png, .svg or .pdf")
+    command.add_argument("--trace", metavar="FILE", help="a profiler trace, as JSON for Perfetto")
 
 
 def _parser() -> _Parser:
@@ -82,91 +86,105 @@ def _parser() -> _Parser:
         )
 
     def data_verb(name: str, summary: str, out: str) -> _Parser:
-        own = verb(name, summary, _SETTINGS_HELP)
-        own.add_argument(
+        command = verb(name, summary, _SETTINGS_HELP)
+        command.add_argument(
             "data", nargs="*", metavar="DATA", help="CSV, TSV or Parquet files, or a folder"
         )
-        own.add_argument("--out", required=True, metavar=out, help="the folder to write")
-        own.add_argument("--label", metavar="COL", help="the column that holds the click")
-        own.add_argument("--preset", metavar="NAME", help=", ".join(get_args(PresetName)))
+        command.add_argument("--out", required=True, metavar=out, help="the folder to write")
+        command.add_argument("--label", metavar="COL", help="the column that holds the click")
+        command.add_argument("--preset", metavar="NAME", help=", ".join(get_args(PresetName)))
         for split in ("valid", "test"):
             text = f"a file or folder of {split} rows (default: cut from DATA)"
-            own.add_argument(f"--{split}", action="append", default=[], metavar="F", help=text)
-        own.add_argument("--config", metavar="TOML", help="a file of settings")
-        return own
+            command.add_argument(f"--{split}", action="append", default=[], metavar="F", help=text)
+        command.add_argument("--config", metavar="TOML", help="a file of settings")
+        return command
 
-    own = data_verb("fit", "prepare, pretrain, finetune and test", "RUN")
-    own.add_argument("--init-from", metavar="RUN", help="go on from it, and grow its vocabulary")
+    command = data_verb("fit", "prepare, pretrain, finetune and test", "RUN")
+    command.add_argument(
+        "--init-from", metavar="RUN", help="go on from it, and grow its vocabulary"
+    )
     data_verb("prepare", "encode raw files once, for many runs", "DIR")
     data_verb("pretrain", "pretrain a backbone; needs no label", "RUN")
-    own = data_verb("finetune", "finetune and test a pretrained backbone", "RUN")
-    own.add_argument(
+    command = data_verb("finetune", "finetune and test a pretrained backbone", "RUN")
+    command.add_argument(
         "--pretrained", required=True, metavar="RUN", help="its data is used if DATA is left out"
     )
 
-    own = data_verb("compare", "tell whether pretraining pays on this data", "DIR")
+    command = data_verb("compare", "tell whether pretraining pays on this data", "DIR")
     for flag, text in (
         ("--objectives", "each against scratch (default: rfd,mfp,cl4ctr); rfd+cl4ctr does both"),
         ("--models", "default: model.name"),
     ):
-        own.add_argument(flag, type=names, default=[], metavar="A,B", help=text)
-    own.add_argument(
+        command.add_argument(flag, type=names, default=[], metavar="A,B", help=text)
+    command.add_argument(
         "--label-fractions", type=fractions, default=[], metavar="F,G", help="as 0.1,1"
     )
-    own.add_argument("--seeds", type=count, default=5, metavar="N", help="runs of each arm (5)")
-    own.add_argument("--trials", type=count, default=8, metavar="N", help="to tune each arm (8)")
-
-    own = data_verb("tune", "search for settings, on validation rows", "DIR")
-    own.add_argument("--trials", type=count, metavar="N", help="default: a whole grid, or else 20")
-    own.add_argument("--grid", metavar="NAME", help=f"a study of the papers: {', '.join(GRIDS)}")
-    own.epilog = (
-        f"{own.epilog} To vary one: search.finetune.lr=0.001..0.01 search.model.name=dnn,fm"
+    command.add_argument("--seeds", type=count, default=5, metavar="N", help="runs of each arm (5)")
+    command.add_argument(
+        "--trials", type=count, default=8, metavar="N", help="to tune each arm (8)"
     )
 
-    own = verb("evaluate", "print a run's AUC and logloss as JSON", _ENCODING_HELP)
-    own.add_argument("run", metavar="RUN")
-    own.add_argument("data", nargs="*", metavar="DATA", help="default: the run's own splits")
-    own.add_argument("--label", metavar="COL", help="default: the run's")
-    own.add_argument("--group-by", metavar="FIELD", help="also the mean AUC within its values")
+    command = data_verb("tune", "search for settings, on validation rows", "DIR")
+    command.add_argument(
+        "--trials", type=count, metavar="N", help="default: a whole grid, or else 20"
+    )
+    command.add_argument(
+        "--grid", metavar="NAME", help=f"a study of the papers: {', '.join(GRIDS)}"
+    )
+    command.epilog = (
+        f"{command.epilog} To vary one: search.finetune.lr=0.001..0.01 search.model.name=dnn,fm"
+    )
 
-    own = verb("export", "write a folder with all that scoring needs")
-    own.add_argument("run", metavar="RUN")
-    own.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
-    own.add_argument("--int8", action="store_true", help="store tables in a quarter of the bytes")
-    own.add_argument("--onnx", action="store_true", help="also write model.onnx")
+    command = verb("evaluate", "print a run's AUC and logloss as JSON", _ENCODING_HELP)
+    command.add_argument("run", metavar="RUN")
+    command.add_argument("data", nargs="*", metavar="DATA", help="default: the run's own splits")
+    command.add_argument("--label", metavar="COL", help="default: the run's")
+    command.add_argument("--group-by", metavar="FIELD", help="also the mean AUC within its values")
 
-    own = verb("predict", "score raw rows", _ENCODING_HELP)
-    own.add_argument("run", metavar="RUN_OR_EXPORT")
-    own.add_argument("--keep", type=names, default=[], metavar="A,B", help="columns to copy")
-    own.add_argument("--allow-import", action="store_true", help="of an export's own class")
-    own.add_argument("data", nargs="*", metavar="DATA", help="rows to score; labels are ignored")
-    own.add_argument("--out", required=True, metavar="FILE", help=".csv or .parquet")
+    command = verb("export", "write a folder with all that scoring needs")
+    command.add_argument("run", metavar="RUN")
+    command.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
+    command.add_argument(
+        "--int8", action="store_true", help="store tables in a quarter of the bytes"
+    )
+    command.add_argument("--onnx", action="store_true", help="also write model.onnx")
 
-    own = verb("synth", "write a synthetic click log")
-    own.add_argument("--rows", type=int, default=100_000, metavar="N")
-    own.add_argument("--features", type=int, default=10_000, metavar="M", help="distinct ids")
-    own.add_argument("--seed", type=int, default=0)
-    own.add_argument("--out", required=True, metavar="FILE", help=".csv or .parquet")
+    command = verb("predict", "score raw rows", _ENCODING_HELP)
+    command.add_argument("run", metavar="RUN_OR_EXPORT")
+    command.add_argument("--keep", type=names, default=[], metavar="A,B", help="columns to copy")
+    command.add_argument("--allow-import", action="store_true", help="of an export's own class")
+    command.add_argument(
+        "data", nargs="*", metavar="DATA", help="rows to score; labels are ignored"
+    )
+    command.add_argument("--out", required=True, metavar="FILE", help=".csv or .parquet")
+
+    command = verb("synth", "write a synthetic click log")
+    command.add_argument("--rows", type=int, default=100_000, metavar="N")
+    command.add_argument("--features", type=int, default=10_000, metavar="M", help="distinct ids")
+    command.add_argument("--seed", type=int, default=0)
+    command.add_argument("--out", required=True, metavar="FILE", help=".csv or .parquet")
 
     _bench_flags(verb("bench", "time the trainer against the papers' recipe", _SETTINGS_HELP))
 
-    own = verb("plan", "show the sharding and the memory on a given cluster", _SETTINGS_HELP)
-    own.add_argument("data", nargs="*", metavar="DIR", help="a prepared folder")
-    own.add_argument("--features", type=count, metavar="M", help="in place of DIR, as 1e9")
-    own.add_argument("--fields", type=count, default=26, metavar="F", help="with --features")
-    own.add_argument("-j", default="1x1", metavar="NxM", help="nodes x ranks on each node")
-    own.add_argument(
+    command = verb("plan", "show the sharding and the memory on a given cluster", _SETTINGS_HELP)
+    command.add_argument("data", nargs="*", metavar="DIR", help="a prepared folder")
+    command.add_argument("--features", type=count, metavar="M", help="in place of DIR, as 1e9")
+    command.add_argument("--fields", type=count, default=26, metavar="F", help="with --features")
+    command.add_argument("-j", default="1x1", metavar="NxM", help="nodes x ranks on each node")
+    command.add_argument(
         "--device", default="cpu", metavar="NAME", help=f"cpu, {', '.join(GPU_GIB)}, or a GPU's GiB"
     )
-    own.add_argument(
+    command.add_argument(
         "--host-memory", type=float, metavar="GIB", help="of a node (default: as on this machine)"
     )
-    own.add_argument("--config", metavar="TOML", help="a file of settings")
-    own.add_argument("--json", action="store_true", help="print one JSON object")
+    command.add_argument("--config", metavar="TOML", help="a file of settings")
+    command.add_argument("--json", action="store_true", help="print one JSON object")
 
-    own = verb("list", "show the models and objectives, with their settings")
-    own.add_argument("name", nargs="?", metavar="NAME", help="only this one, or my_pkg.nets:MyNet")
-    own.add_argument("--json", action="store_true", help="print one JSON object")
+    command = verb("list", "show the models and objectives, with their settings")
+    command.add_argument(
+        "name", nargs="?", metavar="NAME", help="only this one, or my_pkg.nets:MyNet"
+    )
+    command.add_argument("--json", action="store_true", help="print one JSON object")
 
     verb("doctor", "check that torch and FBGEMM fit each other and this machine")
     return parser
@@ -178,7 +196,7 @@ def _is_setting(word: str) -> bool:
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """Files, flags and settings may come in any order."""
+    """Parse a command line, in which files, flags and settings may come in any order."""
     arguments, rest = _parser().parse_known_args(argv)
     words = [*getattr(arguments, "data", []), *(word for word in rest if word != "--")]
     arguments.settings = [word for word in words if _is_setting(word)]
@@ -196,7 +214,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     # torch's C++ would advise against the DDP setting that makes a resumed run exact.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces its start and its end
+    # The profiler would announce its start and its end.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         from prectr.launch import verbs

@@ -1,4 +1,4 @@
-"""Public data sets, prepared as in the MAP and CL4CTR papers."""
+"""A preset prepares a public data set as the MAP and CL4CTR papers did."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -12,9 +12,9 @@ class Preset:
     roles: dict[str, str] = field(default_factory=dict)
     min_count: int = 2
     layouts: tuple[tuple[str, ...], ...] = ()
-    """The columns of a file that has no header, with and without the label."""
+    """A file that has no header has these columns, with or without the label."""
     shares: tuple[int, int, int] = (8, 1, 1)
-    """Of train, valid and test, where no files are given for the last two."""
+    """Train, valid and test take these shares of the rows, where the last two have no files."""
 
 
 def _categories(*names: str) -> dict[str, str]:
@@ -22,7 +22,10 @@ def _categories(*names: str) -> dict[str, str]:
 
 
 def _he_and_chua(*names: str) -> Preset:
-    """Published as libFM, and by others as CSV, with every feature kept."""
+    """Describe a data set that He and Chua published as libFM, with every feature kept.
+
+    Others have published the same rows as CSV.
+    """
     return Preset("label", _categories(*names), 1, (("label", *names), names), (7, 2, 1))
 
 

@@ -1,4 +1,4 @@
-"""A synthetic click log of any size.
+"""This module writes a synthetic click log of any size.
 
 Users have tastes that steer the items and sites they meet; an item has a category, a brand and a
 price; a user has a country and a usual device. Clicks follow a hidden function of single values
@@ -35,7 +35,7 @@ _SMALL_FIELDS = {
 
 
 def long_tail(uniform: Floats, size: int) -> Ints:
-    """Ranks below `size`, where rank r has probability ln((r + 2) / (r + 1)) / ln(size + 1)."""
+    """Draw ranks below `size`. Rank r has probability ln((r + 2) / (r + 1)) / ln(size + 1)."""
     return np.minimum((size + 1.0) ** uniform, size).astype(np.int64) - 1
 
 
@@ -52,7 +52,7 @@ class _Log:
         return {"user": rest - rest // 3, "item": rest // 3, **small}
 
     def trait(self, name: str, ids: Ints) -> Floats:
-        """A uniform number that is fixed for each id (SplitMix64's mixing steps)."""
+        """Return a uniform number that is fixed for each id (SplitMix64's mixing steps)."""
         salt = np.random.SeedSequence([self.seed, *name.encode()]).generate_state(1, np.uint64)
         x = ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + salt
         x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -61,19 +61,19 @@ class _Log:
         return uniform
 
     def effect(self, name: str, ids: Ints) -> Floats:
-        """A bell-shaped number of variance 1 that is fixed for each id."""
+        """Return a bell-shaped number of variance 1 that is fixed for each id."""
         return (self.trait(f"{name}+", ids) - self.trait(f"{name}-", ids)) * 6**0.5
 
     def chunk(self, start: int) -> tuple[pa.Table, Floats]:
-        """Some rows, and their true click probabilities."""
+        """Generate the rows from `start` on, with their true click probabilities."""
         rows, sizes = min(_CHUNK_ROWS, self.rows - start), self.sizes
         random = np.random.default_rng([self.seed, start]).random
 
         def draw(field: str) -> Ints:
             return long_tail(random(rows), sizes[field])
 
-        def owned(field: str, owner: Ints) -> Ints:
-            return long_tail(self.trait(field, owner), sizes[field])
+        def attribute(field: str, of_ids: Ints) -> Ints:
+            return long_tail(self.trait(field, of_ids), sizes[field])
 
         def to_taste(field: str, share: float) -> Ints:
             shift = np.where(random(rows) < share, taste * sizes[field] // _TASTES, 0)
@@ -82,15 +82,15 @@ class _Log:
         user = draw("user")
         taste = (self.trait("taste", user) * _TASTES).astype(np.int64)
         item = to_taste("item", 0.7)
-        device = np.where(random(rows) < 0.8, owned("device", user), draw("device"))
+        device = np.where(random(rows) < 0.8, attribute("device", user), draw("device"))
         ids = {
             "user": user,
             "item": item,
-            "category": owned("category", item),
-            "brand": owned("brand", item),
+            "category": attribute("category", item),
+            "brand": attribute("brand", item),
             "site": to_taste("site", 0.5),
-            "country": owned("country", user),
-            "device": np.where(random(rows) < 0.03, -1, device),  # not recorded
+            "country": attribute("country", user),
+            "device": np.where(random(rows) < 0.03, -1, device),  # -1 is not recorded.
             "slot": draw("slot"),
         }
         seconds = (start + np.arange(rows)) * _SECONDS // self.rows
@@ -101,7 +101,7 @@ class _Log:
         for field in ("user", "item", "category", "brand", "site", "country", "device"):
             logit += 0.3 * self.effect(field, ids[field])
         pairs = ((taste, ids["category"]), (user, item), (ids["site"], ids["device"]))
-        for number, (left, right) in enumerate(pairs * 2):  # two latent factors for each
+        for number, (left, right) in enumerate(pairs * 2):  # Each has two latent factors.
             logit += 0.3 * self.effect(f"left{number}", left) * self.effect(f"right{number}", right)
         probability = 1 / (1 + np.exp(-logit))
 
@@ -114,7 +114,7 @@ class _Log:
 
 
 def synthesise(out: str, rows: int, features: int, seed: int) -> float | None:
-    """Write a log. Returns the AUC of its true probabilities, or None if it has one class."""
+    """Write a log, and return the AUC of its true probabilities, or None if it has one class."""
     if rows < 1 or seed < 0 or not MIN_FEATURES <= features <= MAX_FEATURES:
         raise UserError(
             f"--rows must be positive, --seed not negative, and --features from {MIN_FEATURES}"

@@ -1,4 +1,4 @@
-"""Writing a table of any length in the format that its file's name asks for."""
+"""This module writes a table of any length in the format that its file's name asks for."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ def is_parquet(path: str) -> bool:
 
 @contextmanager
 def table_writer(path: str, columns: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
-    """Parquet for .parquet, and otherwise text, compressed for .gz."""
+    """Yield a function that appends rows: Parquet for .parquet, and otherwise text."""
     with storage.writing(path) as draft:
         if is_parquet(path):
             with pq.ParquetWriter(draft, columns) as writer:
@@ -47,7 +47,7 @@ class _TextWriter:
         self._stream, self._delimiter, self.marked = stream, delimiter, 0
 
     def write(self, table: pa.Table) -> None:
-        """Arrow quotes all text or none, so it quotes only a table that needs it."""
+        """Append rows. Arrow quotes all text or none, so only a table that needs it is quoted."""
         columns, quoting = table.columns, "none"
         for place, column in enumerate(columns):
             if column.type in (pa.string(), pa.large_string()):
@@ -60,6 +60,7 @@ class _TextWriter:
         csv.write_csv(pa.table(columns, names=table.column_names), self._stream, options)
 
     def _inert(self, text: pa.Array) -> pa.Array:
+        """Put an apostrophe before each cell that a spreadsheet would run as a formula."""
         runs = pc.match_substring_regex(text, _FORMULA)
         if runs.true_count:
             runs = pc.and_not(runs, pc.match_substring_regex(text, _NUMBER))

@@ -1,4 +1,4 @@
-"""Opening a request's files, and deciding from their headers which columns serve for what."""
+"""This module opens a request's files, and decides from their headers what each column is for."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,18 +17,18 @@ _PANDAS_INDEX = "__index_level_0__"
 
 
 class Header(NamedTuple):
-    """Under the names of the first file that has labels."""
+    """The columns of a request are named as in the first file that has labels."""
 
     label: str | None
     roles: dict[str, str | None]
-    """The columns to use, each with the role that was set for it, if any."""
+    """These columns are used, each with the role that was set for it, if any."""
     hashed: dict[str, int]
     role_of_moments: str | None
-    """That was set for the column of `data.split_by`."""
+    """This role was set for the column that `data.split_by` names."""
 
 
 class Reader:
-    """With an `encoder`, the columns are its own."""
+    """A reader opens files as the settings say. With an `encoder`, it looks for its columns."""
 
     def __init__(self, database: Database, settings: DataSettings, encoder: Encoder | None) -> None:
         self._database, self._settings, self._encoder = database, settings, encoder
@@ -45,7 +45,7 @@ class Reader:
     def header(self, paths: Sequence[str], needs_label: bool) -> Header:
         settings, label, file = self._settings, self._label, self.open(paths[0])
         if label:
-            labelled = (own for own in map(self.open, paths) if own.find(label) is not None)
+            labelled = (each for each in map(self.open, paths) if each.find(label) is not None)
             file = next(labelled, file)
             if needs_label or settings.label:
                 file.index(label, "label column")
@@ -73,7 +73,7 @@ class Reader:
         return Header(label, roles, hashed, of_moments)
 
     def _chosen(self, file: RawFile) -> dict[int, str]:
-        """The roles that the preset and the user have set, by the column's place."""
+        """Return the roles that the preset and the user have set, by the column's position."""
         set_roles = [*self._preset.roles.items(), *self._settings.columns.items()]
         return {
             file.index(name): role
@@ -83,7 +83,7 @@ class Reader:
 
 
 def _enclosing(file: RawFile, paths: Sequence[str]) -> set[int]:
-    """The columns that only stand for a folder, such as day=1, that holds all of the files."""
+    """Find the columns that only stand for a folder, such as day=1, that holds all the files."""
     shared = set.intersection(*(set(partitions(path).items()) for path in paths))
     stored = file.source.kinds or file.names
     added = set(file.names).difference(stored)

@@ -1,4 +1,4 @@
-"""Raw files -> a prepared folder."""
+"""Preparation turns raw files into a prepared folder."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 class Preparation:
-    """One request to prepare files, which are given by split.
+    """A preparation is one request to prepare files, whose paths are listed by split.
 
     With an `encoder`, its rules and vocabulary are used, and that only `grows` if asked to. Every
     rank of the group must make the same calls.
@@ -46,7 +46,7 @@ class Preparation:
         group: RankGroup = SINGLE_PROCESS,
         grows: bool = False,
     ) -> None:
-        # Sorted, so that the order of the arguments does not change the split.
+        # The files are sorted, so that the order of the arguments does not change the split.
         self.paths = group.on_rank0(
             lambda: {split: sorted(list_files(named)) for split, named in paths.items() if named}
         )
@@ -60,11 +60,11 @@ class Preparation:
 
     @cached_property
     def request(self) -> dict[str, Any]:
-        """All that the result depends on."""
+        """The request holds all that the prepared folder depends on."""
         request = flatten({"data": self.settings.model_dump(mode="json", exclude_none=True)})
         for split, paths in self.paths.items():
             digests = self.group.map_sharded(_digests, paths)
-            request[f"{split} files"] = [digest for own in digests for digest in own]
+            request[f"{split} files"] = [digest for of_file in digests for digest in of_file]
         if self.encoder:
             request["vocabulary to grow" if self.grows else "vocabulary"] = (
                 self.encoder.schema.fingerprint
@@ -126,8 +126,15 @@ class Preparation:
             database, scratch, list(header.roles), header.label, split_by, reader.open
         )
         # Headers are checked before hours of reading. A remote one is once it has been fetched.
-        files = [(s, p) for s, own in self.paths.items() for p in own if not storage.is_remote(p)]
-        self.group.map_sharded(lambda own: staging.has_labels(reader.open(own[1]), own[0]), files)
+        files = [
+            (path, split)
+            for split, paths in self.paths.items()
+            for path in paths
+            if not storage.is_remote(path)
+        ]
+        self.group.map_sharded(
+            lambda file: staging.has_labels(reader.open(file[0]), file[1]), files
+        )
         pieces = staging.run(self.paths, self.group)
         if not split_by:
             return pieces
@@ -138,7 +145,7 @@ class Preparation:
         old, min_count = self.encoder, self.settings.min_count or self.preset.min_count
         if old and not self.grows:
             return old
-        rows = sum(len(fitting.layout.places.get(own, ())) for own in ("train", "unlabelled"))
+        rows = sum(len(fitting.layout.places.get(split, ())) for split in ("train", "unlabelled"))
         if old:
             vocabularies = fitting.vocabularies(old.columns, min_count, old.vocabularies)
             encoder = Encoder(old.columns, vocabularies, old.layouts, max(rows, old.rows))

@@ -1,6 +1,6 @@
-"""Each source row's place in the prepared folder, which follows from its number alone.
+"""A source row's place in the prepared folder follows from its number alone.
 
-So no rank needs to see another's rows to split or shuffle its own, and nothing is sorted.
+So a rank splits and shuffles its rows without seeing any other rank's, and nothing is sorted.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ Numbers = NDArray[np.int64]
 
 
 def permute(numbers: Numbers, size: int, seed: int) -> Numbers:
-    """A seeded bijection of range(size): a Feistel network, repeated until it lands in range."""
+    """Apply a seeded bijection of range(size): a Feistel network, repeated until it is in range."""
     half = np.uint64(max(2, math.ceil((size - 1).bit_length() / 2)))
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = np.frombuffer(hashlib.blake2b(str(seed).encode()).digest(), "<u8")[:_ROUNDS]
@@ -38,24 +38,24 @@ def permute(numbers: Numbers, size: int, seed: int) -> Numbers:
 
 
 class Layout(NamedTuple):
-    """All splits in one sequence of places. Each starts at a multiple of a part's rows."""
+    """All splits lie in one sequence of places. Each starts at a multiple of a part's rows."""
 
     sources: Mapping[str, int]
-    """The rows that each split has before any random cut."""
+    """Each split has this many rows before any random cut."""
     places: Mapping[str, range]
     cut: Sequence[str]
-    """Splits without files, which take the first of the shuffled training rows."""
+    """These splits have no files, and take the first of the shuffled training rows."""
     seed: int
 
     def among_first(self, places: Numbers, count: float = math.inf) -> NDArray[np.bool_]:
-        """Whether each is one of the first so many training rows, or of the unlabelled ones."""
+        """Say which places are among the first `count` training or unlabelled rows."""
         among = np.zeros(len(places), np.bool_)
-        for own in filter(None, map(self.places.get, ("train", "unlabelled"))):
-            among |= (places >= own.start) & (places < min(own.stop, own.start + count))
+        for split in filter(None, map(self.places.get, ("train", "unlabelled"))):
+            among |= (places >= split.start) & (places < min(split.stop, split.start + count))
         return among
 
     def place(self, source: str, within: Numbers) -> Numbers:
-        """Of rows by their numbers among those of their source."""
+        """Return the places of rows, from their numbers among the rows of their source."""
         if source != "train":
             if source == "unlabelled":
                 within = permute(within, self.sources[source], self.seed)
@@ -71,7 +71,10 @@ class Layout(NamedTuple):
 def lay_out(
     sources: Mapping[str, int], shares: Sequence[int] | None, seed: int, part_rows: int, path: str
 ) -> Layout:
-    """Without `shares`, nothing is cut from the training files, of which `path` is the first."""
+    """Size and place the splits. Without `shares`, nothing is cut from the training files.
+
+    An error names `path`, the first of those files.
+    """
     sizes, cut = dict(sources), []
     if shares and "train" in sizes:
         cut = [split for split in ("valid", "test") if split not in sizes]

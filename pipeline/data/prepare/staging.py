@@ -1,4 +1,4 @@
-"""Raw files -> pieces of a bounded size, which any rank can take up.
+"""Staging cuts raw files into pieces of a bounded size, which any rank can take up.
 
 A piece holds each column's text as a dictionary, so later steps parse only its distinct values.
 """
@@ -30,34 +30,36 @@ _LABEL = (
 
 
 class Piece(NamedTuple):
+    """A piece is a run of one file's rows, kept in the scratch folder."""
+
     path: str
     split: str
-    """Whose files it came from."""
+    """The piece came from the files of this split."""
     file: str
     in_file: range
-    """Its rows, counted from 0."""
+    """These are the piece's rows in its file, counted from 0."""
     file_start: int = 0
-    """The number of its file's first row among the rows of all files."""
+    """The file's first row has this number among the rows of all files."""
     sizes: tuple[int, ...] = ()
-    """Its rows in each of the SPLITS, before any random cut."""
+    """The piece has this many rows in each of the SPLITS, before any random cut."""
     starts: tuple[int, ...] = ()
-    """The same for all pieces before it."""
+    """The pieces before this one have this many rows in each of the SPLITS."""
 
     @property
     def rows(self) -> Numbers:
         return np.arange(self.in_file.start, self.in_file.stop) + self.file_start
 
     def read(self) -> pa.RecordBatch:
-        """Text in c0, c1 and so on, and then `label`."""
+        """Read the columns' text, named c0, c1 and so on, and then `label`."""
         (batch,) = scratch.read(self.path)
         return batch
 
     def moments(self) -> pa.DictionaryArray:
-        """The text of the column to split by."""
+        """Read the text of the column that `data.split_by` names."""
         return scratch.read_one(f"{self.path}-moments", 0)[0]
 
     def splits(self) -> NDArray[np.int8]:
-        """Each row's, as a number."""
+        """Return each row's split, as an index into SPLITS."""
         if len(self.in_file) in self.sizes:
             return np.full(len(self.in_file), self.sizes.index(len(self.in_file)), np.int8)
         return np.asarray(scratch.read_one(f"{self.path}-splits", 0)[0])
@@ -76,7 +78,7 @@ class Piece(NamedTuple):
         return places
 
     def first(self, cells: pa.DictionaryArray, chosen: pa.Array) -> tuple[str, str] | None:
-        """The place and text of the first cell whose distinct value is chosen."""
+        """Return the place and text of the first cell whose distinct value is chosen."""
         if not chosen.true_count:
             return None
         row = pc.index(chosen.take(cells.indices), True).as_py()
@@ -84,6 +86,8 @@ class Piece(NamedTuple):
 
 
 class Staging(NamedTuple):
+    """Staging reads the named columns and the label of raw files, and writes them as pieces."""
+
     database: Database
     folder: str
     names: Sequence[str]
@@ -92,19 +96,19 @@ class Staging(NamedTuple):
     open_file: Callable[[str], RawFile]
 
     def run(self, paths: Mapping[str, Sequence[str]], group: RankGroup) -> list[Piece]:
-        """Each file is read by one rank."""
+        """Stage all files, each on one rank, and return their pieces on every rank."""
         files = [(split, path) for split, of_split in paths.items() for path in of_split]
         spellings: dict[int, str] = {}
         staged = group.map_sharded(
             lambda index: list(self._pieces(index, *files[index], spellings)), range(len(files))
         )
-        first = {n: place for own in group.all_gather(spellings)[::-1] for n, place in own.items()}
+        first = {n: at for seen in group.all_gather(spellings)[::-1] for n, at in seen.items()}
         if len(first) == 2:
             raise UserError(f"{first[-1]}: the label is not binary: it has both -1 and 0.")
         pieces, total = [], 0
-        for own in staged:
-            pieces += [piece._replace(file_start=total) for piece in own]
-            total += sum(len(piece.in_file) for piece in own)
+        for of_file in staged:
+            pieces += [piece._replace(file_start=total) for piece in of_file]
+            total += sum(len(piece.in_file) for piece in of_file)
         for split, of_split in paths.items():
             sizes = [piece.sizes[SPLITS.index(split)] for piece in pieces if piece.split == split]
             if not any(sizes):
@@ -130,7 +134,7 @@ class Staging(NamedTuple):
                     labels = self._labels(piece, cells.pop(), spellings)
                 if split_by:
                     scratch.write(f"{piece.path}-moments", pa.record_batch({"v": cells.pop()}))
-                columns = {f"c{i}": _narrowed(own) for i, own in enumerate(cells)}
+                columns = {f"c{i}": _narrowed(column) for i, column in enumerate(cells)}
                 scratch.write(piece.path, pa.record_batch(columns | {"label": labels}))
                 done = rows.stop
                 splits = np.full(len(rows), SPLITS.index(split), np.int8)
@@ -139,7 +143,7 @@ class Staging(NamedTuple):
                 yield piece.with_splits(splits)
 
     def has_labels(self, file: RawFile, split: str) -> bool:
-        """Only a training file may lack them. It also checks for the other columns."""
+        """Check a file's columns, and say whether it has labels. Only a training file may not."""
         if self.label and split != "train":
             file.index(self.label, "label column")
         for name in (*self.names, *([self.split_by] if self.split_by and split == "train" else [])):
@@ -149,7 +153,7 @@ class Staging(NamedTuple):
     def _labels(
         self, piece: Piece, cells: pa.DictionaryArray, spellings: dict[int, str]
     ) -> pa.Array:
-        """Notes in `spellings` where -1 and 0 first stand."""
+        """Parse a piece's labels, and note in `spellings` where -1 and 0 first stand."""
         labels, numbers, written = evaluate(
             self.database, Rule((_LABEL, _NUMBER, present("v"))), cells.dictionary
         )
@@ -169,7 +173,7 @@ def _narrowed(cells: pa.DictionaryArray) -> pa.DictionaryArray:
 
 
 def numbered(pieces: Sequence[Piece]) -> tuple[list[Piece], dict[str, int]]:
-    """The pieces with their starts, and the rows of each split that has any."""
+    """Return the pieces with their starts, and the row count of each split that has rows."""
     ends = np.cumsum([piece.sizes for piece in pieces], axis=0)
     placed = [
         piece._replace(starts=tuple((end - piece.sizes).tolist()))

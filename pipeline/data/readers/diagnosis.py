@@ -1,4 +1,4 @@
-"""The reading libraries' reports of a bad file, turned into one line for the user."""
+"""The reading libraries' reports of a bad file become one line for the user here."""
 
 import csv
 import re

@@ -1,4 +1,4 @@
-"""Opening a user's file with the reader of its format."""
+"""This module opens a user's file with the reader of its format."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""libFM text in which each row has one feature of each field, in the fields' order."""
+"""This reader takes libFM text whose rows have one feature of each field, in the fields' order."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ def is_libfm(line: str) -> bool:
 
 
 def read_libfm(local: str, first_line: str, layouts: Sequence[Sequence[str]]) -> Source:
-    """The columns take a preset's names, or else are label, field1, field2 and so on."""
+    """Name the columns as the preset does, or else label, field1, field2 and so on."""
     numbered = (f"field{i}" for i in range(1, len(first_line.split())))
     names = list(layouts[0]) if layouts else ["label", *numbered]
     lines = (

@@ -1,4 +1,4 @@
-"""From what the user typed to the files that it means."""
+"""This module finds the files that a user's paths, folders and patterns stand for."""
 
 import fnmatch
 import os
@@ -11,12 +11,12 @@ from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 
 _OURS = {"prepared.json", "export.json", ".prectr-run", ".prectr-study"}
-"""Files that mark a folder as written by prectr, and so as no data."""
+"""These files mark a folder as written by prectr, and so as holding no raw data."""
 _MAGIC = re.compile(r"[*?[]")
 
 
 def list_files(paths: Sequence[str]) -> list[str]:
-    """The given files, with each folder or pattern replaced by its files, in sorted order."""
+    """Return the paths, with each folder or pattern replaced by its files in sorted order."""
     files = []
     for path in paths:
         if storage.exists(path):
@@ -34,7 +34,7 @@ def list_files(paths: Sequence[str]) -> list[str]:
 
 
 def _inside(folder: str) -> list[str]:
-    """Without hidden files, and those such as _SUCCESS that Spark leaves."""
+    """List a folder, without hidden files and those such as _SUCCESS that Spark leaves."""
     names = storage.names_in(folder or ".")
     return [] if _OURS.intersection(names) else [n for n in names if not n.startswith((".", "_"))]
 
@@ -47,7 +47,7 @@ def _walk(path: str) -> Iterator[str]:
 
 
 def _match(folder: str, parts: list[str]) -> Iterator[str]:
-    """As a shell would, but on any storage."""
+    """Expand a pattern as a shell would, but on any storage."""
     if not parts:
         yield folder or "."
         return
@@ -58,7 +58,7 @@ def _match(folder: str, parts: list[str]) -> Iterator[str]:
 
 
 def partitions(path: str) -> dict[str, str]:
-    """The columns that the folders just above a file stand for, as in day=1/hour=2/a.parquet."""
+    """Return the columns that a file's Hive folders stand for, as in day=1/hour=2/a.parquet."""
     found: list[tuple[str, str]] = []
     for name in reversed(os.path.dirname(storage.absolute(path)).split("/")):
         key, equals, value = map(unquote, name.partition("="))

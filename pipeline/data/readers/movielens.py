@@ -1,4 +1,4 @@
-"""MovieLens 1M: ratings, joined with the users and movies that lie beside them."""
+"""The reader of MovieLens 1M joins ratings with the users and movies that lie beside them."""
 
 import os
 import re
@@ -20,13 +20,13 @@ def is_ratings(line: str) -> bool:
 
 
 def companions(path: str) -> list[str]:
-    """The files beside `path` on which its rows would depend, were it a file of ratings."""
+    """Return the files beside `path` that would be joined to it, were it a file of ratings."""
     beside = (storage.join(os.path.dirname(path), name) for name in _COMPANIONS)
     return list(filter(storage.exists, beside))
 
 
 def without_companions(files: Sequence[str]) -> list[str]:
-    """The published folder holds rows only in ratings.dat."""
+    """Leave out the other files of the published folder, which holds rows only in ratings.dat."""
     folders = [folder for folder, name in map(os.path.split, files) if name == "ratings.dat"]
     others = {storage.join(folder, name) for folder in folders for name in (*_COMPANIONS, "README")}
     return [file for file in files if file not in others]

@@ -1,4 +1,4 @@
-"""The reader of text files, which finds their separator and their header."""
+"""The reader of text files finds their separator and their header."""
 
 import csv
 import hashlib
@@ -22,7 +22,7 @@ _DIALECT = "quote = '\"', escape = '\"', comment = ''"
 
 
 def as_utf8(database: Database, local: str, encoding: str) -> str:
-    """A copy that lasts as long as the database, which itself reads few encodings."""
+    """Make a UTF-8 copy that lasts as long as the database, which itself reads few encodings."""
     copy = os.path.join(folder_of(database), hashlib.sha256(os.fsencode(local)).hexdigest())
     if not os.path.exists(copy):
         with (
@@ -64,7 +64,7 @@ def read_text(
         f" skip = {skip}, delim = {literal(separator)}, {_DIALECT}, columns = {{{types}}})"
     )
     cells = [f"r{i}" for i in range(len(names))]
-    if len(names) > 1:  # a row of separators alone is a blank row
+    if len(names) > 1:  # A row of separators alone is a blank row.
         filled = ", ".join(f"nullif(trim({cell}), '')" for cell in cells)
         rows += f" WHERE coalesce({filled}) IS NOT NULL"
     return Source(names, cells, rows)
@@ -73,7 +73,7 @@ def read_text(
 def _header(
     path: str, lines: list[list[str]], expected: Sequence[str], layouts: Sequence[Sequence[str]]
 ) -> tuple[int, list[str]]:
-    """The count of lines above the first row, and the columns' names."""
+    """Return the number of lines above the first row, and the columns' names."""
     wanted = set(map(same_name, expected))
     filled = [sum(bool(cell.strip()) for cell in line) for line in lines]
     # A title fills one cell, and a header more.
