@@ -26,7 +26,7 @@ from prectr.pipeline.errors import ERROR_FILE, Interruption, UserError, report
 
 _WITHOUT_TORCHREC = ("prepare", "synth", "predict", "export")
 HEALTHY_SECONDS = 3600
-"""Ranks that ran this long have their retries back: a job of days meets more faults than three."""
+"""Ranks that ran this long get their retries back, since a job of days meets many faults."""
 
 
 def _parse(flags: Sequence[str]) -> argparse.Namespace:
@@ -64,16 +64,18 @@ class _Agent(LocalElasticAgent):
 
 
 def _mistake() -> str:
+    """Return the first user's error that a rank has reported, or an empty string."""
     with open(os.environ[ERROR_FILE], encoding="utf-8") as file:
         return file.readline()
 
 
 def _cause(result: RunResult) -> str:
+    """Describe the failure that ended the ranks."""
     if not result.failures:
         return "A rank is stuck in the kernel"
     # Ranks that the agent stopped, or that lost a peer, are not the cause.
     rank, failure = max(
-        result.failures.items(), key=lambda own: own[1].exitcode not in (1, -signal.SIGTERM)
+        result.failures.items(), key=lambda entry: entry[1].exitcode not in (1, -signal.SIGTERM)
     )
     if failure.exitcode < 0:
         return f"Rank {rank} was killed by {failure.signal_name()}"
@@ -81,7 +83,7 @@ def _cause(result: RunResult) -> str:
 
 
 def _new_agent(flags: argparse.Namespace, command: Sequence[str], logs: str) -> _Agent:
-    # A laptop's own name often does not resolve.
+    # A laptop's host name often does not resolve.
     address = "localhost" if flags.endpoint.startswith("localhost:") else None
     meeting = rendezvous.RendezvousParameters(
         backend="c10d",
@@ -108,7 +110,7 @@ def _new_agent(flags: argparse.Namespace, command: Sequence[str], logs: str) -> 
 
 
 def _patience() -> int:
-    """The seconds for which a node waits for the others to come, or to come back."""
+    """Return the seconds for which a node waits for the others to come, or to come back."""
     return int(max(5 * peer_timeout(), 60))
 
 
@@ -123,7 +125,7 @@ def _launch(flags: argparse.Namespace, command: Sequence[str], logs: str) -> int
         except (rendezvous.RendezvousTimeoutError, rendezvous.RendezvousClosedError) as error:
             raise _not_met(flags) from error
         except (rendezvous.RendezvousError, DistError) as error:
-            if _mistake():  # the first node met it too, and has gone
+            if _mistake():  # The first node met the same mistake, and has gone.
                 return 2
             if agent and agent.started_at:
                 report(Interruption(f"Lost the first node, {flags.endpoint}. Waiting for it."))
@@ -131,7 +133,8 @@ def _launch(flags: argparse.Namespace, command: Sequence[str], logs: str) -> int
             if time.monotonic() > deadline:
                 raise _not_met(flags) from error
             time.sleep(1)
-    if result is None or not result.is_failed():  # None: the job had enough nodes without this
+    # The result is None if the job had enough nodes without this one.
+    if result is None or not result.is_failed():
         return 0
     if _mistake():
         return 2
@@ -152,7 +155,7 @@ def main(argv: Sequence[str]) -> int:
         os.environ[TIMEOUT] = flags.timeout
     # Restarted ranks would find the keys of the dead ones in the agent's store.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    logging.disable(logging.ERROR)  # the agent logs at length what is reported here in a line
+    logging.disable(logging.ERROR)  # The agent logs at length what is reported here in a line.
     try:
         if cli.parse(command).verb not in _WITHOUT_TORCHREC:
             doctor.require(load=False)

@@ -18,12 +18,12 @@ Path = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Fitted:
-    """A finished run. It serves as the path of its folder."""
+    """This is the result of a finished run. It also serves as the path of the run's folder."""
 
     folder: str
     valid: dict[str, float]
     test: dict[str, float]
-    """The metrics of `result.json`."""
+    """`valid` and `test` hold the metrics of `result.json`."""
 
     def __fspath__(self) -> str:
         return self.folder
@@ -41,7 +41,7 @@ def fit(
     config: Path | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Fitted:
-    """`prectr fit`, in this process.
+    """Run `prectr fit` in this process.
 
     `data`, `valid` and `test` are paths, or rows as `Model.predict` takes them. `settings` has
     dotted keys, as {"finetune.epochs": 2}, and lies over the `config` file.
@@ -62,7 +62,9 @@ def fit(
             k: v for k, v in (("data.label", label), ("data.preset", preset)) if v is not None
         }
         splits = {"train": data, "valid": valid, "test": test}
-        paths = {split: _paths(own, os.path.join(scratch, split)) for split, own in splits.items()}
+        paths = {
+            split: _paths(source, os.path.join(scratch, split)) for split, source in splits.items()
+        }
         if not paths["train"]:
             raise UserError("No data was given.")
         doctor.require()
@@ -81,17 +83,18 @@ def fit(
 
 
 def _paths(data: Any, scratch_file: str) -> list[str]:
+    """Return the data's paths. Rows in memory are first written to the scratch file."""
     from prectr.pipeline.data.readers.dataframes import write_parquet
 
     several = data if isinstance(data, list | tuple) else [] if data is None else [data]
-    if all(isinstance(own, str | os.PathLike) for own in several):
-        return [os.fspath(own) for own in several]
+    if all(isinstance(item, str | os.PathLike) for item in several):
+        return [os.fspath(item) for item in several]
     write_parquet(data, scratch_file)
     return [scratch_file]
 
 
 def load(folder: Path, *, allow_import: bool = False) -> "Model":
-    """A run's or an export's model. An export's own class is imported only if allowed."""
+    """Load a run's or an export's model. An export's custom class is imported only if allowed."""
     from prectr.pipeline.serving.model import Model
 
     with system_refusals():
@@ -99,7 +102,7 @@ def load(folder: Path, *, allow_import: bool = False) -> "Model":
 
 
 def load_encoder(folder: Path) -> "RowEncoder":
-    """A run's or an export's rules and vocabulary alone, without torch."""
+    """Load only the encoding rules and the vocabulary of a run or an export, without torch."""
     from prectr.pipeline.serving.encoding import RowEncoder
 
     with system_refusals():

@@ -16,7 +16,7 @@ _MEMORY_MB_PER_RANK = {"cpu": 8192, "gpu": 32768}
 
 @contextmanager
 def _in_one_line() -> Iterator[None]:
-    """torchx would show a traceback."""
+    """Show a user's error as one line, where torchx would show a traceback."""
     try:
         yield
     except UserError as error:
@@ -39,6 +39,7 @@ def define(
     timeout: int,
     rdzv_port: int,
 ) -> specs.AppDef:
+    """Define the torchx job that runs a verb under an elastic agent on each node."""
     least, most, ranks = job_shape(j)
     kind = "gpu" if gpu else "cpu"
     resource = specs.resource(

@@ -14,7 +14,7 @@ from prectr.launch import app
 _ARGUMENTS = """
 
     Args:
-        args: the verb's own arguments, after `--`
+        args: the verb's arguments, after `--`
         j: nodes x ranks on each node
         h: a named resource for each node, in place of cpu, gpu and memMB
         cpu: cores on each node (0: 2 for each rank, or 8 with GPUs)
@@ -187,7 +187,7 @@ def export(
     timeout: int = 0,
     rdzv_port: int = 29500,
 ) -> specs.AppDef:
-    """Write a folder for serving. The first rank does the work."""
+    """Write a folder for serving. Rank 0 does the work."""
     return app.define("export", **locals())
 
 
@@ -205,7 +205,7 @@ def synth(
     timeout: int = 0,
     rdzv_port: int = 29500,
 ) -> specs.AppDef:
-    """Write a synthetic click log. The first rank does the work."""
+    """Write a synthetic click log. Rank 0 does the work."""
     return app.define("synth", **locals())
 
 

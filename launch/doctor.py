@@ -21,7 +21,7 @@ TORCH, FBGEMM, TORCHREC = "2.13.0", "1.8.0", "1.8.0"
 
 @dataclass(frozen=True)
 class Stack:
-    """What is installed, as far as it shows without loading a library that might crash."""
+    """The stack is what is installed, as far as shows without loading a library that may crash."""
 
     torch: str | None
     torchrec: str | None
@@ -54,6 +54,7 @@ class Stack:
         return "cuda" if self.has_gpu and not self.cpu_torch else "cpu"
 
     def fault(self) -> str | None:
+        """Describe the first mismatch among the libraries and this machine, if there is one."""
         for name, found, wanted in self._versions():
             if not _fits(found, wanted):
                 return f"{name} is {found or 'not installed'}, and prectr needs {wanted}"
@@ -64,6 +65,7 @@ class Stack:
         return None
 
     def remedy(self, everything: bool = False) -> str:
+        """Return the pip command that mends the installation."""
         pip = f"{shlex.quote(sys.executable)} -m pip install"
         # === keeps pip from taking the empty package that stands in for the CUDA build.
         fbgemm = "fbgemm-gpu===" if self.wanted_build == "cuda" else "fbgemm-gpu-cpu=="
@@ -82,7 +84,7 @@ class Stack:
 
 
 def _has_gpu() -> bool:
-    """The Makefile asks the same way."""
+    """Tell whether this machine has an NVIDIA GPU, by the same test as the Makefile."""
     probe = "test -e /dev/nvidiactl || nvidia-smi -L"
     return subprocess.run(probe, shell=True, capture_output=True).returncode == 0
 

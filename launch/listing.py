@@ -15,7 +15,10 @@ from prectr.pipeline.config.schema import normal_name
 
 
 def describe(name: str | None = None) -> dict[str, dict[str, Any]]:
-    """Summary and own settings, by the key that chooses and by name: of all, or of one."""
+    """Return the summary and the settings of every model and objective, or of the named one.
+
+    The result is keyed by the setting that chooses among them, and then by name.
+    """
     groups: dict[str, Mapping[str, type[Interaction | Objective]]] = {"model.name": INTERACTIONS}
     groups |= {f"{stage}.objective": table for stage, table in OBJECTIVES.items()}
     if name:
@@ -23,7 +26,7 @@ def describe(name: str | None = None) -> dict[str, dict[str, Any]]:
         named = {key: {name: table[name]} for key, table in groups.items() if name in table}
         groups = {**named} or {"model.name": {name: find_interaction(name)}}
     return {
-        key: {own: _entry(key.partition(".")[0], kind) for own, kind in table.items()}
+        key: {choice: _entry(key.partition(".")[0], kind) for choice, kind in table.items()}
         for key, table in groups.items()
     }
 
@@ -39,15 +42,15 @@ def _entry(section: str, kind: type[Interaction | Objective]) -> dict[str, Any]:
 
 
 def as_text(described: Mapping[str, Mapping[str, Any]]) -> str:
-    """Settings stand as they would be typed, with their defaults, and then any other choices."""
+    """List each setting as it would be typed, with its default and then any other choices."""
     lines = []
     for key, entries in described.items():
         lines.append(f"{key}=")
         for name, entry in entries.items():
             words = []
-            for setting, own in entry["settings"].items():
-                default = own["default"]
-                others = (f"|{choice}" for choice in own["choices"] or () if choice != default)
+            for setting, details in entry["settings"].items():
+                default = details["default"]
+                others = (f"|{choice}" for choice in details["choices"] or () if choice != default)
                 words.append(f"{setting}={typed(default)}{''.join(others)}")
             lines.append(f"  {name:12} {entry['summary']}")
             wrapped = textwrap.wrap(" ".join(words), 85, break_long_words=False)

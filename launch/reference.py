@@ -1,4 +1,4 @@
-"""Prints docs/settings.md, from the classes that check the settings. `make docs` runs it."""
+"""This script prints docs/settings.md from the classes that check the settings, for `make docs`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args, get_origin
@@ -24,14 +24,14 @@ _COLUMNS = "\n| Key | Default | Meaning |\n|---|---|---|"
 def _choices(annotation: Any) -> tuple[Any, ...]:
     if get_origin(annotation) is Literal:
         return get_args(annotation)
-    return tuple(choice for own in get_args(annotation) for choice in _choices(own))
+    return tuple(choice for argument in get_args(annotation) for choice in _choices(argument))
 
 
 def _rows(prefix: str, kind: type[BaseModel]) -> Iterator[tuple[str, str, str]]:
     for name, field in kind.model_fields.items():
         default = field.get_default(call_default_factory=True)
         if not isinstance(default, BaseModel):
-            choices = ", ".join(f"`{own}`" for own in _choices(field.annotation))
+            choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
             meaning = " ".join((field.description or "").split()) + f" One of {choices}." * bool(
                 choices
             )
@@ -39,8 +39,8 @@ def _rows(prefix: str, kind: type[BaseModel]) -> Iterator[tuple[str, str, str]]:
             yield f"`{prefix}{name}{'.NAME' * (default == {})}`", shown, meaning
 
 
-def _own_rows(prefix: str, kinds: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
-    """The settings of models or objectives, each with those that take it."""
+def _option_rows(prefix: str, kinds: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Yield the settings of models or objectives, each with the names of those that take it."""
     takers: dict[tuple[str, str, str], list[str]] = {}
     for name, kind in kinds.items():
         for row in _rows(prefix, kind.Config):
@@ -50,13 +50,14 @@ def _own_rows(prefix: str, kinds: Mapping[str, Any]) -> Iterator[tuple[str, str,
 
 
 def page() -> str:
+    """Return the page of all settings, as Markdown."""
     sections = {"General": list(_rows("", Config))}
-    own: dict[str, Mapping[str, Any]] = {"model": INTERACTIONS, **OBJECTIVES}
+    classes: dict[str, Mapping[str, Any]] = {"model": INTERACTIONS, **OBJECTIVES}
     for name, field in Config.model_fields.items():
         if isinstance(field.default, BaseModel):
             rows = [
                 *_rows(f"{name}.", type(field.default)),
-                *_own_rows(f"{name}.", own.get(name, {})),
+                *_option_rows(f"{name}.", classes.get(name, {})),
             ]
             sections[f"`{name}`"] = rows
     lines = [_INTRODUCTION]

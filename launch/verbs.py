@@ -14,6 +14,7 @@ from prectr.pipeline.study.space import split_search
 
 
 def run(arguments: Namespace) -> None:
+    """Run the verb that the command line names, on all ranks or on rank 0 alone."""
     on_all_ranks = {"evaluate": _evaluate, "bench": _bench, "prepare": _prepare}
     on_all_ranks |= dict.fromkeys(("fit", "pretrain", "finetune"), _train)
     on_all_ranks |= {"compare": _compare, "tune": _tune, "predict": _predict}
@@ -37,7 +38,7 @@ def _overrides(arguments: Namespace) -> Overrides:
 
 def _train(arguments: Namespace) -> None:
     paths, overrides = _paths(arguments), _overrides(arguments)
-    make_config(overrides)  # most typing errors are found without waiting for torch
+    make_config(overrides)  # Most typing errors are found without waiting for torch.
     doctor.require()
     from prectr.pipeline.distributed.context import init_distributed
     from prectr.pipeline.jobs import train
@@ -119,7 +120,7 @@ def _prepare(arguments: Namespace) -> None:
     overrides = _overrides(arguments)
     config = make_config(overrides)
     if config.model.options or config.pretrain.options or config.finetune.options:
-        doctor.require()  # only the classes that own these keys can tell whether they exist
+        doctor.require()  # Only the classes that declare these keys can tell whether they exist.
         from prectr.pipeline.config.resolver import resolve
 
         resolve(overrides)
@@ -128,7 +129,7 @@ def _prepare(arguments: Namespace) -> None:
 
 
 def _group() -> AbstractContextManager[RankGroup]:
-    """For work on CPUs. One process needs no process group."""
+    """Return the ranks for work on CPUs. A single process needs no process group."""
     if os.environ.get("WORLD_SIZE", "1") == "1":
         return nullcontext(SINGLE_PROCESS)
     from prectr.pipeline.distributed.context import init_distributed
@@ -138,7 +139,7 @@ def _group() -> AbstractContextManager[RankGroup]:
 
 def _plan(arguments: Namespace) -> None:
     overrides = read_settings(arguments.config, arguments.settings)
-    make_config(overrides)  # a mistake shows before torch is imported
+    make_config(overrides)  # A mistake shows before torch is imported.
     doctor.require()
     from prectr.pipeline.config.resolver import resolve
     from prectr.pipeline.jobs import dry_run

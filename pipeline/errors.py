@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 ERROR_FILE = "PRECTR_ERROR_FILE"
-"""Under torchx, workers leave a user's error here, for the agent to print once."""
+"""Under torchx, this variable names a file of users' errors, which the agent prints once."""
 
 
 class UserError(Exception):
-    """Names the place, the cause and the way out. It is shown as one line, with exit status 2."""
+    """This error names the place, the cause and the way out, in one line with exit status 2."""
 
     status = 2
 
@@ -27,12 +27,14 @@ class Diverged(UserError):
 
 
 class Interruption(UserError):
-    """Nobody's mistake, such as a lost peer. The same command is worth another try."""
+    """A fault that is nobody's mistake, such as a lost peer, stopped the job. A retry may work."""
 
     status = 1
 
 
 class Terminated(Interruption):
+    """The job was stopped by SIGTERM."""
+
     status = 128 + signal.SIGTERM
 
 
@@ -53,13 +55,13 @@ def abort(error: UserError) -> NoReturn:
 
 
 def quoted(text: str) -> str:
-    """A user's text, made safe and short enough for a one-line message."""
+    """Quote a user's text, so that it is safe and short enough for a one-line message."""
     return json.dumps(text if len(text) <= 60 else text[:57] + "...", ensure_ascii=False)
 
 
 @contextmanager
 def system_refusals() -> Iterator[None]:
-    """A file that may not be read, or a full disk, is also for the user to mend."""
+    """Turn the system's refusals, such as an unreadable file or a full disk, into `UserError`."""
     try:
         yield
     except OSError as error:

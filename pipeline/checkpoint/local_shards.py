@@ -10,17 +10,18 @@ from prectr.modules.tables import named_tables
 
 
 class Shard(NamedTuple):
-    """A view of this rank's rows of one tensor."""
+    """A shard is a view of this rank's rows of one tensor."""
 
     name: str
     tensor: Tensor
     first_row: int
     shape: tuple[int, ...]
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
     replicated: bool
 
 
 def shards_of(name: str, value: Tensor | ShardedTensor) -> Iterator[Shard]:
+    """Yield this rank's shards of a tensor. A plain tensor is one replicated shard."""
     if isinstance(value, ShardedTensor):
         for part in value.local_shards():
             first = part.metadata.shard_offsets[0]
@@ -30,13 +31,16 @@ def shards_of(name: str, value: Tensor | ShardedTensor) -> Iterator[Shard]:
 
 
 def local_shards(module: nn.Module) -> Iterator[Shard]:
-    """Whether or not the module is sharded. Rows that a GPU has cached are written back first."""
+    """Yield this rank's shards of a module's state, whether or not the module is sharded.
+
+    Rows that a GPU has cached are written back first.
+    """
     for name, value in module.state_dict().items():
         yield from shards_of(name, value)
 
 
 def drop_cached_rows(module: nn.Module) -> None:
-    """Call it after writing to shards, or a GPU would go on with its old copies of their rows."""
+    """Empty the GPU's cache of rows, whose copies are stale after a write to the shards."""
     for tables in named_tables(module).values():
         for lookup in getattr(tables.bags, "_lookups", []):
             getattr(lookup, "module", lookup).purge()

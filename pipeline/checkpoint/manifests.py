@@ -12,6 +12,8 @@ EPOCH = "epoch-"
 
 
 class Weights(Manifest, TensorIndex):
+    """This manifest lists the weights that a stage keeps, with their vocabulary and epoch."""
+
     FILE: ClassVar[str] = "weights.json"
     fingerprint: str
     epoch: int
@@ -21,15 +23,15 @@ CHECKPOINTS = "checkpoints"
 
 
 class Progress(BaseModel):
-    """The loop's own state. Rows, corruption and dropout follow from the seed and the step."""
+    """This is the training loop's state. Rows, corruption and dropout follow from seed and step."""
 
     epoch: int = 1
-    """It lasts until its evaluation is over."""
+    """The current epoch, which lasts until its evaluation is over."""
     epoch_loss: float = 0.0
     losses: list[float] = []
-    """Of the steps since the last logged line."""
+    """The losses of the steps since the last logged line."""
     lines: int = 0
-    """Logged so far."""
+    """The number of lines logged so far."""
     seconds: float = 0.0
     logged_at: float = 0.0
     best: float | None = None
@@ -38,6 +40,8 @@ class Progress(BaseModel):
 
 
 class Checkpoint(Manifest, TensorIndex):
+    """This manifest lists a checkpoint's tensors, and holds the rest of what a resume needs."""
+
     FILE: ClassVar[str] = "checkpoint.json"
     step: int
     ranks: int
@@ -48,7 +52,7 @@ class Checkpoint(Manifest, TensorIndex):
 
 
 def checkpoints_in(stage: str) -> list[str]:
-    """The complete ones in a stage's folder, newest first."""
+    """Return the paths of the complete checkpoints in a stage's folder, newest first."""
     folder = storage.join(stage, CHECKPOINTS)
     paths = (storage.join(folder, name) for name in reversed(storage.names_in(folder)))
     return list(filter(Checkpoint.is_in, paths))

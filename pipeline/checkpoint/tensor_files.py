@@ -13,23 +13,27 @@ FILE_BYTES = 1 << 27
 
 
 class StoredTensor(BaseModel):
+    """This entry tells a tensor's shape and the files that hold its rows."""
+
     shape: tuple[int, ...]
-    """A scalar is stored as one row."""
+    """The shape of the whole tensor. A scalar is stored as one row."""
     files: dict[str, tuple[int, int]]
     """The first row and the count of rows that each file holds."""
 
 
 class TensorIndex(BaseModel):
-    """File names are relative to the folder of the manifest that holds this."""
+    """The index lists tensors and their files, by names relative to the manifest's folder."""
 
     tensors: dict[str, StoredTensor] = {}
     digests: dict[str, str] = {}
 
 
 def read_rows(folder: str, index: TensorIndex, name: str, first: int, count: int) -> Tensor:
-    """Some rows of one tensor, from whichever files hold them."""
+    """Read `count` rows of one tensor, from whichever files hold them."""
     parts: list[Tensor] = []
-    for file, (start, rows) in sorted(index.tensors[name].files.items(), key=lambda own: own[1]):
+    for file, (start, rows) in sorted(
+        index.tensors[name].files.items(), key=lambda entry: entry[1]
+    ):
         low, high = max(first - start, 0), min(first + count - start, rows)
         if 0 <= low <= high and (low < high or not parts):
             path = storage.join(folder, file)

@@ -22,6 +22,7 @@ def save_weights(
 
 
 def load_weights(model: nn.Module, folder: str, fingerprint: str) -> None:
+    """Load a stage's weights into the model, unless they belong to another vocabulary."""
     weights = Weights.load(folder)
     if weights.fingerprint != fingerprint:
         raise UserError(f"{folder} was trained with another vocabulary than this data's.")

@@ -1,4 +1,4 @@
-"""This process's place among the ranks. One process is a world of one."""
+"""This process's place among the ranks. A single process is a job of one rank."""
 
 import os
 import socket
@@ -32,12 +32,14 @@ _WAIT_FOR_WORK = timedelta(days=1)
 
 @dataclass(frozen=True)
 class DistributedContext(RankGroup):
+    """The context holds a rank's device and the process groups through which it reaches others."""
+
     devices: list[str]
-    """Each rank's."""
+    """The device of each rank."""
     control: dist.ProcessGroup
     """A gloo group for small messages and metrics."""
     saving: dist.ProcessGroup
-    """Another, for the thread that writes checkpoints."""
+    """A second gloo group, for the thread that writes checkpoints."""
 
     @property
     def device(self) -> torch.device:
@@ -45,12 +47,12 @@ class DistributedContext(RankGroup):
 
     @property
     def host_memory(self) -> int:
-        """This rank's share of its host's, in bytes."""
+        """Return this rank's share of its host's memory, in bytes."""
         return usable_memory() // self.ranks_on_host
 
     @property
     def memory(self) -> int:
-        """Of this rank's device, in bytes."""
+        """Return the memory of this rank's device, in bytes."""
         if self.device.type == "cuda":
             return int(torch.cuda.get_device_properties(self.device).total_memory)
         return self.host_memory
@@ -59,6 +61,7 @@ class DistributedContext(RankGroup):
         return _gather(value, self.control)
 
     def all_reduce_sum(self, values: Tensor) -> Tensor:
+        """Return the sum of all ranks' values, as a new tensor on the CPU."""
         total = values.to("cpu", copy=True)
         dist.all_reduce(total, group=self.control)
         return total
@@ -74,7 +77,7 @@ def _gather(value: T, group: dist.ProcessGroup) -> list[T]:
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Whether bf16 runs in hardware. Emulated, it is many times slower than fp32."""
+    """Tell whether bf16 runs in hardware. Emulated, it is many times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     capabilities = torch.cpu.get_capabilities()
@@ -109,7 +112,7 @@ def init_distributed(use_gpus: bool = True) -> Iterator[DistributedContext]:
     torch.set_flush_denormal(True)
     count, seconds = torch.cuda.device_count() if use_gpus else 0, peer_timeout()
     gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
-    hook = sys.excepthook  # to which torch adds a prefix, anew for each process group
+    hook = sys.excepthook  # torch adds a prefix to this hook for each new process group.
     _connect("nccl" if gpus else "gloo", seconds)
     try:
         with watching(seconds) if dist.get_world_size() > 1 else nullcontext():

@@ -15,7 +15,7 @@ TIMEOUT = "PRECTR_TIMEOUT"
 
 
 def peer_timeout() -> float:
-    """The seconds of silence after which a rank counts as dead."""
+    """Return the seconds of silence after which a rank counts as dead."""
     text = os.environ.get(TIMEOUT, "120")
     if not text.isdecimal() or int(text) < 2:
         raise UserError(f"The timeout ({TIMEOUT}) must be 2 or more whole seconds, not {text}.")
@@ -24,7 +24,7 @@ def peer_timeout() -> float:
 
 @dataclass(frozen=True)
 class RankGroup:
-    """One process. `DistributedContext` is the team of any number."""
+    """This group is a single process. `DistributedContext` extends it to any number of ranks."""
 
     rank: int
     hosts: Sequence[str]
@@ -39,7 +39,7 @@ class RankGroup:
         return self.hosts.count(self.hosts[self.rank])
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         return [value]
 
     def on_all_ranks(self, work: Callable[[], T]) -> list[T]:
@@ -57,19 +57,19 @@ class RankGroup:
         return results
 
     def on_rank0(self, work: Callable[[], T], per_host: bool = False) -> T:
-        """Run on the first rank, or on the first of each host, and share the result."""
+        """Run on rank 0, or on the first rank of each host, and share the result."""
         leader = self.hosts.index(self.hosts[self.rank]) if per_host else 0
         return self.on_all_ranks(lambda: [work()] if self.rank == leader else [])[leader][0]
 
     def local_share(self, items: Sequence[T]) -> Sequence[T]:
-        """This rank's run of the items. The lowest rank's error is so the first item's."""
+        """Return this rank's contiguous slice, so that the lowest rank has the first error."""
         count = len(items)
         return items[count * self.rank // self.size : count * (self.rank + 1) // self.size]
 
     def map_sharded(self, work: Callable[[T], R], items: Sequence[T], threads: int = 1) -> list[R]:
         """Work on each item on one rank, and share the results in the items' order."""
         shares = self.on_all_ranks(lambda: list(in_threads(work, self.local_share(items), threads)))
-        return [result for own in shares for result in own]
+        return [result for share in shares for result in share]
 
 
 SINGLE_PROCESS = RankGroup(0, ("",))

@@ -1,10 +1,11 @@
-"""Hiding the libraries' notices about their own internals, on which no user can act."""
+"""Hiding the libraries' notices about their internals, on which no user can act."""
 
 import logging
 import warnings
 
 _WARNINGS = (
-    "torch.distributed is disabled, unavailable or uninitialized",  # each rank loads by itself
+    # Each rank loads its shards by itself.
+    "torch.distributed is disabled, unavailable or uninitialized",
     "find_unused_parameters=True was specified",
     "Please use DTensor",
     "`broadcast_buffers` is deprecated",
@@ -15,9 +16,9 @@ _WARNINGS = (
 _LOG_LINES = {
     "root": "Sharding spec not found",
     "torch.fx._symbolic_trace": "is_fx_tracing",
-    "torchrec.distributed.comm": "",  # it announces each group that it makes
+    "torchrec.distributed.comm": "",  # It announces each group that it makes.
     "torchrec.distributed.planner.types": "The topology was constructed directly",
-    "torchrec.distributed.train_pipeline.postproc": "has no dist stream",  # a CPU has no streams
+    "torchrec.distributed.train_pipeline.postproc": "has no dist stream",  # A CPU has no streams.
     "torchrec.distributed.utils": "caching params will be ignored",
 }
 

@@ -13,19 +13,24 @@ from prectr.pipeline.distributed.context import DistributedContext
 
 
 class SignalExchange:
+    """The exchange tells every rank of the flags that any rank has raised, one step later."""
+
     def __init__(self, context: DistributedContext) -> None:
         self._context = context
         self._asked: tuple[dist.Work | None, Tensor] | None = None
 
-    def poll(self, *own: bool) -> list[bool]:
-        """Whether any rank raised each alarm at the call before. So no step waits for an answer."""
-        raised = [False] * len(own)
+    def poll(self, *flags: bool) -> list[bool]:
+        """Send this rank's flags, and return whether any rank raised each at the previous call.
+
+        The answer lags by one call so that no step waits for it.
+        """
+        raised = [False] * len(flags)
         if self._asked:
             work, counts = self._asked
             if work:
                 work.wait()
             raised = counts.bool().tolist()
-        counts, work = torch.tensor(own, dtype=torch.int32), None
+        counts, work = torch.tensor(flags, dtype=torch.int32), None
         if self._context.size > 1:
             work = dist.all_reduce(counts, group=self._context.control, async_op=True)
         self._asked = work, counts
@@ -34,7 +39,7 @@ class SignalExchange:
 
 @contextmanager
 def deferring_sigterm() -> Iterator[threading.Event]:
-    """Yields an event that the signal sets. Only the main thread can catch it."""
+    """Yield an event that SIGTERM sets. Only the main thread can catch the signal."""
     received = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield received

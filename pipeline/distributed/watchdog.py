@@ -1,6 +1,6 @@
 """Turning a dead, frozen or unreachable peer into an error within a set time.
 
-A collective's own timeout cannot do that: it must outlast the longest wait for a healthy peer,
+A collective's timeout cannot do that: it must outlast the longest wait for a healthy peer,
 which is hours while one rank reads a large file.
 """
 
@@ -26,14 +26,14 @@ def watching(seconds: float) -> Iterator[None]:
 
     def watch() -> None:
         while True:
-            own = leaving.wait(_BEAT_SECONDS)
-            leavers = torch.tensor([int(own)])
+            is_leaving = leaving.wait(_BEAT_SECONDS)
+            leavers = torch.tensor([int(is_leaving)])
             try:
                 dist.all_reduce(leavers, group=group)
             except RuntimeError:
                 abort(Interruption(f"{lost}, which died or was silent for {seconds:g} s."))
             if leavers.item():
-                if not own:
+                if not is_leaving:
                     peer_left.set()
                 return
 
@@ -41,7 +41,7 @@ def watching(seconds: float) -> Iterator[None]:
     thread.start()
     try:
         yield
-    except RuntimeError as error:  # how a collective reports a closed connection
+    except RuntimeError as error:  # This is how a collective reports a closed connection.
         if peer_left.is_set():
             raise Interruption(f"{lost}, which stopped.") from error
         raise

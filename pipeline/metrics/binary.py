@@ -1,7 +1,7 @@
 """Exact AUC and logloss over all ranks, in memory that does not grow with the rows.
 
 AUC is the share of (positive, negative) pairs in the right order, with a tie as half. TorchRec's
-own covers a recent window and does not group ties. Here each rank spills its logits to disk in
+AUC covers a recent window and does not group ties. Here each rank spills its logits to disk in
 sorted runs. The ranks then go through the logits range by range, and only positives travel.
 """
 
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from prectr.pipeline.distributed.context import DistributedContext
 
 RUN_ROWS = 1 << 19
-"""The rows of a run, and about the distinct logits of a range."""
+"""A sorted run has this many rows, and a range has about this many distinct logits."""
 MARK_EVERY = 1 << 10
 
 _TALLY = np.dtype([("logit", "f4"), ("positives", "u4"), ("negatives", "u4")])
@@ -27,16 +27,18 @@ Tallies = NDArray[np.void]
 def field_rates(
     tallies: Mapping[str, torch.Tensor], context: DistributedContext
 ) -> dict[str, float]:
-    """An objective's hits over its cases, as `NAME/fN`, for each field that had a case."""
+    """Return an objective's hits over its cases, as `NAME/fN`, for each field that had a case."""
     return {
         f"{name}/f{field}": hits / cases
-        for name, own in tallies.items()
-        for field, (hits, cases) in enumerate(context.all_reduce_sum(own).T.tolist())
+        for name, counts in tallies.items()
+        for field, (hits, cases) in enumerate(context.all_reduce_sum(counts).T.tolist())
         if cases
     }
 
 
 class ClickMetrics:
+    """This class accumulates a rank's logits and labels for the exact metrics of all ranks."""
+
     def __init__(self) -> None:
         self._logits = np.empty(RUN_ROWS, np.float32)
         self._clicked = np.empty(RUN_ROWS, np.bool_)
@@ -44,7 +46,7 @@ class ClickMetrics:
         self._loss = self._expected_clicks = 0.0
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._runs: list[tuple[int, int, NDArray[np.float32]]] = []
-        """The place and length of each, and every MARK_EVERY-th of its logits."""
+        """Each sorted run's offset and length, and every MARK_EVERY-th of its logits."""
 
     def add(self, logits: NDArray[np.float32], clicked: NDArray[np.bool_]) -> None:
         while len(logits):
@@ -60,25 +62,27 @@ class ClickMetrics:
         self._file.close()
 
     def result(self, context: DistributedContext) -> dict[str, float]:
+        """Compute the metrics over all ranks' rows. Every rank must call this."""
         self._spill()
-        own_marks = np.concatenate([marks for *_, marks in self._runs])
-        marks = np.sort(np.concatenate(context.all_gather(own_marks)))
+        local_marks = np.concatenate([marks for *_, marks in self._runs])
+        marks = np.sort(np.concatenate(context.all_gather(local_marks)))
         bounds = [-np.inf, *np.unique(marks[:: RUN_ROWS // MARK_EVERY][1:]), np.inf]
-        wrong = below = 0  # twice the pairs in the wrong order; the positives of earlier ranges
+        # `wrong` is twice the pairs in the wrong order. `below` counts earlier ranges' positives.
+        wrong = below = 0
         for low, high in pairwise(bounds):
-            own = np.concatenate(list(self._between(low, high)))
-            positives = np.concatenate(context.all_gather(own[own["positives"] > 0]))
+            tallies = np.concatenate(list(self._between(low, high)))
+            positives = np.concatenate(context.all_gather(tallies[tallies["positives"] > 0]))
             positives = positives[positives["logit"].argsort()]
             before = np.concatenate([[0], positives["positives"].cumsum(dtype=np.int64)])
-            negatives = own["negatives"].astype(np.int64)
+            negatives = tallies["negatives"].astype(np.int64)
             for side in ("left", "right"):
-                passed = before[positives["logit"].searchsorted(own["logit"], side)]
+                passed = before[positives["logit"].searchsorted(tallies["logit"], side)]
                 wrong += int(negatives @ passed) + below * int(negatives.sum())
             below += int(before[-1])
         wrong, rows = map(sum, zip(*context.all_gather((wrong, self._rows)), strict=True))
         sums = torch.tensor([self._loss, self._expected_clicks], dtype=torch.float64)
         loss, expected_clicks = context.all_reduce_sum(sums).tolist()
-        constant_loss = -sum(own * math.log(own / rows) for own in (below, rows - below))
+        constant_loss = -sum(count * math.log(count / rows) for count in (below, rows - below))
         return {
             "auc": 1 - wrong / (2 * below * (rows - below)),
             "logloss": loss / rows,

@@ -1,4 +1,4 @@
-"""AUC within each value of one field, such as the user, averaged by the groups' rows."""
+"""GAUC: the AUC within each value of one field, such as the user, weighted by the groups' rows."""
 
 import tempfile
 from typing import Any
@@ -34,7 +34,7 @@ SELECT fsum(auc * size) / sum(size), coalesce(sum(size), 0) FROM groups
 
 
 def grouping_field(config: Config, schema: Schema) -> str | None:
-    """The key of the field that `metrics.group_by` names."""
+    """Return the key of the field that `metrics.group_by` names, if it names one."""
     name = config.metrics.group_by
     if name is None:
         return None
@@ -48,9 +48,9 @@ def grouping_field(config: Config, schema: Schema) -> str | None:
 
 
 class GroupedAuc:
-    """Rows go to the first rank's disk. Without a field, it does nothing.
+    """This class gathers rows on the disk of rank 0 for GAUC. Without a field, it does nothing.
 
-    Missing and unknown values are left out, since each of them stands for many groups.
+    Missing and out-of-vocabulary values are left out, since each of them stands for many groups.
     """
 
     def __init__(self, key: str | None, context: DistributedContext) -> None:
@@ -67,7 +67,8 @@ class GroupedAuc:
         kept = (batch.weights > 0) & (ids >= FIRST_VALUE)
         columns = {"id": ids, "logit": output.logits, "clicked": batch.labels > 0}
         self._waiting.append(pa.table({k: np.asarray(v[kept].cpu()) for k, v in columns.items()}))
-        self._unsent += batch.position.total  # the same on every rank, so all send at one step
+        # The total is the same on every rank, so all of them send at the same step.
+        self._unsent += batch.position.total
         if self._unsent >= _SEND_ROWS:
             self._send()
 

@@ -22,12 +22,14 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 class ScoreSample(NamedTuple):
+    """A sample holds the labels and logits of some test rows, as one array for each column."""
+
     number: NDArray[np.int64]
     """Each row's place in the test split, ascending."""
     clicked: NDArray[np.bool_]
     logit: NDArray[np.float32]
     rarity: NDArray[np.int64]
-    """The training count of the row's rarest feature, which is 0 for an unknown one."""
+    """The training count of each row's rarest feature, or 0 if one is out of vocabulary."""
 
     @classmethod
     def load(cls, path: str) -> "ScoreSample":
@@ -41,6 +43,8 @@ class ScoreSample(NamedTuple):
 
 
 class ScoreSampler:
+    """The sampler keeps the logits of about `SAMPLE_ROWS` rows while a split is evaluated."""
+
     def __init__(self, rows: Dataset) -> None:
         self._fields, self._share = rows.schema.fields, SAMPLE_ROWS / len(rows)
         self._parts: list[ScoreSample] = []
@@ -63,7 +67,8 @@ class ScoreSampler:
             )
 
     def save(self, path: str, context: DistributedContext) -> None:
-        parts = [part for own in context.all_gather(self._parts) for part in own]
+        """Gather all ranks' samples, and write them as Parquet on rank 0."""
+        parts = [part for rank_parts in context.all_gather(self._parts) for part in rank_parts]
 
         def write() -> None:
             columns: list[Any] = list(map(np.concatenate, zip(*parts, strict=True)))

@@ -1,4 +1,4 @@
-"""A model as a run or an export stores it."""
+"""Loading a model from a run or from an export."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -27,16 +27,19 @@ TENSORS = "model.safetensors"
 
 
 class Export(Manifest):
+    """This is the manifest of an exported model."""
+
     FILE: ClassVar[str] = "export.json"
     settings: dict[str, Any]
-    """Those that build the model and read its files."""
+    """The settings that build the model and read its input files."""
     fingerprint: str
     digest: str
-    """Of the tensors' file."""
+    """The digest of the tensors' file."""
     versions: dict[str, str]
 
 
 def settings_of(folder: str, allow_import: bool) -> Config:
+    """Read a run's or an export's settings. An export's custom class needs `allow_import`."""
     if Export.is_in(folder):
         config = make_config(Export.load(folder).settings)
         if ":" in config.model.name and not allow_import:
@@ -52,12 +55,13 @@ def settings_of(folder: str, allow_import: bool) -> Config:
 
 
 def new_interaction(config: Config, schema: Schema) -> Interaction:
+    """Build the interaction for scoring, and leave the caller's random state as it is."""
     with torch.random.fork_rng(devices=[]):
         return build_interaction(config, schema).eval()
 
 
 class RunTensors:
-    """A run's finetuned weights, under the names that `InferenceModel` gives them."""
+    """This class reads a run's finetuned weights, under the names that `InferenceModel` uses."""
 
     def __init__(self, folder: str, config: Config, schema: Schema) -> None:
         self.folder, self.schema = RunDir(folder).stage_path(FINETUNE), schema
@@ -67,7 +71,7 @@ class RunTensors:
             raise UserError(f"{self.folder} was trained with another vocabulary than its run's.")
 
     def dense(self) -> dict[str, Tensor]:
-        """A scalar comes as one row."""
+        """Read every tensor but the tables. A scalar comes as one row."""
         return {
             renamed: read_rows(self.folder, self.weights, name, 0, stored.shape[0])
             for name, stored in self.weights.tensors.items()
@@ -75,7 +79,7 @@ class RunTensors:
         }
 
     def blocks(self, table: str, width: int) -> Iterator[Tensor]:
-        """A whole table in order, in parts of a bounded size, without its padding."""
+        """Yield a whole table in order, in blocks of a bounded size, without its padding."""
         for key in self._keys:
             name = state_names.table_weight(table, key)
             if name not in self.weights.tensors:
@@ -87,6 +91,7 @@ class RunTensors:
                 yield read_rows(self.folder, self.weights, name, first, count)[:, :width]
 
     def whole(self, widths: dict[str, int]) -> dict[str, Tensor]:
+        """Read all of the model's tensors into memory, with the tables that `widths` names."""
         tensors = self.dense()
         for table, width in widths.items():
             rows = torch.empty(self.schema.features, width)
@@ -101,7 +106,7 @@ class RunTensors:
 def assemble(
     schema: Schema, interaction: Interaction, tensors: dict[str, Tensor], width: int
 ) -> InferenceModel:
-    """Tables are used as they lie, and not copied."""
+    """Build the inference model around the tensors, without copying the tables."""
     tables = {
         name: WholeTable(
             tensors[state_names.inference_rows(name)],
@@ -111,11 +116,12 @@ def assemble(
     }
     with torch.random.fork_rng(devices=[]):
         network = InferenceModel(schema, tables, interaction)
-    network.load_state_dict(tensors)  # which skips a copy of a tensor onto itself
+    network.load_state_dict(tensors)  # This skips the copy of a tensor onto itself.
     return network.eval().requires_grad_(False)
 
 
 def load_network(folder: str, config: Config, schema: Schema) -> InferenceModel:
+    """Load the inference model of a run or an export."""
     interaction, width = new_interaction(config, schema), config.model.table_width
     try:
         if Export.is_in(folder):

@@ -29,6 +29,7 @@ class _Scores(nn.Module):
 
 
 def require() -> None:
+    """Refuse an ONNX export unless its optional packages are installed."""
     if not all(map(find_spec, ("onnxscript", "onnxruntime"))):
         raise UserError("--onnx needs two more packages: pip install onnxscript onnxruntime")
 
@@ -36,7 +37,10 @@ def require() -> None:
 def write(
     path: str, network: InferenceModel, schema: Schema, weights: str, places: Mapping[str, range]
 ) -> None:
-    """`places` gives each tensor's bytes in `weights`, so no table is read or copied."""
+    """Write the ONNX graph, and check its scores against torch's.
+
+    `places` gives each tensor's bytes in the file `weights`, so no table is read or copied.
+    """
     import onnx_ir
 
     scores, example = _Scores(network).eval(), _random_inputs(schema, 3)
@@ -67,30 +71,31 @@ def write(
                 name=name,
             )
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+        node.metadata_props.clear()  # They hold stack traces with this machine's paths.
     onnx_ir.save(program.model, path)
     _check(path, scores, schema)
 
 
 def _random_inputs(schema: Schema, rows: int) -> dict[str, Tensor]:
-    random, single = np.random.default_rng(0), [own.size for own in schema.fields if not own.is_bag]
-    inputs = {"ids": random.integers(np.array(single, int), size=(rows, len(single)))}
+    random = np.random.default_rng(0)
+    one_hot_sizes = [field.size for field in schema.fields if not field.is_bag]
+    inputs = {"ids": random.integers(np.array(one_hot_sizes, int), size=(rows, len(one_hot_sizes)))}
     for key, field in zip(schema.keys, schema.fields, strict=True):
         if field.is_bag:
             inputs[key] = random.integers(field.size, size=(rows, 4))
             inputs[key][0, 1:] = -1
-    return {name: torch.from_numpy(own) for name, own in inputs.items()}
+    return {name: torch.from_numpy(ids) for name, ids in inputs.items()}
 
 
 def _check(path: str, scores: _Scores, schema: Schema) -> None:
-    """A user's own class may branch on its input, which a graph cannot follow."""
+    """Compare the graph with torch, since a graph cannot follow a class that branches on input."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     inputs = _random_inputs(schema, 16)
-    if any(isinstance(own.shape[0], int) for own in session.get_inputs()):
+    if any(isinstance(node.shape[0], int) for node in session.get_inputs()):
         raise UserError("This model fixes the count of rows. Let it use x.shape[0], not len(x).")
-    (found,) = session.run(["score"], {name: own.numpy() for name, own in inputs.items()})
+    (found,) = session.run(["score"], {name: ids.numpy() for name, ids in inputs.items()})
     error = np.abs(found - scores(list(inputs.values()))[0].numpy()).max()
     if not error <= TOLERANCE:
         raise UserError(

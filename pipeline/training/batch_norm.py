@@ -12,8 +12,10 @@ from prectr.pipeline.distributed.context import DistributedContext
 
 
 class RunningStatistics:
+    """This class averages, synchronises and checkpoints the statistics of a model's batch norms."""
+
     def __init__(self, model: nn.Module) -> None:
-        """The model must be in training mode, in which a frozen layer is not."""
+        """The model must be in training mode, so that frozen layers can be told from the rest."""
         self._momenta = {
             layer: layer.momentum
             for layer in model.modules()
@@ -36,37 +38,38 @@ class RunningStatistics:
             layer.momentum = max(momentum, 1 / (step + 1))
 
     def agree(self, context: DistributedContext) -> None:
-        """Each rank saw its own rows, but all must evaluate the one model that is saved."""
+        """Average the ranks' statistics, since all must evaluate the one model that is saved."""
         for statistic in self._statistics:
             # In float64 the mean of equal numbers is exact, so agreeing twice changes nothing.
             statistic.copy_(context.all_reduce_sum(statistic.double()) / context.size)
 
     def of_rank(self, context: DistributedContext) -> list[Shard]:
-        """For a checkpoint, in which each rank's statistics are a row."""
+        """Return this rank's statistics for a checkpoint, in which each rank has one row."""
         return [
             Shard(
                 state_names.batch_statistics(i),
-                own[None],
+                statistic[None],
                 context.rank,
-                (context.size, len(own)),
+                (context.size, len(statistic)),
                 False,
             )
-            for i, own in enumerate(self._statistics)
+            for i, statistic in enumerate(self._statistics)
         ]
 
     def of_all(self, ranks: int) -> list[Shard]:
-        """Room to load what so many ranks saved."""
+        """Return empty tensors into which to load the statistics that `ranks` ranks saved."""
         return [
             Shard(
                 state_names.batch_statistics(i),
-                torch.empty(ranks, len(own)),
+                torch.empty(ranks, len(statistic)),
                 0,
-                (ranks, len(own)),
+                (ranks, len(statistic)),
                 True,
             )
-            for i, own in enumerate(self._statistics)
+            for i, statistic in enumerate(self._statistics)
         ]
 
     def restore(self, loaded: Sequence[Shard], context: DistributedContext) -> None:
-        for own, (_, rows, *_) in zip(self._statistics, loaded, strict=True):
-            own.copy_(rows[context.rank] if len(rows) == context.size else rows.mean(0))
+        """Take this rank's saved statistics, or their mean if the number of ranks has changed."""
+        for statistic, (_, rows, *_) in zip(self._statistics, loaded, strict=True):
+            statistic.copy_(rows[context.rank] if len(rows) == context.size else rows.mean(0))

@@ -20,9 +20,9 @@ def build_model(config: Config, stage: Stage, schema: Schema) -> Model:
     torch.manual_seed(derive_seed(config.seed, stage.name, "dense"))
     settings, interaction = config.stage(stage), build_interaction(config, schema, stage)
     sizes = Sizes(config.model.table_width, interaction.output_dim, config.model.members)
-    kind: Any = OBJECTIVES[stage.name][settings.objective]
+    objective_class: Any = OBJECTIVES[stage.name][settings.objective]
     try:
-        objective = kind(kind.Config(**settings.options), schema, sizes)
+        objective = objective_class(objective_class.Config(**settings.options), schema, sizes)
     except Unsuitable as reason:
         raise UserError(
             f"{stage}.objective={settings.objective} does not go with"

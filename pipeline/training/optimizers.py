@@ -18,14 +18,15 @@ _SHORTEST_PERIOD = 8
 
 
 class FusedRule:
-    """The kernel's row-wise Adagrad or Adam, then decoupled decay of every row, looked up or not.
+    """This rule updates tables with the kernel's row-wise Adagrad or Adam, then decays every row.
 
-    FBGEMM's own decay reaches only the rows in the batch, and on a CPU none. Here the decay
-    lowers the tables' common scale (see `Readout`) and the rate is divided by that scale. That
-    equals shrinking the whole table each step, at a cost that does not grow with the table.
+    FBGEMM's weight decay reaches only the rows in the batch, and on a CPU none. Here the decoupled
+    decay lowers the tables' common scale (see `Readout`), and the learning rate is divided by that
+    scale. That equals shrinking the whole table each step, at a cost that does not grow with it.
 
-    An L2 penalty shrinks each row at its own Adagrad rate, which takes a pass over the tables.
-    So it is applied for many steps at once: as many as look up about as many rows as there are.
+    An L2 penalty shrinks each row at that row's Adagrad learning rate, which takes a pass over the
+    tables. So it is applied for many steps at once: as many steps as it takes to look up about as
+    many rows as the tables have.
     """
 
     def __init__(
@@ -59,19 +60,21 @@ class FusedRule:
             yield from shards_of(state_names.adagrad_sums(name), squares[:, 0])
 
     def count_from(self, step: int) -> None:
+        """Set the kernel's step count, on which Adam's bias correction depends."""
         self._fused.set_optimizer_step(step)
 
     def begin(self, factor: float) -> None:
+        """Clear the gradients, and set this step's learning rate from the schedule's factor."""
         self._factor = factor
         for optimizer in (self._fused, *self._replicated):
             for group in optimizer.param_groups:
                 group["lr"] = self._lr * factor / self._tables.readout.scale
             optimizer.zero_grad()
-        # This only hands the rate to the kernel, which updates during backward.
+        # This only hands the learning rate to the kernel, which updates during backward.
         self._fused.step()
 
     def step(self, number: int) -> None:
-        """The first is number 1."""
+        """Finish step `number`, counted from 1: update replicated tables and apply the decay."""
         for optimizer in self._replicated:
             optimizer.step()
         if self._l2 and number % self._period == 0:
@@ -81,14 +84,15 @@ class FusedRule:
             self.fold_scale()
 
     def _penalise(self, strength: float) -> None:
-        squares = {(own.name, own.first_row): own.tensor for own in self.state()}
+        squares = {(shard.name, shard.first_row): shard.tensor for shard in self.state()}
         for name, rows, first, _, _ in local_shards(self._tables):
-            own = squares[state_names.adagrad_sums(state_names.key_of_table_weight(name)), first]
-            kept = (-strength / own.sqrt().add_(ADAGRAD_EPS)).exp_()
+            sums = squares[state_names.adagrad_sums(state_names.key_of_table_weight(name)), first]
+            kept = (-strength / sums.sqrt().add_(ADAGRAD_EPS)).exp_()
             rows.mul_(kept.to(rows.device)[:, None])
         drop_cached_rows(self._tables)
 
     def fold_scale(self) -> None:
+        """Multiply the stored rows by the tables' common scale, and reset the scale to 1."""
         if self._tables.readout.scale != 1:
             for shard in local_shards(self._tables):
                 shard.tensor.mul_(self._tables.readout.scale)
@@ -97,7 +101,7 @@ class FusedRule:
 
 
 class Optimizer:
-    """AdamW for the dense layers, and the chosen rule for the tables."""
+    """The optimizer applies AdamW to the dense layers, and the chosen rule to the tables."""
 
     def __init__(
         self,
@@ -107,7 +111,7 @@ class Optimizer:
         table_decay: float,
         batch_size: int,
     ) -> None:
-        """`table_decay` is that of one step at the full rate."""
+        """`table_decay` is the tables' decay in one step at the full learning rate."""
         self.factor = 1.0
         """The schedule's multiplier for the next step."""
         self._steps = 0
@@ -147,7 +151,7 @@ class Optimizer:
         self._adamw.add_param_group({"params": spared, "weight_decay": 0.0})
 
     def zero_grad(self) -> None:
-        """Begin a step. Rates are set here, since fused tables have updated before `step`."""
+        """Begin a step and set its learning rates, since fused tables update before `step`."""
         for group in self._adamw.param_groups:
             group["lr"] = self._lr * self.factor
         self._adamw.zero_grad()
@@ -166,7 +170,10 @@ class Optimizer:
             rule.fold_scale()
 
     def state(self, weights: Sequence[Shard]) -> Iterator[Shard]:
-        """This rank's part, given its part of the model. Loading writes into these tensors."""
+        """Yield this rank's shards of the optimizer state, to match its shards of the weights.
+
+        Loading a checkpoint writes into these tensors.
+        """
         places = {shard.name: shard for shard in weights}
         for group in self._adamw.param_groups:
             for parameter in filter(torch.numel, group["params"]):
@@ -187,7 +194,7 @@ class Optimizer:
                 yield shard._replace(name=state_names.optimizer_state(path, shard.name))
 
     def restore(self, step: int, scales: Mapping[str, float]) -> None:
-        """What `state` does not hold."""
+        """Restore the step count and the tables' scales, which `state` does not hold."""
         self._steps = step
         for path, readout in self.readouts.items():
             readout.scale = scales[path]

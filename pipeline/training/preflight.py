@@ -19,13 +19,14 @@ from prectr.pipeline.training.build import build_model
 def check_suitable(
     config: Config, stages: Sequence[Stage], schema: Schema, cluster: Cluster
 ) -> None:
+    """Refuse a model that does not fit in some stage, or whose output has the wrong shape."""
     for stage in stages:
         plan_stage(config, stage, schema, cluster)
     _check_output(config, schema)
 
 
 def plan_stage(config: Config, stage: Stage, schema: Schema, cluster: Cluster) -> Planned:
-    """With no memory spent on the model."""
+    """Plan a stage's sharding without allocating its model, and refuse what does not fit."""
     # A user's constructor may need the values of its tensors.
     with torch.device("meta" if config.model.name in INTERACTIONS else "cpu"):
         model = build_model(config, stage, schema)
@@ -47,10 +48,12 @@ def plan_stage(config: Config, stage: Stage, schema: Schema, cluster: Cluster) -
 
 @torch.no_grad()
 def _check_output(config: Config, schema: Schema) -> None:
-    """A user's own class may not return what it declares."""
+    """Check the output's shape, since a user's class may not return what it declares."""
     interaction, shape = build_interaction(config, schema).eval(), (2, len(schema.fields))
-    more = {name: torch.rand(*shape, width) for name, width in interaction.table_widths.items()}
-    q = interaction(torch.rand(*shape, config.model.table_width), **more)
+    extra_embeddings = {
+        name: torch.rand(*shape, width) for name, width in interaction.table_widths.items()
+    }
+    q = interaction(torch.rand(*shape, config.model.table_width), **extra_embeddings)
     found = list(q.shape) if isinstance(q, torch.Tensor) else f"a {type(q).__name__}"
     if found != [2, interaction.output_dim]:
         raise UserError(

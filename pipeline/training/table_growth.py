@@ -19,7 +19,10 @@ _BLOCK_ROWS = 1 << 18
 
 
 def known_ids(old_folder: str, new_folder: str, weights: Weights) -> list[NDArray[np.uint8]]:
-    """For each field, a bit for each id: whether the old vocabulary had it. Their order is kept."""
+    """Return, for each field, a bit for each id that tells whether the old vocabulary had it.
+
+    The ids that both vocabularies have are in the same order in both.
+    """
     old, new, bits = Encoder.load(old_folder), Encoder.load(new_folder), []
     if weights.fingerprint != old.schema.fingerprint:
         raise UserError(f"{old_folder} was trained with another vocabulary than the one in it.")
@@ -31,12 +34,15 @@ def known_ids(old_folder: str, new_folder: str, weights: Weights) -> list[NDArra
 
 
 class TableGrowth:
+    """This class copies known rows to their new ids, and starts new ones as the unknown row."""
+
     def __init__(
         self, folder: str, weights: Weights, schema: Schema, bits: list[NDArray[np.uint8]]
     ) -> None:
         self._folder, self._weights, self._schema, self._bits = folder, weights, schema, bits
 
     def fill(self, shards: list[Shard]) -> None:
+        """Fill this rank's shards. Tensors that have no row for each id are read as they are."""
         rest = []
         for shard in shards:
             if (table := state_names.key_of_field_table(shard.name)) and shard.shape:
@@ -46,7 +52,7 @@ class TableGrowth:
         read_shards(rest, self._folder, self._weights)
 
     def _fields(self, table: str) -> Iterator[tuple[NDArray[np.bool_], int, int]]:
-        """The table's fields, each with its first row in the old table and in the new."""
+        """Yield each field's known ids, and its first row in the old table and in the new one."""
         old = new = 0
         for key, size, bits in zip(self._schema.keys, self._schema.sizes, self._bits, strict=True):
             if table in (state_names.SHARED_TABLE, key):
@@ -63,11 +69,11 @@ class TableGrowth:
             high = min(len(known), shard.first_row + len(shard.tensor) - new)
             unknown, old = read(old + UNKNOWN, 1), old + int(np.count_nonzero(known[:low]))
             for start in range(low, high, _BLOCK_ROWS):
-                own = torch.from_numpy(known[start : min(start + _BLOCK_ROWS, high)])
+                is_known = torch.from_numpy(known[start : min(start + _BLOCK_ROWS, high)])
                 rows, count = (
-                    shard.tensor[new + start - shard.first_row :][: len(own)],
-                    int(own.sum()),
+                    shard.tensor[new + start - shard.first_row :][: len(is_known)],
+                    int(is_known.sum()),
                 )
                 rows[:] = 0 if state_names.is_optimizer_state(shard.name) else unknown
-                rows[own.to(rows.device)] = read(old, count)
+                rows[is_known.to(rows.device)] = read(old, count)
                 old += count

@@ -29,7 +29,7 @@ from prectr.pipeline.training.optimizers import Optimizer
 
 
 class Trainer:
-    """A stage's sharded model, with its optimizer and schedule, under TorchRec's pipeline."""
+    """A trainer steps a stage's sharded model, optimizer and schedule in TorchRec's pipeline."""
 
     def __init__(
         self,
@@ -78,6 +78,7 @@ class Trainer:
         )
 
     def loader(self, rows: Dataset) -> BatchLoader:
+        """Return the loader of this rank's share of each batch of the rows."""
         seed = derive_seed(self.config.seed, self.stage.name, "rows")
         return BatchLoader(rows, self.batch_size, seed, self.context.rank, self.context.size)
 
@@ -95,7 +96,7 @@ class Trainer:
     def evaluate(
         self, rows: Dataset, after_batch: Callable[[Batch, ObjectiveOutput], None] = lambda *_: None
     ) -> dict[str, float]:
-        """AUC and logloss if the objective predicts clicks, and otherwise its loss and rates."""
+        """Return AUC and logloss if the objective predicts clicks, and else its loss and rates."""
         self.sharded.eval()
         total = torch.zeros((), dtype=torch.float64, device=self.context.device)
         tallies: dict[str, Tensor] = {}
@@ -115,6 +116,7 @@ class Trainer:
             return clicks.result(self.context)
 
     def finite(self, loss: float) -> float:
+        """Return the loss, or raise `Diverged` if it is not finite."""
         if not math.isfinite(loss):
             raise Diverged(
                 f"The {self.stage} loss is not finite ({loss}) by step {self.step}, so the run"
@@ -125,7 +127,7 @@ class Trainer:
     def _begin_step(self) -> None:
         self.optimizer.factor = self.schedule.factor(self.step)
         self.statistics.begin(self.step)
-        # Seeded anew for each step, so that a checkpoint needs no generator's state.
+        # Dropout is seeded for each step, so that a checkpoint needs no generator's state.
         key = self.config.seed, self.stage.name, "dropout", self.context.rank, self.step
         self._dropout.manual_seed(derive_seed(*key))
 

@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 
 class WarmStart(NamedTuple):
+    """A warm start names the run and the stage to start from, and what carries over."""
+
     run: RunDir
     stage: Stage
     continues: bool = False
@@ -41,7 +43,7 @@ class WarmStart(NamedTuple):
 
 
 def source_to_update(folder: str, overrides: Mapping[str, Any]) -> WarmStart:
-    """Go on with the finetuned model if the label is the same, and else take only a backbone."""
+    """Choose the finetuned model if the label is the same, and otherwise only a backbone."""
     run = RunDir(folder)
     if not (RunManifest.is_in(folder) and run.finished(PRETRAIN)):
         run.require(FINETUNE)
@@ -90,7 +92,10 @@ def inherited_settings(source: WarmStart, overrides: Mapping[str, Any], out: str
 
 
 def start_from(source: WarmStart, trainer: Trainer, data: str, schema: Schema) -> None:
-    """A new value starts as the unknown one, so that no row's score changes before a step."""
+    """Load the source's weights into the trainer, growing its tables if the vocabulary grew.
+
+    A new value starts as the out-of-vocabulary row, so that no score changes before a step.
+    """
     context, weights = trainer.context, Weights.load(source.folder)
     verify(source.folder, weights, context)
     model = list(local_shards(trainer.model))
@@ -98,7 +103,9 @@ def start_from(source: WarmStart, trainer: Trainer, data: str, schema: Schema) -
     if source.continues:
         shards += [shard for shard in model if state_names.is_click_head(shard.name)]
         # A part that was frozen has no optimizer state.
-        shards += [own for own in trainer.optimizer.state(model) if own.name in weights.tensors]
+        shards += [
+            shard for shard in trainer.optimizer.state(model) if shard.name in weights.tensors
+        ]
     if weights.fingerprint == schema.fingerprint:
         context.on_all_ranks(lambda: read_shards(shards, source.folder, weights))
     else:
