@@ -24,9 +24,9 @@ def _points(flags: Namespace) -> list[sweep.Point]:
     data = flags.data[0] if flags.data else None
     sizes = flags.features, flags.batch_size, flags.ranks
     for objective, model, features, batch, ranks in product(flags.objective, flags.model, *sizes):
-        own = {"model.name": model, "precision": flags.precision}
-        own |= dict.fromkeys(("batch_size", "pretrain.batch_size", "finetune.batch_size"), batch)
-        settings = overrides | {key: value for key, value in own.items() if value}
+        point = {"model.name": model, "precision": flags.precision}
+        point |= dict.fromkeys(("batch_size", "pretrain.batch_size", "finetune.batch_size"), batch)
+        settings = overrides | {key: value for key, value in point.items() if value}
         points.append(
             sweep.Point(Workload(normal_name(objective), settings, features, data), ranks)
         )

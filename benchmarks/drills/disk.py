@@ -1,4 +1,4 @@
-"""Fills a job's disk, and truncates its newest checkpoint. It mounts a tmpfs, so needs root."""
+"""This drill fills a job's disk and truncates its newest checkpoint. It needs root for a tmpfs."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ def _drill(rehearsal: Rehearsal, disk: Path) -> None:
     run, ballast = disk / "run", disk / "ballast"
     with rehearsal.start(run, retries=3) as job:
         job.wait_for("pretrain  epoch 2")
-        while job.running:  # also the room that pruning frees
+        while job.running:  # This also fills the room that pruning frees.
             with suppress(OSError), ballast.open("ab") as file:
                 file.write(bytes(shutil.disk_usage(disk).free))
             with suppress(subprocess.TimeoutExpired):

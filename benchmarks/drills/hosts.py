@@ -1,4 +1,4 @@
-"""Two hosts on one machine: network namespaces with their own names, joined by one cable."""
+"""Two hosts on one machine: network namespaces with separate host names, joined by one cable."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ class Host(NamedTuple):
     names_file: Path
 
     def command(self, *words: object) -> list[str]:
-        """The same command, run on this host."""
+        """Return a command line that runs `words` on this host."""
         enter = ["ip", "netns", "exec", self.namespace, "unshare", "--uts", "--mount"]
         return [*enter, "sh", "-c", _ENTER, "sh", *map(str, (self.name, self.names_file, *words))]
 
@@ -42,7 +42,7 @@ def _switch_off(host: Host) -> None:
 
 @contextmanager
 def two_hosts(folder: Path) -> Iterator[tuple[Host, Host]]:
-    """They share the file system, and can reach nothing but each other. This needs root."""
+    """Yield two hosts that share the file system, and reach only each other. This needs root."""
     names = folder / "hosts"
     lines = [f"{address} {name}\n" for name, address in _ADDRESSES.items()]
     names.write_text("".join(["127.0.0.1 localhost\n", *lines]))

@@ -1,4 +1,4 @@
-"""Kills a random rank of one torchx job 25 times, in every phase, and lets it finish unattended."""
+"""This drill kills a random rank of a torchx job 25 times, in every phase, and lets it finish."""
 
 import random
 import re
@@ -30,7 +30,7 @@ def _moments() -> list[tuple[str, str]]:
 
 
 def _sign_of(phase: str, stage: str, job: Job, run: Path) -> Callable[[], object]:
-    """What tells that the ranks, which have just been started, are in this phase."""
+    """Return a test of whether the ranks, which have just started, are in this phase."""
     start, old = len(job.output), set(run.glob("data/.scratch/raw-0-0"))
     stamps = {path.stat().st_mtime_ns for path in old}
 
@@ -63,7 +63,7 @@ def main() -> None:
             before = ranks_of(job.pid).values()
             process.kill()
             job.wait_for(f"(retry {number} of")
-            job.wait_until(lambda: not any(own.is_running() for own in before))  # noqa: B023
+            job.wait_until(lambda: not any(worker.is_running() for worker in before))  # noqa: B023
             step = step_of(newest_checkpoint(run, stage)) if stage else 0
             if step and phase != "its end":
                 saved.append(f"{stage}: resuming from step {step}\n")

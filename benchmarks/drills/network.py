@@ -1,4 +1,4 @@
-"""Runs a job across two hosts, cuts the cable between them, and mends it. It needs root."""
+"""This drill runs a job on two hosts, cuts the cable between them, and mends it. It needs root."""
 
 import time
 from contextlib import ExitStack

@@ -86,9 +86,9 @@ def family(pid: int) -> list[psutil.Process]:
 
 
 def ranks_of(*pids: int) -> dict[int, psutil.Process]:
-    """The living workers under some processes, by rank."""
+    """Return the living workers under some processes, by rank."""
     found = {}
-    for process in (own for pid in pids for own in family(pid)):
+    for process in (member for pid in pids for member in family(pid)):
         with suppress(psutil.Error, KeyError):
             if "prectr.launch.worker" in process.cmdline():
                 found[int(process.environ()["RANK"])] = process
@@ -101,8 +101,10 @@ def peaks(*command: object) -> list[float]:
     with Job(command) as job:
         while job.running:
             with suppress(psutil.Error, OSError):
-                own = ranks_of(job.pid) if command[0] == TORCHX else {0: psutil.Process(job.pid)}
-                for rank, process in own.items():
+                watched = (
+                    ranks_of(job.pid) if command[0] == TORCHX else {0: psutil.Process(job.pid)}
+                )
+                for rank, process in watched.items():
                     found[rank] = max(found.get(rank, 0), peak_memory(process.pid) / 2**20)
             time.sleep(0.05)
         if job.wait():

@@ -34,7 +34,9 @@ def expect(holds: object, claim: str, evidence: str = "") -> None:
 
 
 def newest_checkpoint(run: Path, stage: str) -> Path | None:
-    return max((own.parent for own in run.glob(f"{stage}/*/step-*/checkpoint.json")), default=None)
+    return max(
+        (file.parent for file in run.glob(f"{stage}/*/step-*/checkpoint.json")), default=None
+    )
 
 
 def step_of(checkpoint: Path | None) -> int:

@@ -1,8 +1,8 @@
-"""Shards <-> safetensors files, through torch.distributed.checkpoint.
+"""Saving shards as safetensors files and loading them, through torch.distributed.checkpoint.
 
-It plans who writes what, checks that the pieces cover each tensor, and works out which pieces a
-rank needs under another sharding. The storage is ours, since its own keeps the index in a pickle.
-No rank handles more than its own rows, nor more than one file's worth at a time.
+That library plans who writes what, checks that the pieces cover each tensor, and works out
+which pieces a rank needs under another sharding. The storage is ours, since torch's keeps the index
+in a pickle. No rank handles another's rows, nor more than one file's worth at a time.
 """
 
 import os
@@ -32,7 +32,7 @@ from prectr.pipeline.io import storage
 def write_shards(
     shards: Iterable[Shard], folder: str, group: dist.ProcessGroup, prefix: str = ""
 ) -> TensorIndex:
-    """Every rank of the group must call this. Only the first gets the index filled in."""
+    """Write the shards. Every rank must call this, and only rank 0 gets the index filled in."""
     writer = _Writer(folder, f"{prefix}rank-{group.rank():05d}")
     with _unwrapped():
         dcp.save({}, storage_writer=writer, planner=_SavePlanner(shards), process_group=group)
@@ -72,7 +72,7 @@ def _chunk(first: int, rows: int, shape: tuple[int, ...]) -> dcp.ChunkStorageMet
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    """Cuts shards into pieces that fit a file. The first rank that holds a piece writes it."""
+    """This planner cuts shards into pieces that fit a file. A piece's lowest rank writes it."""
 
     def __init__(self, shards: Iterable[Shard]) -> None:
         super().__init__(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
@@ -117,7 +117,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 
 class _Plain:
-    """The steps of torch's storage protocol in which these files need nothing."""
+    """These are the steps of torch's storage protocol in which our files need nothing done."""
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None: ...
     def set_up_storage_writer(self, *_: Any, **__: Any) -> None: ...
@@ -156,20 +156,20 @@ class _Writer(_Plain, dcp.StorageWriter):
         return _done(results)
 
     def _write(self, name: str, tensors: dict[str, Tensor]) -> str:
-        # Copies, since safetensors refuses tied weights.
-        own = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
+        # The tensors are copied, since safetensors refuses tied weights.
+        copies = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
         with storage.writing(storage.join(self._folder, name)) as draft:
             Path(draft).touch()
             mode = Path(draft).stat().st_mode
             try:
-                save_file(own, draft)
+                save_file(copies, draft)
             except SafetensorError as error:
                 raise storage.no_room(storage.join(self._folder, name), str(error)) from error
-            Path(draft).chmod(mode)  # safetensors leaves a file that only its owner can read
+            Path(draft).chmod(mode)  # safetensors leaves a file that only its owner can read.
             return storage.digest(draft)
 
     def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
-        files = {result.index: result.storage_data for own in results for result in own}
+        files = {result.index: result.storage_data for of_rank in results for result in of_rank}
         self.index.digests = dict(files.values())
         for name, tensor in metadata.state_dict_metadata.items():
             rows = {
@@ -203,7 +203,7 @@ class _Reader(_Plain, dcp.StorageReader):
         for name, items in wanted.items():
             path = storage.join(self._folder, name)
             try:
-                with storage.borrowed(path) as own, safe_open(own, "pt") as file:
+                with storage.borrowed(path) as local, safe_open(local, "pt") as file:
                     for item in items:
                         first, piece = item.storage_offsets[0], file.get_slice(item.dest_index.fqn)
                         planner.resolve_tensor(item).copy_(piece[first : first + item.lengths[0]])

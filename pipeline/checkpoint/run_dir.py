@@ -19,15 +19,17 @@ SETTINGS = "settings.toml"
 
 
 class RunManifest(Manifest):
+    """What a run was asked to do, which a resume compares with the new command."""
+
     FILE: ClassVar[str] = "run.json"
     settings: dict[str, Any]
     inputs: dict[str, Any]
-    """The digests of the data, and of any weights that the run starts from."""
+    """The inputs are the digests of the data, and of any weights that the run starts from."""
     data: str
-    """The prepared folder. A relative path lies inside the run."""
+    """This is the path of the prepared folder. A relative path lies inside the run."""
     versions: dict[str, str]
     defaults: dict[str, Any] = Field(default_factory=dict)
-    """The defaults that followed from the data's size, also where the user overruled them."""
+    """These defaults followed from the data's size. They include those that the user overruled."""
 
 
 @dataclass(frozen=True)

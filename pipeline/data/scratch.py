@@ -15,17 +15,17 @@ SCRATCH = ".scratch"
 
 @contextmanager
 def shared_scratch(scratch: str, group: RankGroup) -> Iterator[str]:
-    """A folder that all ranks see, and where the next try finds its remains."""
+    """Yield a folder that all ranks see, and in which the next try finds what a kill left."""
     if storage.is_remote(scratch) and group.size == 1:
-        with tempfile.TemporaryDirectory(prefix="prectr-") as own:
-            yield own
+        with tempfile.TemporaryDirectory(prefix="prectr-") as local:
+            yield local
         return
     group.on_rank0(lambda: storage.remove(scratch))
     try:
         yield scratch
     finally:
         if group.rank == 0:
-            with suppress(OSError, UserError):  # which would hide the error that ended the work
+            with suppress(OSError, UserError):  # It would hide the error that ended the work.
                 storage.remove(scratch)
 
 
@@ -46,20 +46,20 @@ def write(path: str, batch: pa.RecordBatch) -> None:
 
 
 def read(path: str) -> Iterator[pa.RecordBatch]:
-    with storage.borrowed(path) as own, pa.OSFile(own) as source:
+    with storage.borrowed(path) as local, pa.OSFile(local) as source:
         file = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
         for index in range(file.num_record_batches):
             yield file.get_batch(index)
 
 
 def read_one(path: str, index: int) -> pa.RecordBatch:
-    """Only its bytes travel."""
+    """Read one batch of a file, without fetching the others."""
     with storage.open_binary(path) as source:
         return pa.ipc.open_file(source).get_batch(index)
 
 
 def gathered(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
-    """Into tables of at least so many rows, but for the last."""
+    """Gather batches into tables of at least `rows` rows. The last table may have fewer."""
     waiting, count = [], 0
     for batch in batches:
         waiting.append(batch)

@@ -1,4 +1,4 @@
-"""One job at a time in a folder. A job that dies leaves no lock that a person must remove."""
+"""A lock admits one job at a time to a folder. A job that dies leaves none to remove by hand."""
 
 import fcntl
 import os
@@ -18,7 +18,7 @@ LEASE_SECONDS = 30.0
 
 
 def locked(folder: str) -> AbstractContextManager[None]:
-    """Other iopath handlers offer nothing to build a lock on."""
+    """Lock a local or S3 folder. Other iopath handlers offer nothing to build a lock on."""
     if folder.startswith(s3.PREFIX):
         return _leased(folder)
     return nullcontext() if storage.is_remote(folder) else _flocked(folder)
@@ -58,7 +58,10 @@ def _flocked(folder: str) -> Iterator[None]:
 
 @contextmanager
 def _leased(folder: str) -> Iterator[None]:
-    """The holder keeps rewriting an object. One that stands still is taken over, by no clock."""
+    """Hold a lease by rewriting an object, which another job takes over once it stops changing.
+
+    The two machines' clocks are never compared.
+    """
     path, handler = storage.join(folder, LOCK), storage.S3
 
     def renew(version: str | None) -> str | None:
@@ -77,7 +80,7 @@ def _leased(folder: str) -> Iterator[None]:
 
     def keep(version: str | None) -> None:
         while not released.wait(RENEW_SECONDS):
-            with suppress(UserError):  # an outage: the next turn shows whether it cost the lease
+            with suppress(UserError):  # The next turn shows whether an outage cost the lease.
                 version = renew(version)
             if version is None:
                 abort(Interruption(f"The lock on {folder} was lost, so this job stops."))

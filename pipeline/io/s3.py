@@ -1,4 +1,4 @@
-"""An iopath handler for s3:// paths, set up by boto3's own variables and files.
+"""An iopath handler for s3:// paths, set up by boto3's usual variables and files.
 
 iopath's S3PathHandler does not serve: it reports a failed upload as a return value, takes a
 refusal for a missing file, and caches files of different buckets under one name.
@@ -41,7 +41,7 @@ class S3Handler(PathHandler):  # type: ignore[misc]
 
     @contextmanager
     def _asking(self, path: str, harmless: tuple[str, ...] = ()) -> Iterator[Any]:
-        """Yields the client. An error with a harmless code ends the block and nothing more."""
+        """Yield the client. An error with a harmless code only ends the block."""
         try:
             from boto3.exceptions import Boto3Error
             from botocore import exceptions
@@ -62,7 +62,7 @@ class S3Handler(PathHandler):  # type: ignore[misc]
         return [PREFIX]
 
     def head(self, path: str) -> Any:
-        """The object's headers, or None."""
+        """Return the object's headers, or None if there is no such object."""
         if _address(path)["Key"]:
             with self._asking(path, _ABSENT) as client:
                 return client.head_object(**_address(path))
@@ -124,7 +124,7 @@ class S3Handler(PathHandler):  # type: ignore[misc]
         return content
 
     def swap(self, path: str, text: str, version: str | None) -> str | None:
-        """Write only if the object is at this version, or absent. Returns the new version."""
+        """Write only if the object is at this version, or absent, and return the new version."""
         condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
         with self._asking(path, _OVERTAKEN) as client:
             return str(client.put_object(Body=text.encode(), **_address(path), **condition)["ETag"])
@@ -132,7 +132,7 @@ class S3Handler(PathHandler):  # type: ignore[misc]
 
 
 class _Ranges(io.RawIOBase):
-    """A file of which only the bytes that are read travel."""
+    """A remote file that downloads only the bytes that are read."""
 
     def __init__(self, handler: S3Handler, path: str, size: int) -> None:
         self._handler, self._path, self._size, self._place = handler, path, size, 0

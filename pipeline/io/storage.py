@@ -52,7 +52,7 @@ def absolute(path: str) -> str:
 
 
 def local(path: str) -> str:
-    """A path on this machine from which the file can be read."""
+    """Return a path on this machine from which the file can be read."""
     if not exists(path):
         raise UserError(f"{path}: no such file.")
     return str(g_pathmgr.get_local_path(path))
@@ -60,23 +60,23 @@ def local(path: str) -> str:
 
 @contextmanager
 def borrowed(path: str) -> Iterator[str]:
-    """As `local`, for a file too large to keep a download of."""
-    own = local(path)
+    """Yield a local path of the file, and keep no download of it afterwards."""
+    copy = local(path)
     try:
-        yield own
+        yield copy
     finally:
         if path.startswith(s3.PREFIX):
-            Path(own).unlink(missing_ok=True)
+            Path(copy).unlink(missing_ok=True)
 
 
 def open_binary(path: str) -> IO[bytes]:
-    """For reading parts of a file, without fetching the rest."""
+    """Open a file to read parts of it, without fetching the rest."""
     file: IO[bytes] = g_pathmgr.open(_checked(path), "rb")
     return file
 
 
 def digest(path: str) -> str:
-    with borrowed(path) as own, open(own, "rb") as file:
+    with borrowed(path) as copy, open(copy, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -138,7 +138,7 @@ def writing(path: str, durable: bool = True) -> Iterator[str]:
 
 @contextmanager
 def naming(path: str) -> Iterator[None]:
-    """The system does not say which file met a full disk."""
+    """Name the file that met a full disk, which the system's error does not."""
     try:
         yield
     except OSError as error:
@@ -152,7 +152,7 @@ def no_room(path: str, cause: str) -> UserError:
 
 
 class GrowingFile:
-    """A log. A remote file cannot be added to, so it is sent whole from time to time."""
+    """A log file. A remote file cannot be appended to, so it is sent whole from time to time."""
 
     _SEND_EVERY_SECONDS = 30
 
@@ -160,12 +160,12 @@ class GrowingFile:
         self._path, self._content = path, bytearray(content)
         self._send()
 
-    def append(self, more: bytes) -> None:
+    def append(self, content: bytes) -> None:
         if not is_remote(self._path):
             with naming(self._path), open(self._path, "ab") as file:
-                file.write(more)
+                file.write(content)
             return
-        self._content += more
+        self._content += content
         if time.monotonic() - self._sent_at > self._SEND_EVERY_SECONDS:
             self._send()
 

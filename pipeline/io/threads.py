@@ -9,11 +9,11 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MAX_THREADS = 8
-"""Each holds an item in memory."""
+"""Threads are limited because each holds an item in memory."""
 
 
 def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """Results and errors in the items' order. Unlike Executor.map, it takes items as it goes."""
+    """Yield results and raise errors in the items' order. Unlike Executor.map, this is lazy."""
     if threads == 1:
         yield from map(work, items)
         return

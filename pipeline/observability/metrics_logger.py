@@ -24,7 +24,7 @@ _SHOWN = ("loss", "rows_per_s", "valid_loss", "valid_auc", "valid_logloss")
 
 
 class MetricsLogger:
-    """A bar on a terminal or plain lines in a log, metrics.jsonl, and TensorBoard events.
+    """The logger shows a progress bar or plain lines, and writes metrics.jsonl and TensorBoard.
 
     Of the stage's earlier lines it keeps `lines`. The steps after those will be taken again.
     """
@@ -47,11 +47,11 @@ class MetricsLogger:
 
     def _open(self, run: str, count: int) -> None:
         lines = logged_lines(run)
-        own = [line for line in lines if line["stage"] == self._stage][:count]
-        lines = [line for line in lines if line["stage"] != self._stage] + own
+        kept = [line for line in lines if line["stage"] == self._stage][:count]
+        lines = [line for line in lines if line["stage"] != self._stage] + kept
         folder = storage.join(run, EVENTS, self._stage)
         storage.remove(folder)
-        events = [Event(file_version="brain.Event:2"), *map(_event, own)]
+        events = [Event(file_version="brain.Event:2"), *map(_event, kept)]
         self._files = [
             storage.GrowingFile(storage.join(run, METRICS), b"".join(map(_json, lines))),
             storage.GrowingFile(
@@ -118,7 +118,7 @@ def _event(line: Mapping[str, Any]) -> Event:
 
 
 def _record(event: Event) -> bytes:
-    """TensorBoard's own writer works in a thread, which a full disk would end unseen."""
+    """Encode an event. TensorBoard's file writer runs in a thread that a full disk ends unseen."""
     buffer = io.BytesIO()
     RecordWriter(buffer).write(event.SerializeToString())
     return buffer.getvalue()

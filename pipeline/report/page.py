@@ -15,7 +15,7 @@ from prectr.pipeline.report.charts import Chart
 logger = logging.getLogger(__name__)
 
 Table = Sequence[Sequence[str]]
-"""Its first row holds the headings."""
+"""A table's first row holds its headings."""
 
 
 class Section(NamedTuple):
@@ -29,6 +29,7 @@ class Section(NamedTuple):
 def write_report(
     folder: str, title: str, sections: Sequence[Section], figures: Mapping[str, Any]
 ) -> None:
+    """Write the sections as report.html, and the figures as report.json."""
     environment = jinja2.Environment(autoescape=True, trim_blocks=True)
     environment.filters["base64"] = lambda text: base64.b64encode(text.encode()).decode()
     template = files("prectr.pipeline.report").joinpath("page.html").read_text("utf-8")

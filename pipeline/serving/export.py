@@ -1,4 +1,4 @@
-"""`prectr export`: a run -> a folder that holds all that scoring needs, and nothing else."""
+"""`prectr export`: turning a run into a folder that holds only what scoring needs."""
 
 import json
 import logging
@@ -37,6 +37,8 @@ _TYPES |= {torch.uint8: "U8", torch.int16: "I16"}
 
 
 class _Streamed(NamedTuple):
+    """A tensor that arrives in blocks of rows."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     blocks: Iterable[Tensor]
@@ -55,9 +57,12 @@ def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -
     source, interaction = RunTensors(folder, config, schema), new_interaction(config, schema)
     verify(source.folder, source.weights, SINGLE_PROCESS)
     dense, width = source.dense(), config.model.table_width
-    tensors = {name: _Streamed(own.dtype, tuple(own.shape), [own]) for name, own in dense.items()}
-    for table, own_width in table_widths(width, interaction).items():
-        tensors |= _table(source, table, own_width, int8 and own_width >= _NARROWEST_INT8)
+    tensors = {
+        name: _Streamed(tensor.dtype, tuple(tensor.shape), [tensor])
+        for name, tensor in dense.items()
+    }
+    for table, table_width in table_widths(width, interaction).items():
+        tensors |= _table(source, table, table_width, int8 and table_width >= _NARROWEST_INT8)
     with locked(out):
         storage.claim(out, ("encoder", TENSORS, ONNX, Export.FILE), marker=".prectr-export")
         storage.sweep(out)
@@ -96,7 +101,9 @@ def _table(source: RunTensors, table: str, width: int, int8: bool) -> dict[str, 
     def scale(block: Tensor) -> Tensor:
         return (block.abs().amax(1, keepdim=True) / 127).clamp(min=torch.finfo(block.dtype).tiny)
 
-    rounded = ((own / scale(own)).round().to(torch.int8) for own in source.blocks(table, width))
+    rounded = (
+        (block / scale(block)).round().to(torch.int8) for block in source.blocks(table, width)
+    )
     return {
         state_names.inference_scales(table): _Streamed(
             torch.float32, (rows, 1), map(scale, source.blocks(table, width))
@@ -106,15 +113,18 @@ def _table(source: RunTensors, table: str, width: int, int8: bool) -> dict[str, 
 
 
 def _write_safetensors(path: str, tensors: dict[str, _Streamed]) -> dict[str, range]:
-    """Returns each tensor's bytes in the file. The library's writer needs all of them in memory."""
+    """Stream the tensors into a file, and return the range of bytes that each takes in it.
+
+    The library's writer would need all of them in memory.
+    """
     header, end = {}, 0
     # Wide types come first, so that every tensor is aligned.
     for name in sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize):
-        own, start = tensors[name], end
-        end += own.size
+        tensor, start = tensors[name], end
+        end += tensor.size
         header[name] = {
-            "dtype": _TYPES[own.dtype],
-            "shape": own.shape,
+            "dtype": _TYPES[tensor.dtype],
+            "shape": tensor.shape,
             "data_offsets": (start, end),
         }
     text = json.dumps(header).encode()

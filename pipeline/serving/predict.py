@@ -1,4 +1,4 @@
-"""`prectr predict`: files of any size -> one file of scores, in order, on any number of ranks."""
+"""`prectr predict`: scoring files of any size into one file, in order, on any number of ranks."""
 
 import logging
 import os
@@ -37,7 +37,7 @@ def predict(request: Request, group: RankGroup = SINGLE_PROCESS) -> None:
             folder = storage.join(os.path.dirname(out), f".partial-{os.path.basename(out)}")
             stack.enter_context(scratch.shared_scratch(folder, group))
             parts = group.on_all_ranks(lambda: list(_score_share(scoring, paths, folder, group)))
-            ordered = sorted(part for own in parts for part in own)
+            ordered = sorted(part for of_rank in parts for part in of_rank)
             batches = (batch for part in ordered for batch in scratch.read(part))
         rows = group.on_rank0(lambda: _write(batches, out, paths[0]))
     values, unknown, missing = sum(group.all_gather(scoring.tallies))  # type: ignore[misc]
@@ -49,7 +49,9 @@ def predict(request: Request, group: RankGroup = SINGLE_PROCESS) -> None:
         ),
     )
     logger.info(table)
-    for warning in [warning for own in group.all_gather(scoring.warnings) for warning in own][:5]:
+    for warning in [
+        warning for of_rank in group.all_gather(scoring.warnings) for warning in of_rank
+    ][:5]:
         logger.warning(f"{warning}")
     logger.info(f"Wrote {rows:,} scores to {out}.")
 

@@ -15,6 +15,8 @@ _PLAIN = {"pretrain": NO_PRETRAINING, "finetune": "click"}
 
 
 class Arm(NamedTuple):
+    """An arm is one way of training that a comparison tunes and tests."""
+
     model: str
     label_fraction: float
     objective: str
@@ -27,10 +29,10 @@ class Arm(NamedTuple):
 
 
 def _stages(objective: str) -> dict[str, str]:
-    """rfd+cl4ctr -> each stage's objective."""
+    """Return each stage's objective, from a name such as rfd+cl4ctr."""
     stages = dict(_PLAIN)
     for part in map(str.strip, objective.lower().split("+")):
-        stage = next((stage for stage, own in OBJECTIVES.items() if part in own), None)
+        stage = next((stage for stage, names in OBJECTIVES.items() if part in names), None)
         if stage and stages[stage] == _PLAIN[stage]:
             stages[stage] = part
         elif part not in (SCRATCH, NO_PRETRAINING):
@@ -42,11 +44,14 @@ def _stages(objective: str) -> dict[str, str]:
 
 
 def _name(stages: Mapping[str, str]) -> str:
-    return "+".join(own for stage, own in stages.items() if own != _PLAIN[stage]) or SCRATCH
+    return "+".join(name for stage, name in stages.items() if name != _PLAIN[stage]) or SCRATCH
 
 
 def _objectives(asked: Sequence[str], overrides: Mapping[str, Any]) -> dict[str, dict[str, str]]:
-    """By name, after training from scratch. Settings that name an objective stand for the flag."""
+    """Return the objectives to compare by name, with training from scratch first.
+
+    Settings that name an objective stand for the flag --objectives.
+    """
     in_settings = "+".join(str(overrides.get(f"{stage}.objective", SCRATCH)) for stage in _PLAIN)
     if not asked:
         named = _name(_stages(in_settings))
@@ -63,7 +68,7 @@ def make_groups(
     objectives: Sequence[str],
     label_fractions: Sequence[float],
 ) -> list[list[Arm]]:
-    """A group shares its model and its labels, and starts with training from scratch."""
+    """Group the arms by model and label fraction. Each group starts with training from scratch."""
     config = make_config(overrides)
     models = list(dict.fromkeys(map(normal_name, models))) or [config.model.name]
     keys = {m: {f"model.{key}" for key in find_interaction(m).Config.model_fields} for m in models}
@@ -73,10 +78,10 @@ def make_groups(
         for fraction in dict.fromkeys(label_fractions or [config.finetune.label_fraction]):
             groups.append([])
             for name, stages in _objectives(objectives, overrides).items():
-                own = {key: value for key, value in overrides.items() if key not in of_others}
-                own |= {f"{stage}.objective": objective for stage, objective in stages.items()}
-                own |= {"model.name": model, "finetune.label_fraction": fraction}
+                settings = {key: value for key, value in overrides.items() if key not in of_others}
+                settings |= {f"{stage}.objective": objective for stage, objective in stages.items()}
+                settings |= {"model.name": model, "finetune.label_fraction": fraction}
                 if stages["pretrain"] == NO_PRETRAINING:
-                    own.pop("finetune.freeze", None)
-                groups[-1].append(Arm(model, fraction, name, own))
+                    settings.pop("finetune.freeze", None)
+                groups[-1].append(Arm(model, fraction, name, settings))
     return groups

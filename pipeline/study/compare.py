@@ -29,14 +29,14 @@ Figures = dict[str, Any]
 
 
 class Design(NamedTuple):
-    """An empty list stands for what the settings say."""
+    """The design says what to compare. An empty list stands for what the settings say."""
 
     models: Sequence[str] = ()
     objectives: Sequence[str] = ()
     label_fractions: Sequence[float] = ()
     seeds: int = 5
     trials: int = 8
-    """For each arm."""
+    """Each arm is tuned with this many trials."""
 
 
 class _Tested(NamedTuple):
@@ -59,7 +59,7 @@ def compare(
     arms = [arm for group in groups for arm in group]
     _check_design(design, len(arms), searched)
     for arm in arms:
-        resolve(arm.overrides)  # a mistake shows before the data is prepared
+        resolve(arm.overrides)  # A mistake shows before the data is prepared.
     first = make_config(fixed).seed
     seeds = range(first, first + design.seeds)
     with Study(out, context) as study:
@@ -86,7 +86,7 @@ def compare(
                 "trials": trials,
                 "test_rows": study.prepared.splits["test"].rows,
                 "confidence": CONFIDENCE,
-                "groups": [_group(study, own, len(arms) - len(groups)) for own in tested],
+                "groups": [_group(study, group, len(arms) - len(groups)) for group in tested],
             }
             report_comparison(out, figures)
             return figures
@@ -109,13 +109,14 @@ def _check_design(design: Design, arms: int, searched: Space) -> None:
 
 
 def _space(study: Study, arm: Arm, searched: Space) -> Space:
-    """Without the keys of other arms' objectives."""
+    """Return an arm's search space, without the settings of other arms' objectives."""
     if not searched:
         return default_space(
             study.config(arm.overrides).flat(), list(arm.overrides), pretraining=False
         )
-    own = resolve(arm.overrides | {key: own[0] for key, own in searched.items()}).config.flat()
-    return {key: values for key, values in searched.items() if key in own}
+    first_values = {key: values[0] for key, values in searched.items()}
+    settings = resolve(arm.overrides | first_values).config.flat()
+    return {key: values for key, values in searched.items() if key in settings}
 
 
 def _check_test_rows(study: Study) -> None:
@@ -148,13 +149,13 @@ def _spread(values: list[float]) -> Figures:
 def _group(study: Study, group: list[_Tested], comparisons: int) -> Figures:
     scratch = group[0]
     base = [ScoreSample.load(run.path(SAMPLE)) for run in scratch.runs]
-    arms = [_arm(study, own) for own in group]
-    for own, figures in zip(group[1:], arms[1:], strict=True):
-        logits = [ScoreSample.load(run.path(SAMPLE)).logit for run in own.runs]
+    arms = [_arm(study, tested) for tested in group]
+    for tested, figures in zip(group[1:], arms[1:], strict=True):
+        logits = [ScoreSample.load(run.path(SAMPLE)).logit for run in tested.runs]
         of_sample = rows_variance(logits, [sample.logit for sample in base], base[0].clicked)
         of_rows = of_sample * len(base[0].clicked) / scratch.results[0]["test"]["rows"]
         pairs = zip(figures["test_auc"]["seeds"], arms[0]["test_auc"]["seeds"], strict=True)
-        gain = interval([mine - theirs for mine, theirs in pairs], of_rows, comparisons)
+        gain = interval([auc - scratch_auc for auc, scratch_auc in pairs], of_rows, comparisons)
         figures |= {"gain": gain._asdict(), "verdict": gain.verdict}
     return {
         "model": scratch.arm.model,
@@ -164,22 +165,24 @@ def _group(study: Study, group: list[_Tested], comparisons: int) -> Figures:
     }
 
 
-def _arm(study: Study, own: _Tested) -> Figures:
-    pretraining = statistics.mean(seconds_of(run, PRETRAIN) for run in own.backbones)
+def _arm(study: Study, tested: _Tested) -> Figures:
+    pretraining = statistics.mean(seconds_of(run, PRETRAIN) for run in tested.backbones)
     return {
-        "objective": own.arm.objective,
+        "objective": tested.arm.objective,
         "gain": None,
         "verdict": None,
         **{
-            f"{split}_{metric}": _spread([result[split][metric] for result in own.results])
+            f"{split}_{metric}": _spread([result[split][metric] for result in tested.results])
             for split in ("valid", "test")
-            for metric, value in own.results[0][split].items()
+            for metric, value in tested.results[0][split].items()
             if value is not None and not metric.endswith("rows")
         },
-        "seconds": pretraining + statistics.mean(seconds_of(run, FINETUNE) for run in own.runs),
+        "seconds": pretraining + statistics.mean(seconds_of(run, FINETUNE) for run in tested.runs),
         "pretrain_seconds": pretraining,
-        "settings": resolve(own.runs[0].settings).config.flat(),
-        "trials": [{"settings": trial.chosen, **trial.score.model_dump()} for trial in own.trials],
-        "runs": [run.folder.removeprefix(study.path("")) for run in own.runs],
-        "first_seed": diagnose(own.runs[0], own.backbones[0]),
+        "settings": resolve(tested.runs[0].settings).config.flat(),
+        "trials": [
+            {"settings": trial.chosen, **trial.score.model_dump()} for trial in tested.trials
+        ],
+        "runs": [run.folder.removeprefix(study.path("")) for run in tested.runs],
+        "first_seed": diagnose(tested.runs[0], tested.backbones[0]),
     }

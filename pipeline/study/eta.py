@@ -7,7 +7,7 @@ from prectr.pipeline.observability.console import duration
 
 
 class EtaEstimator:
-    """Jobs are of kinds, such as one arm's finetuning, within which they take similar times."""
+    """The estimate assumes that jobs of one kind, such as an arm's finetuning, take as long."""
 
     def __init__(self) -> None:
         self._left: Counter[str] = Counter()
@@ -21,8 +21,8 @@ class EtaEstimator:
         self._seconds[kind].append(seconds)
 
     def seconds_left(self) -> float | None:
-        """A kind that has not run yet counts as the mean of the others."""
-        pace = {kind: statistics.mean(own) for kind, own in self._seconds.items()}
+        """Estimate the time left. A kind that has not run yet counts as the mean of the others."""
+        pace = {kind: statistics.mean(seconds) for kind, seconds in self._seconds.items()}
         if not pace:
             return None
         usual = statistics.mean(pace.values())

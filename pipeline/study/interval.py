@@ -1,7 +1,7 @@
 """A confidence interval for a gain in AUC, over both seeds and test rows.
 
 Every seed is tested on the same rows, so more seeds do not average the rows' luck away. As in
-Obuchowski and Rockette's model of readers and cases, the variance is the seeds' own, plus the
+Obuchowski and Rockette's model of readers and cases, the variance is that of the seeds, plus the
 covariance that two seeds' gains have through the rows. DeLong's placements give the latter.
 """
 
@@ -16,7 +16,7 @@ from prectr.pipeline.metrics.auc import placements
 
 CONFIDENCE = 0.95
 Logits = Sequence[NDArray[np.floating]]
-"""Each seed's, on the same rows."""
+"""Each seed has one array of logits, and all are for the same rows."""
 
 
 class Gain(NamedTuple):
@@ -30,17 +30,19 @@ class Gain(NamedTuple):
 
 
 def rows_variance(arm: Logits, scratch: Logits, clicked: NDArray[np.bool_]) -> float:
-    """The mean covariance of two seeds' gains, over draws of so many test rows."""
+    """Return the mean covariance of two seeds' gains, over draws of so many test rows."""
     pairs = zip(arm, scratch, strict=True)
-    gains = np.array([placements(own, clicked) - placements(base, clicked) for own, base in pairs])
-    matrix = sum(np.cov(gains[:, own]) / own.sum() for own in (clicked, ~clicked))
+    gains = np.array(
+        [placements(logits, clicked) - placements(base, clicked) for logits, base in pairs]
+    )
+    matrix = sum(np.cov(gains[:, rows]) / rows.sum() for rows in (clicked, ~clicked))
     return max(0.0, float(np.asarray(matrix)[np.triu_indices(len(gains), 1)].mean()))
 
 
 def interval(gains: Sequence[float], of_rows: float, comparisons: int = 1) -> Gain:
-    """From each seed's gain. So many intervals hold together with the `CONFIDENCE`.
+    """Return the interval of the seeds' gains. All `comparisons` hold together with `CONFIDENCE`.
 
-    Each source has its own quantile. Pooling their degrees of freedom would trust a few seeds
+    Seeds and rows have separate quantiles. Pooling their degrees of freedom would trust a few seeds
     most just when they agree by chance.
     """
     level = 1 - (1 - CONFIDENCE) / 2 / comparisons

@@ -20,7 +20,10 @@ from prectr.pipeline.study.space import Range, Space, combinations
 from prectr.pipeline.study.study_dir import Score, Study
 
 _RANDOM_TRIALS = 8
-"""Before the sampler learns from scores. With one space and seed, all arms try the same ones."""
+"""So many trials are random before the sampler learns from scores.
+
+With one space and seed, all arms try the same ones.
+"""
 
 
 class Trial(NamedTuple):
@@ -30,7 +33,7 @@ class Trial(NamedTuple):
 
 def check_space(study: Study, fixed: Mapping[str, Any], space: Space) -> None:
     """Refuse, before any training, a value that cannot run or a setting that does nothing."""
-    start = {**fixed, **{key: own[0] for key, own in space.items()}}
+    start = {**fixed, **{key: values[0] for key, values in space.items()}}
     study.check(start)
     for key, values in space.items():
         variants = [{**start, key: value} for value in values]
@@ -44,7 +47,10 @@ def check_space(study: Study, fixed: Mapping[str, Any], space: Space) -> None:
 def search(
     study: Study, name: str, fixed: Mapping[str, Any], space: Space, trials: int, whole: bool
 ) -> list[Trial]:
-    """The `whole` grid, or else the settings as they are and then Optuna's. The best is first."""
+    """Run the trials, and return them with the best first.
+
+    They are the `whole` grid, or else the settings as they are and then Optuna's proposals.
+    """
     done: list[Trial] = []
 
     def run(chosen: dict[str, Any]) -> float:
@@ -71,9 +77,9 @@ def search(
 def confirm(
     study: Study, name: str, fixed: Mapping[str, Any], done: Sequence[Trial], seed: int
 ) -> dict[str, Any]:
-    """The best of many trials may owe its lead to its seed.
+    """Choose between the best trial and the untuned settings, by their AUC summed over two seeds.
 
-    So it and the settings as given run on another seed, and the better sum of the two counts.
+    The best of many trials may owe its lead to its seed, so both run again on another.
     """
     finalists = [done[0], *(trial for trial in done[1:] if not trial.chosen)]
     if len(finalists) == 1:
@@ -99,7 +105,7 @@ def _words(chosen: Mapping[str, Any]) -> str:
 
 
 def count_trials(space: Space, wanted: int) -> tuple[int, bool]:
-    """How many trials there will be, and whether they are the whole grid."""
+    """Return how many trials there will be, and whether they are the whole grid."""
     return int(min(wanted, combinations(space))), combinations(space) <= wanted
 
 
@@ -113,11 +119,11 @@ def _proposals(
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     seed = make_config(fixed).seed % 2**32
     sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
-    own = optuna.create_study(direction="maximize", sampler=sampler)
+    optimizer = optuna.create_study(direction="maximize", sampler=sampler)
     while True:
-        trial = own.ask()
+        trial = optimizer.ask()
         chosen = {key: _suggest(trial, key, values) for key, values in space.items()}
-        yield chosen, partial(own.tell, trial)
+        yield chosen, partial(optimizer.tell, trial)
 
 
 def _suggest(trial: optuna.Trial, key: str, values: Range | list[Any]) -> Any:

@@ -11,7 +11,7 @@ MAX_TRIALS = 1000
 
 
 class Range(NamedTuple):
-    """Of whole numbers, if both ends are."""
+    """A range to draw from. It holds whole numbers only, if both its ends are whole."""
 
     low: float
     high: float
@@ -52,7 +52,7 @@ GRIDS: dict[str, tuple[Space, dict[str, str]]] = {
     "encoder": ({"finetune.encoder": ["transformer", "crossnet2", "dnn"]}, _CL4CTR),
     "width": ({"model.embedding_dim": [16, 32, 48, 64]}, {}),
 }
-"""The papers' studies, each with the settings that it takes unless others are given."""
+"""The grids are the papers' studies, each with the settings that it takes by default."""
 
 
 def _number(text: str) -> float:
@@ -60,31 +60,33 @@ def _number(text: str) -> float:
 
 
 def _values(key: str, value: Any) -> Range | list[Any]:
-    """LOW..HIGH, or choices: a TOML array, a,b,c, or for lists a,b/c,d."""
+    """Parse a range LOW..HIGH, or choices: a TOML array, a,b,c, or for lists a,b/c,d."""
     if isinstance(value, str) and ".." in value:
         try:
-            own = Range(*map(_number, value.split("..", 1)))
-            if -math.inf < own.low < own.high < math.inf:
-                return own
+            bounds = Range(*map(_number, value.split("..", 1)))
+            if -math.inf < bounds.low < bounds.high < math.inf:
+                return bounds
         except ValueError:
             pass
         raise UserError(f"{key} cannot be {quoted(value)}. A range is LOW..HIGH, as 0.001..0.01.")
     if isinstance(value, str):
-        return [own.strip() for own in value.split("/" if "/" in value else ",") if own.strip()]
+        return [
+            choice.strip() for choice in value.split("/" if "/" in value else ",") if choice.strip()
+        ]
     return value if isinstance(value, list) else [value]
 
 
 def split_search(
     overrides: Mapping[str, Any], grid: str | None = None
 ) -> tuple[dict[str, Any], Space]:
-    """What the user set -> the fixed settings, and those to vary."""
+    """Split what the user set into the fixed settings and the space to search."""
     fixed = {key: value for key, value in overrides.items() if not key.startswith(PREFIX)}
     space: Space = {}
     if grid is not None:
         if grid.lower() not in GRIDS:
             raise UserError(f"--grid cannot be {quoted(grid)}. Choose from {', '.join(GRIDS)}.")
-        own, implied = GRIDS[grid.lower()]
-        fixed, space = implied | fixed, dict(own)
+        grid_space, implied = GRIDS[grid.lower()]
+        fixed, space = implied | fixed, dict(grid_space)
     for key, value in overrides.items():
         if key.startswith(PREFIX):
             space[key.removeprefix(PREFIX)] = _values(key, value)
@@ -97,7 +99,9 @@ def split_search(
 
 
 def combinations(space: Space) -> float:
-    return math.prod(math.inf if isinstance(own, Range) else len(own) for own in space.values())
+    return math.prod(
+        math.inf if isinstance(values, Range) else len(values) for values in space.values()
+    )
 
 
 def check_trials(trials: float) -> int:
@@ -111,12 +115,14 @@ def _rounded(value: float) -> float:
 
 
 def default_space(resolved: Mapping[str, Any], fixed: Sequence[str], pretraining: bool) -> Space:
-    """The settings that matter most for this run, but for those that the user has fixed."""
+    """Return a space of the settings that matter most, without those that the user has fixed."""
     rate = resolved["finetune.lr"]
     space: Space = {
         "finetune.lr": Range(_rounded(0.3 * rate), max(0.01, _rounded(3 * rate))),
         "finetune.dropout": [0, 0.1, 0.2, 0.3, 0.4],
-        "finetune.epochs": [math.ceil(resolved["finetune.epochs"] * own) for own in (0.3, 1, 2)],
+        "finetune.epochs": [
+            math.ceil(resolved["finetune.epochs"] * factor) for factor in (0.3, 1, 2)
+        ],
         "finetune.alpha": Range(1e-3, 1.0),
         "finetune.beta": Range(1e-4, 0.1),
     }

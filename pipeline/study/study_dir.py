@@ -56,20 +56,20 @@ class _StudyManifest(Manifest):
 
 
 class Score(Manifest):
-    """What stays of a trial when its weights are gone."""
+    """A score is what stays of a trial when its weights are gone."""
 
     FILE: ClassVar[str] = "score.json"
     run: str
-    """The name of its folder."""
+    """This is the name of the trial's run folder."""
     auc: float | None
-    """On the validation rows, at the best epoch. None if the loss was not finite."""
+    """The AUC is the best epoch's, on validation rows. It is None if the loss was not finite."""
     logloss: float | None
     seconds: float
-    """Of finetuning."""
+    """Finetuning took this many seconds."""
 
 
 class Study(ExitStack):
-    """As a context, it releases the folder that `begin` took."""
+    """A study runs trials in one folder. As a context, it releases the lock that `begin` took."""
 
     def __init__(self, folder: str, context: DistributedContext) -> None:
         super().__init__()
@@ -115,8 +115,8 @@ class Study(ExitStack):
                 raise UserError(
                     f"{self.folder} holds a study of other data ({changed}). Choose another --out."
                 )
-        own = (DATA, _BACKBONES, _RUNS, _SCORES, BEST, TRIALS, *REPORTS, _StudyManifest.FILE)
-        storage.claim(self.folder, (*own, RunManifest.FILE), marker=".prectr-study")
+        names = (DATA, _BACKBONES, _RUNS, _SCORES, BEST, TRIALS, *REPORTS, _StudyManifest.FILE)
+        storage.claim(self.folder, (*names, RunManifest.FILE), marker=".prectr-study")
         _StudyManifest(inputs=inputs).save(self.folder)
 
     def check(self, overrides: Mapping[str, Any]) -> None:
@@ -130,13 +130,13 @@ class Study(ExitStack):
         self.context.on_rank0(check)
 
     def backbone(self, overrides: Mapping[str, Any]) -> RunDir | None:
-        """The run that these settings pretrain in, which all their finetunings share."""
+        """Return the run that these settings pretrain in, which all their finetunings share."""
         if not make_config(overrides).pretrains:
             return None
         return RunDir(self.path(_BACKBONES, _name(self.config(overrides), PRETRAIN)))
 
     def trial(self, kind: str, title: str, overrides: Mapping[str, Any]) -> Score:
-        """It never reads a test row."""
+        """Train with these settings, or recall their score. A trial never reads a test row."""
         name = _name(self.config(overrides), FINETUNE)
         folder = self.path(_SCORES, name)
         if self.context.on_rank0(lambda: Score.is_in(folder)):
@@ -158,7 +158,7 @@ class Study(ExitStack):
         return self._run(kind, title, overrides, tests=True)
 
     def discard(self, score: Score) -> None:
-        """A beaten trial's run, unless a comparison has tested it."""
+        """Delete a beaten trial's run, unless a comparison has tested it."""
         run = RunDir(self.path(_RUNS, score.run))
 
         def remove() -> None:
@@ -195,7 +195,7 @@ class Study(ExitStack):
             self._finished(pretraining_kind(overrides), backbone, PRETRAIN, seconds)
 
     def _finished(self, kind: str, run: RunDir, stage: Stage, seconds: float) -> None:
-        """A resumed job took longer than it did just now."""
+        """Tell the clock of a finished job, which took longer than `seconds` if it was resumed."""
         self.clock.finish(kind, max(seconds, self.context.on_rank0(lambda: seconds_of(run, stage))))
 
 

@@ -44,7 +44,9 @@ def tune(
         check_space(study, fixed, space)
         study.clock.expect("tuning", count)
         if config.pretrains:
-            shaping = {key: own for key, own in space.items() if not key.startswith("finetune.")}
+            shaping = {
+                key: values for key, values in space.items() if not key.startswith("finetune.")
+            }
             study.clock.expect(pretraining_kind(fixed), count_trials(shaping, count)[0])
         done = search(study, "tuning", fixed, space, count, whole)
         best = fixed | done[0].chosen
@@ -52,7 +54,7 @@ def tune(
         settings = nest({key: resolved[key] for key in best if key in resolved})
         found = {
             "format_version": 1,
-            "trials": [{"settings": own.chosen, **own.score.model_dump()} for own in done],
+            "trials": [{"settings": trial.chosen, **trial.score.model_dump()} for trial in done],
         }
         context.on_rank0(lambda: storage.write_json(study.path(TRIALS), found))
         heading = (

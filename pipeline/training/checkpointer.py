@@ -21,11 +21,11 @@ from prectr.pipeline.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 COPY_UP_TO = 0.25
-"""Of a rank's memory. A larger state is not copied, and training waits while it is written."""
+"""A state above this share of a rank's memory is not copied: training waits while it is written."""
 
 
 class Checkpointer:
-    """Every rank must make the same calls."""
+    """A checkpointer saves and restores one stage. Every rank must make the same calls."""
 
     def __init__(self, trainer: Trainer, folder: str) -> None:
         self._trainer, self._context, self._folder = trainer, trainer.context, folder
@@ -34,7 +34,7 @@ class Checkpointer:
         self._saved_step = 0
 
     def resume(self) -> Progress:
-        """From the newest checkpoint that is whole, if any. All that is newer is deleted."""
+        """Load the newest checkpoint that is whole, if there is one, and delete all newer ones."""
         context, stage, progress = self._context, self._trainer.stage, Progress()
         paths = context.on_rank0(lambda: checkpoints_in(self._folder))
         while paths:
@@ -63,12 +63,12 @@ class Checkpointer:
         shards = [*self._shards(), *trainer.statistics.of_rank(context)]
         copies = sum(shard.tensor.nbytes for shard in shards) <= COPY_UP_TO * context.host_memory
         if copies:
-            shards = [own._replace(tensor=own.tensor.to("cpu", copy=True)) for own in shards]
+            shards = [shard._replace(tensor=shard.tensor.to("cpu", copy=True)) for shard in shards]
         checkpoint = Checkpoint(
             step=trainer.step,
             ranks=context.size,
             plateau_level=trainer.schedule.level,
-            scales={path: own.scale for path, own in trainer.optimizer.readouts.items()},
+            scales={path: readout.scale for path, readout in trainer.optimizer.readouts.items()},
             progress=progress.model_copy(deep=True),
         )
         self._saving = self._thread.submit(self._write, checkpoint, shards)
@@ -81,7 +81,7 @@ class Checkpointer:
         return bool(self._saving and self._saving.done() and self._saving.exception())
 
     def wait(self) -> None:
-        """For the last save. If it failed anywhere, every rank raises its error."""
+        """Wait for the last save. If it failed anywhere, every rank raises its error."""
         if saving := self._saving:
             self._saving = None
             self._context.on_all_ranks(saving.result)

@@ -1,4 +1,4 @@
-"""A stage from its first step, or its last checkpoint, to its saved weights."""
+"""The loop that takes a stage from its first step, or its last checkpoint, to its saved weights."""
 
 import logging
 import math
@@ -78,7 +78,9 @@ class _Loop:
         while True:
             self._train_epoch(sigterm)
             trained_at = self._seconds()
-            metrics = trainer.evaluate(valid, lambda *_: self._attend(sigterm)) if valid else {}
+            metrics = (
+                trainer.evaluate(valid, lambda *_: self._save_or_stop(sigterm)) if valid else {}
+            )
             self._log(trained_at, metrics, ends_epoch=True)
             epoch = progress.epoch
             score = (
@@ -114,16 +116,16 @@ class _Loop:
             every = config.checkpoint.every_steps
             if every and trainer.step % every == 0:
                 self._save()
-            self._attend(sigterm)
+            self._save_or_stop(sigterm)
         self._collect_losses()
 
-    def _attend(self, sigterm: Event) -> None:
-        """To what any rank has noticed: a signal, a failed save, or the time for the next."""
+    def _save_or_stop(self, sigterm: Event) -> None:
+        """Save or stop if any rank got a signal, failed to save, or is due for a checkpoint."""
         trainer, period = self.trainer, self.trainer.config.checkpoint.every_minutes * 60
-        own = sigterm.is_set(), self.checkpoints.failed, self._seconds() - self._saved_at > period
-        stop, failed, due = self._signals.poll(*own)
+        overdue = self._seconds() - self._saved_at > period
+        stop, failed, due = self._signals.poll(sigterm.is_set(), self.checkpoints.failed, overdue)
         if due:
-            self._signals.poll(False, False, False)  # the last question was asked before this save
+            self._signals.poll(False, False, False)  # The pending poll began before this save.
         if stop or due:
             self._save()
         if stop or failed:
@@ -135,7 +137,7 @@ class _Loop:
             )
 
     def _save(self) -> None:
-        self._collect_losses()  # which refuses to save a model that has diverged
+        self._collect_losses()  # This refuses to save a model that has diverged.
         self.metrics_logger.sync()
         self.progress.seconds = self._seconds()
         self.checkpoints.save(self.progress)
@@ -175,5 +177,5 @@ class _Loop:
         progress.lines += 1
 
     def _seconds(self) -> float:
-        """That the stage has taken, without the work that was lost."""
+        """Return the seconds that the stage has taken, without work that a crash lost."""
         return time.monotonic() - self._started

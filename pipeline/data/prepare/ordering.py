@@ -16,7 +16,7 @@ from prectr.pipeline.data import scratch
 from prectr.pipeline.io import storage
 
 FAN_OUT = 128
-"""Files that a rank writes at once."""
+"""A rank writes at most this many files at once."""
 
 
 def buckets_of(parts: range) -> list[range]:
@@ -27,7 +27,7 @@ def buckets_of(parts: range) -> list[range]:
 def deal(
     batches: Iterable[pa.RecordBatch], buckets: Sequence[range], part_rows: int, prefix: str
 ) -> dict[int, str]:
-    """Write each row to its bucket's file, by the column `place`. Returns the files written."""
+    """Write each row to its bucket's file, by the column `place`, and return the files."""
     paths, files = {}, {}
     with ExitStack() as stack:
         for batch in batches:
@@ -44,7 +44,7 @@ def deal(
 
 
 def in_order(paths: Sequence[str], bucket: range, part_rows: int) -> Iterator[pa.RecordBatch]:
-    """Each of the bucket's parts, from the files that its rows were dealt to."""
+    """Yield each of the bucket's parts, from the files that its rows were dealt to."""
     tables = scratch.gathered(chain.from_iterable(map(_consume, paths)), part_rows)
     batches = map(pa.concat_batches, map(pa.Table.to_batches, tables))
     if len(bucket) == 1:
@@ -57,8 +57,8 @@ def in_order(paths: Sequence[str], bucket: range, part_rows: int) -> Iterator[pa
     smaller = buckets_of(bucket)
     with tempfile.TemporaryDirectory(prefix="prectr-") as folder:
         dealt = deal(batches, smaller, part_rows, storage.join(folder, "bucket"))
-        for index, own in enumerate(smaller):
-            yield from in_order([dealt[index]], own, part_rows)
+        for index, parts in enumerate(smaller):
+            yield from in_order([dealt[index]], parts, part_rows)
 
 
 def _consume(path: str) -> Iterator[pa.RecordBatch]:

@@ -20,7 +20,7 @@ CONTENTS = ("encoder", *SPLITS)
 def write_splits(folder: str, work: Fitting, encoder: Encoder, part_rows: int) -> dict[str, Split]:
     """Ranks share the pieces to encode, and then the buckets of parts to write."""
     group, places, columns = work.group, work.layout.places, stored_columns(encoder.schema)
-    buckets = buckets_of(range(math.ceil(max(own.stop for own in places.values()) / part_rows)))
+    buckets = buckets_of(range(math.ceil(max(span.stop for span in places.values()) / part_rows)))
 
     threads = threads_of(work.database)
 
@@ -35,10 +35,10 @@ def write_splits(folder: str, work: Fitting, encoder: Encoder, part_rows: int) -
         storage.sweep(folder)
 
     def write(index: int) -> list[tuple[str, Split]]:
-        written, paths = [], [own[index] for own in dealt if index in own]
+        written, paths = [], [files[index] for files in dealt if index in files]
         for part in in_order(paths, buckets[index], part_rows):
             first = part["place"][0].as_py()
-            split = next(name for name, own in places.items() if first in own)
+            split = next(name for name, span in places.items() if first in span)
             number = (first - places[split].start) // part_rows
             written.append((split, write_part(folder, split, number, part.drop_columns("place"))))
         return written
@@ -47,5 +47,6 @@ def write_splits(folder: str, work: Fitting, encoder: Encoder, part_rows: int) -
     encoded = in_threads(encode, group.local_share(work.pieces), threads)
     dealt = group.on_all_ranks(lambda: deal(encoded, buckets, part_rows, prefix))
     group.on_rank0(clear)
-    parts = [part for own in group.map_sharded(write, range(len(buckets)), threads) for part in own]
-    return {name: Split.joined(own for split, own in parts if split == name) for name in places}
+    by_bucket = group.map_sharded(write, range(len(buckets)), threads)
+    parts = [part for of_bucket in by_bucket for part in of_bucket]
+    return {name: Split.joined(part for split, part in parts if split == name) for name in places}
