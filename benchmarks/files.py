@@ -1,4 +1,4 @@
-"""Times whole commands: prepare against pandas, predict against the bare model, and others."""
+"""This benchmark times whole commands: prepare against pandas, predict against the bare model."""
 
 import shutil
 import statistics
@@ -35,7 +35,7 @@ _DIGITS = np.frombuffer(b"0123456789abcdef", "S1")
 
 
 def write_criteo_shape(path: Path, rows: int) -> None:
-    """A label, 13 counts and 26 hashes, with Criteo's numbers of values, and some empty cells."""
+    """Write a label, 13 counts and 26 hashes, with Criteo's numbers of values and some gaps."""
     random = np.random.default_rng(0).random
     options = WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
     with path.open("wb") as file:
@@ -55,7 +55,7 @@ def write_criteo_shape(path: Path, rows: int) -> None:
 
 
 def _timed(*command: object) -> tuple[float, float]:
-    """Seconds, and peak MiB."""
+    """Return a command's seconds and its peak MiB."""
     start, (peak,) = time.perf_counter(), peaks(*command)
     return time.perf_counter() - start, peak
 
@@ -116,7 +116,7 @@ def time_start(folder: Path) -> str:
 
 
 def time_one_row(folder: Path) -> str:
-    """Of Criteo's shape, whose 39 fields need more rules than Avazu's."""
+    """Time a row of Criteo's shape, whose 39 fields need more rules than Avazu's."""
     log, said = folder / "row.txt", []
     write_criteo_shape(log, 2000)
     row = dict(
@@ -131,8 +131,8 @@ def time_one_row(folder: Path) -> str:
         overrides = "--preset", "criteo", "--valid", log, "--test", log, "data.min_count=1"
         peaks(*PRECTR, "fit", values, "--out", run, *overrides, *briefly)
         model = Model(run)
-        times = [own * 1000 for own in timeit.repeat(partial(model.predict, [row]), number=100)]
-        said.append(f"{_spread([own / 100 for own in times])} ms at {features:,} features")
+        times = [total * 1000 for total in timeit.repeat(partial(model.predict, [row]), number=100)]
+        said.append(f"{_spread([total / 100 for total in times])} ms at {features:,} features")
     return f"one row: {', and '.join(said)}"
 
 

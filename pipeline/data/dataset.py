@@ -1,4 +1,4 @@
-"""The prepared folder: ids in Parquet, beside the encoder that made them."""
+"""A prepared folder holds ids in Parquet, beside the encoder that made them."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class RowGroup(NamedTuple):
 
 class Split(BaseModel):
     parts: dict[str, list[int]]
-    """The sizes of each file's row groups."""
+    """These are the sizes of each file's row groups."""
     positives: int
 
     @property
@@ -53,7 +53,7 @@ class Prepared(Manifest):
     labelled: bool
     splits: dict[str, Split]
     request: dict[str, Any]
-    """The digests and settings that it was made from."""
+    """These are the digests and settings that the folder was made from."""
 
 
 def stored_columns(schema: Schema) -> pa.Schema:
@@ -65,7 +65,7 @@ def stored_columns(schema: Schema) -> pa.Schema:
 
 
 def write_part(folder: str, split: str, number: int, rows: pa.RecordBatch) -> Split:
-    """The rows must have the `stored_columns`."""
+    """Write one file of a split. The rows must have the `stored_columns`."""
     file = f"{split}/part-{number:05d}.parquet"
     groups = [rows.slice(start, GROUP_ROWS) for start in range(0, len(rows), GROUP_ROWS)]
     with (
@@ -88,7 +88,7 @@ def write_part(folder: str, split: str, number: int, rows: pa.RecordBatch) -> Sp
 def write_rows(
     folder: str, schema: Schema, ids: Iterable[pa.Array], labels: pa.Array, number: int = 0
 ) -> Split:
-    """Ids that come from no file, as a part of the training split."""
+    """Write ids that come from no file, as a part of the training split."""
     columns = [*ids, labels, pa.array(np.arange(len(labels)))]
     return write_part(
         folder, "train", number, pa.record_batch(columns, schema=stored_columns(schema))
@@ -97,7 +97,7 @@ def write_rows(
 
 @dataclass(frozen=True)
 class Dataset:
-    """Some row groups of a prepared folder."""
+    """A dataset is some row groups of a prepared folder."""
 
     folder: str
     schema: Schema
@@ -123,7 +123,7 @@ class Dataset:
         return Dataset(self.folder, self.schema, self.groups + other.groups)
 
     def share(self, fraction: float) -> "Dataset":
-        """The first rows. Training rows are stored shuffled, so these are a random sample."""
+        """Return the first rows, which are a random sample as training rows are stored shuffled."""
         wanted, kept = max(1, round(len(self) * fraction)), []
         for group in self.groups:
             if wanted > 0:
@@ -132,7 +132,7 @@ class Dataset:
         return Dataset(self.folder, self.schema, tuple(kept))
 
     def read(self, group: RowGroup) -> pa.RecordBatch:
-        """Each field's ids, then the label, which is 0 where there is none."""
+        """Return each field's ids, then the label, which is 0 where there is none."""
         path = storage.join(self.folder, group.file)
         names = [*self.schema.keys, "label"]
         try:

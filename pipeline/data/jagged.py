@@ -1,4 +1,4 @@
-"""Columns of ids -> a KeyedJaggedTensor."""
+"""Columns of ids are joined into a KeyedJaggedTensor."""
 
 from collections.abc import Sequence
 

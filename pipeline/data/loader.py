@@ -1,4 +1,4 @@
-"""Prepared rows -> one rank's batches.
+"""The loader cuts prepared rows into one rank's batches.
 
 An epoch shuffles the row groups, and the rows within each. That sequence is cut into windows of
 at least 128 batches, and a window is laid out as a [batch rows, steps] matrix whose columns
@@ -44,6 +44,8 @@ class _Window:
 
 @dataclass(frozen=True)
 class BatchLoader:
+    """A loader yields one rank's part of each global batch of `batch_size` rows."""
+
     rows: Dataset
     batch_size: int
     seed: int
@@ -52,11 +54,11 @@ class BatchLoader:
 
     @property
     def steps(self) -> int:
-        """In one epoch, on every rank."""
+        """Every rank takes this many steps in one epoch."""
         return math.ceil(len(self.rows) / self.batch_size)
 
     def epoch(self, number: int, skip: int = 0) -> Iterator[Batch]:
-        """Every row once, but for the first `skip` batches. The next window is read ahead."""
+        """Yield every row once, but for the first `skip` batches. The next window is read ahead."""
         total, windows = len(self.rows), []
         span = max(WINDOW_STEPS, WINDOW_ROWS // self.batch_size) * self.batch_size
         for start in range(0, total, span):
@@ -74,17 +76,17 @@ class BatchLoader:
                 block = loading.result()
                 if following:
                     loading = reader.submit(self._load, following, number)
-                own = self._own_rows(window)
+                size = self._rank_rows(window)
                 for step in range(max(0, skip - window.first_step), window.steps):
-                    yield self._batch(block.slice(step * own, own), window, step, number)
+                    yield self._batch(block.slice(step * size, size), window, step, number)
 
-    def _own_rows(self, window: _Window) -> int:
+    def _rank_rows(self, window: _Window) -> int:
         # Batch norm cannot train on one row.
         return max(2, math.ceil(window.batch_rows / self.ranks))
 
     def _load(self, window: _Window, epoch: int) -> pa.RecordBatch:
-        """This rank's rows of the window's first batch, then of its second, and so on."""
-        length = self._own_rows(window) * window.steps
+        """Return this rank's rows of the window's first batch, then of its second, and so on."""
+        length = self._rank_rows(window) * window.steps
         # A rank that has only padding still needs a real row to pad with.
         start = window.start + min(self.rank * length, window.rows - 1)
         stop = min(start + length, window.start + window.rows)

@@ -1,4 +1,4 @@
-"""DuckDB, set up the one way that this package uses it."""
+"""DuckDB is set up here, in the one way that this package uses it."""
 
 import glob
 import tempfile
@@ -22,15 +22,15 @@ LIST_MARK = "chr(31)"
 
 
 class Source(NamedTuple):
-    """A file's columns, as text."""
+    """A source says how SQL reads a file's columns as text."""
 
     names: list[str]
     cells: list[str]
-    """SQL for each column's text."""
+    """This is the SQL for each column's text."""
     rows: str
-    """SQL for what follows FROM."""
+    """This is the SQL for what follows FROM."""
     kinds: Mapping[str, str] = MappingProxyType({})
-    """The SQL types of the columns that the file stores with one."""
+    """These are the SQL types of the columns that the file stores with one."""
 
 
 def connect(threads: int, folder: str = "") -> Database:
@@ -47,7 +47,7 @@ def connect(threads: int, folder: str = "") -> Database:
 
 @contextmanager
 def scratch_database(ranks_on_host: int = 1) -> Iterator[Database]:
-    """A database that spills to the temporary folder what does not fit in memory."""
+    """Open a database that spills to the temporary folder what does not fit in memory."""
     threads = max(1, usable_cores() // ranks_on_host)
     with (
         tempfile.TemporaryDirectory(prefix="prectr-") as folder,
@@ -71,21 +71,21 @@ def folder_of(database: Database) -> str:
 
 
 def own_connection(database: Database) -> Database:
-    """For a thread, or for a query that must stay open while others run."""
+    """Open a connection for a thread, or for a query that must stay open while others run."""
     connection = database.cursor()
     connection.execute("SET enable_progress_bar = false")
     return connection
 
 
 class Rule(NamedTuple):
-    """SQL expressions of the text `v`, and of `x`, which is worked out from it once."""
+    """A rule is SQL expressions of the text `v`, and of `x`, which is worked out from it once."""
 
     results: tuple[str, ...]
     x: str = "NULL"
 
 
 def evaluate(database: Database, rule: Rule, text: pa.Array) -> list[pa.Array]:
-    """For each value of `text`."""
+    """Evaluate the rule for each value of `text`."""
     named = ", ".join(f"{expression} AS e{i}" for i, expression in enumerate(rule.results))
     with own_connection(database) as connection:
         rows = connection.from_arrow(pa.table({"v": text})).project(f"v, {rule.x} AS x")
@@ -97,7 +97,7 @@ Evaluator = Callable[[Rule, pa.Array], list[pa.Array]]
 
 
 class PlannedRules:
-    """An `Evaluator` for a service. On a few values, planning a query takes most of its time."""
+    """This `Evaluator` keeps its plans, since on a few values planning takes most of the time."""
 
     def __init__(self, database: Database) -> None:
         self._database, self._connection = database, own_connection(database)
@@ -120,7 +120,7 @@ class PlannedRules:
         values, number = "SELECT decode(from_hex(unnest($1::VARCHAR[]))) AS v", len(self._planned)
         query = f"SELECT {', '.join(rule.results)} FROM (SELECT v, {rule.x} AS x FROM ({values}))"
         self._connection.execute(f"PREPARE r{number} AS {query}")
-        self._planned[rule] = number, [own.type for own in evaluate(self._database, rule, text)]
+        self._planned[rule] = number, [array.type for array in evaluate(self._database, rule, text)]
 
 
 def literal(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Encoding new rows, which needs no torch."""
+"""New rows are encoded here, without torch."""
 
 import os
 import warnings
@@ -28,11 +28,11 @@ def encode(
 ) -> list[pa.Array]:
     """A cell that cannot be read is unknown. Where most cannot, it is the spelling that differs."""
     tokens = tokenise(evaluate, encoder.columns, cells)
-    for column, own, (unreadable, _) in zip(encoder.columns, cells, tokens, strict=True):
+    for column, values, (unreadable, _) in zip(encoder.columns, cells, tokens, strict=True):
         if unreadable is not None:
-            bad = own.filter(unreadable.take(own.indices))
+            bad = values.filter(unreadable.take(values.indices))
             complaint = f"{place}: {column.complaint(quoted(bad[0].as_py()))}"
-            filled = own.dictionary.is_valid().take(own.indices).true_count
+            filled = values.dictionary.is_valid().take(values.indices).true_count
             if len(bad) >= _FEWEST_TO_REFUSE and 2 * len(bad) > filled:
                 way = (
                     "as in training, or in ISO form" if column.role == "time" else "as plain digits"
@@ -43,17 +43,17 @@ def encode(
 
 
 class RowEncoder:
-    """Raw rows -> the inputs of an exported ONNX model. Threads may share one."""
+    """A row encoder turns raw rows into an exported ONNX model's inputs. Threads may share one."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._encoder = Encoder.load(os.fspath(folder))
-        # One thread is the caller's own, so that a server may fork after loading.
+        # One thread is the caller's, so that a server may fork after loading.
         self._database = connect(threads=1)
         self._rules = PlannedRules(self._database)
 
     @property
     def columns(self) -> list[str]:
-        """Those that rows must have."""
+        """These are the columns that rows must have."""
         return self._encoder.names
 
     def encode(self, rows: Any) -> dict[str, NDArray[np.int64]]:
@@ -61,7 +61,7 @@ class RowEncoder:
         schema, parts = self._encoder.schema, list(self._chunks(rows))
         if not parts:
             raise UserError("There are no rows to encode.")
-        columns = [pa.concat_arrays(own) for own in zip(*parts, strict=True)]
+        columns = [pa.concat_arrays(values) for values in zip(*parts, strict=True)]
         inputs = {"ids": single_valued(columns).astype(np.int64)}
         for key, field, column in zip(schema.keys, schema.fields, columns, strict=True):
             if field.is_bag:
@@ -76,6 +76,6 @@ class RowEncoder:
 
 
 def single_valued(columns: Sequence[pa.Array]) -> NDArray[np.int32]:
-    """[B, fields that are no bags]."""
-    own = [column.to_numpy() for column in columns if not pa.types.is_nested(column.type)]
-    return np.array(own, np.int32).reshape(len(own), len(columns[0])).T
+    """Stack the ids of the fields that are no bags, as [B, fields]."""
+    values = [column.to_numpy() for column in columns if not pa.types.is_nested(column.type)]
+    return np.array(values, np.int32).reshape(len(values), len(columns[0])).T

@@ -1,4 +1,4 @@
-"""Scoring the rows of a user's files, chunk by chunk, on one rank."""
+"""The rows of a user's files are scored chunk by chunk, on one rank."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -30,13 +30,13 @@ class Request(NamedTuple):
     paths: Sequence[str]
     out: str
     keep: Sequence[str] = ()
-    """Columns to copy to the output."""
+    """These columns are copied to the output."""
     encoding: str | None = None
     allow_import: bool = False
 
 
 class FileScorer:
-    """One rank's part."""
+    """A file scorer does one rank's part of a request."""
 
     def __init__(self, request: Request, database: Database, paths: Sequence[str]) -> None:
         config = settings_of(request.folder, request.allow_import)
@@ -51,7 +51,7 @@ class FileScorer:
         self._typed = kinds.pop() if typed else (None,) * len(request.keep)
         self._network = load_network(request.folder, config, self.encoder.schema)
         self.tallies = np.zeros((3, len(self.encoder.schema.fields)))
-        """Each field's values, and the unknown and the missing ones."""
+        """These count each field's values, its unknown ones and its missing ones."""
         self.warnings: list[str] = []
 
     def _open(self, path: str) -> RawFile:
@@ -77,11 +77,11 @@ class FileScorer:
             for columns in file.chunks(self._database, encoder.names, copied, turn):
                 cells, kept = columns[: len(encoder.names)], columns[len(encoder.names) :]
                 ids = encode(encoder, partial(evaluate, self._database), cells, path, self._warn)
-                for field, own in enumerate(flat(column).to_numpy() for column in ids):
+                for field, values in enumerate(flat(column).to_numpy() for column in ids):
                     self.tallies[:, field] += (
-                        len(own),
-                        (own == UNKNOWN).sum(),
-                        (own == MISSING).sum(),
+                        len(values),
+                        (values == UNKNOWN).sum(),
+                        (values == MISSING).sum(),
                     )
                 yield pa.record_batch([*kept, scores(self._network, ids)], names=[*keep, SCORE])
 

@@ -1,4 +1,4 @@
-"""Scoring ids and rows, on the CPU, in fp32."""
+"""Ids and rows are scored on the CPU, in fp32."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,7 @@ def _outputs(
     bags = [column for column in columns if pa.types.is_nested(column.type)]
     for start in range(0, len(ids), _BATCH_ROWS):
         parts = (bag.slice(start, _BATCH_ROWS) for bag in bags)
-        jagged = [Jagged(_tensor(own.flatten()), _tensor(own.value_lengths())) for own in parts]
+        jagged = [Jagged(_tensor(bag.flatten()), _tensor(bag.value_lengths())) for bag in parts]
         with torch.inference_mode():
             outputs = network(_tensor(ids[start : start + _BATCH_ROWS]), *jagged)
         yield outputs
@@ -35,7 +35,7 @@ def _tensor(ids: Any) -> Tensor:
 
 
 def scores(network: InferenceModel, columns: Sequence[pa.Array]) -> NDArray[np.float64]:
-    """Each field's ids -> click probabilities. In float32, all logits above 17 would tie at 1."""
+    """Return click probabilities in float64. In float32, all logits above 17 would tie at 1."""
     return (
         torch.cat([logits for logits, _ in _outputs(network, columns)]).double().sigmoid().numpy()
     )
@@ -46,7 +46,7 @@ def _embeddings(network: InferenceModel, columns: Sequence[pa.Array]) -> NDArray
 
 
 class Model(RowEncoder):
-    """A finetuned model with its vocabulary. Threads may share one.
+    """This is a finetuned model with its vocabulary. Threads may share one.
 
     `rows` is an Arrow table, a pandas frame or a list of dicts, with the raw values.
     """
@@ -57,11 +57,11 @@ class Model(RowEncoder):
         self._network = load_network(os.fspath(folder), config, self._encoder.schema)
 
     def predict(self, rows: Any) -> NDArray[np.float64]:
-        """[rows] click probabilities."""
+        """Return each row's click probability, as [rows]."""
         return self._each(scores, rows, np.empty(0))
 
     def embed(self, rows: Any) -> NDArray[np.float32]:
-        """[rows, Q]: what the click head sees of each row."""
+        """Return what the click head sees of each row, as [rows, Q]."""
         empty = np.empty((0, self._network.interaction.output_dim), np.float32)
         return self._each(_embeddings, rows, empty)
 

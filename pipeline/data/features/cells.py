@@ -1,4 +1,4 @@
-"""Any value -> its text, which is all that the rules and the vocabulary see of it."""
+"""Any value has a text, which is all that the rules and the vocabulary see of it."""
 
 import math
 from collections.abc import Sequence
@@ -13,17 +13,17 @@ from prectr.pipeline.errors import UserError, quoted
 
 MAX_CELL_BYTES = 1 << 18
 _SPACES = " \xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-"""Unicode's space separators, which SQL's trim takes off too."""
+"""These are Unicode's space separators, which SQL's trim takes off too."""
 _LARGEST_WHOLE = 1e30
 
 
 def same_name(name: str) -> str:
-    """The form in which column names are compared."""
+    """Return the form in which column names are compared."""
     return name.strip().casefold()
 
 
 def find(names: Sequence[str], name: str, place: str) -> int | None:
-    found = [i for i, own in enumerate(names) if same_name(own) == same_name(name)]
+    found = [i for i, other in enumerate(names) if same_name(other) == same_name(name)]
     if len(found) > 1:
         raise UserError(f"{place}: two columns are named {quoted(name)}. Rename one.")
     return found[0] if found else None
@@ -35,7 +35,7 @@ def lacks(names: Sequence[str], name: str, place: str, what: str = "column") -> 
 
 
 def sql_text(value: str, kind: str) -> str:
-    """SQL for the text of a value of this SQL type."""
+    """Return SQL for the text of a value of this SQL type."""
     if kind.endswith("]"):
         each = sql_text("x", kind[: kind.rindex("[")])
         return f"{LIST_MARK} || array_to_string([{each} FOR x IN {value}], {LIST_MARK})"
@@ -50,7 +50,7 @@ def sql_text(value: str, kind: str) -> str:
 
 
 def python_text(value: object) -> str | None:
-    """The same for a Python or NumPy value."""
+    """Return the text of a Python or NumPy value."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, list | tuple | set | frozenset | np.ndarray):

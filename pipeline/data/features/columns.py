@@ -11,13 +11,13 @@ from prectr.pipeline.errors import quoted
 Role = Literal["category", "bag", "number", "log", "time"]
 ISO = "iso"
 EPOCH_UNITS = {"epoch_s": 1e6, "epoch_ms": 1e3}
-"""Microseconds in each unit."""
+"""Each epoch unit holds this many microseconds."""
 
 UNREADABLE = "?"
-"""The token of text that is not the number or time that its column should hold."""
+"""This is the token of text that is not the number or time that its column should hold."""
 
 BOOLEANS = ("True", "TRUE", "False", "FALSE")
-"""As Python and spreadsheets write what Parquet reads as true and false."""
+"""Python and spreadsheets so write what Parquet reads as true and false."""
 
 _ISO_START = "^[0-9]{4}[-/]"
 _THOUSANDS = "^[-+]?[1-9][0-9]{0,2},[0-9]{3}$"
@@ -30,7 +30,7 @@ _TIME_PARTS = {
 
 
 def present(cell: str) -> str:
-    """SQL: whether a cell of a number or time column holds a value."""
+    """Return SQL for whether a cell of a number or time column holds a value."""
     blanks = "'na', 'n/a', '#n/a', 'nan', 'nat', 'null', 'none', '\\n'"
     return f"coalesce(lower({cell}) NOT IN ({blanks}), false)"
 
@@ -64,7 +64,7 @@ class Column(BaseModel, frozen=True):
         return "number, log buckets" if self.role == "log" else self.role
 
     def parsed(self, cell: str) -> str:
-        """SQL: the cell as a number or a timestamp, or NULL.
+        """Return SQL for the cell as a number or a timestamp, or NULL.
 
         A spelling that can mean only one thing is read whatever the training rows had.
         """
@@ -77,13 +77,13 @@ class Column(BaseModel, frozen=True):
         iso = f"CASE WHEN regexp_matches({cell}, '{_ISO_START}') THEN {iso} END"
         if self.time_format == ISO:
             return iso
-        own = f"try_strptime({cell}, {literal(self.time_format)})::TIMESTAMP"
+        written = f"try_strptime({cell}, {literal(self.time_format)})::TIMESTAMP"
         if unit := EPOCH_UNITS.get(self.time_format):
-            own = f"make_timestamp(try_cast(try_cast({cell} AS DOUBLE) * {unit} AS BIGINT))"
-        return f"coalesce({own}, {iso})"
+            written = f"make_timestamp(try_cast(try_cast({cell} AS DOUBLE) * {unit} AS BIGINT))"
+        return f"coalesce({written}, {iso})"
 
     def complaint(self, text: str) -> str:
-        """About a cell that cannot be read."""
+        """Say that a cell cannot be read."""
         kind = f"time ({self.time_format})" if self.role == "time" else "number"
         return f"{text} in column {quoted(self.name)} is not a {kind}"
 
@@ -98,7 +98,7 @@ class Column(BaseModel, frozen=True):
 
     @cached_property
     def rule(self) -> Rule:
-        """Whether the cell cannot be read, and then each field's token, or a number's value.
+        """The rule gives whether the cell is unreadable, then each token or a number.
 
         A missing value is NULL, and a bag has a list.
         """

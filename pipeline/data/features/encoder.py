@@ -1,4 +1,4 @@
-"""Raw cells -> ids. The one encoder serves training and prediction."""
+"""The encoder turns raw cells into ids, for both training and prediction."""
 
 import hashlib
 import json
@@ -33,11 +33,11 @@ class _Manifest(Manifest):
     layouts: list[list[str]]
     sizes: list[int]
     rows: int
-    """The training rows."""
+    """This is the number of training rows."""
 
 
 def owners(columns: Sequence[Column]) -> list[Column]:
-    """Each field's column."""
+    """Return each field's column."""
     return [column for column in columns for _ in column.field_names]
 
 
@@ -46,8 +46,8 @@ def _schema(
 ) -> Schema:
     names = [name for column in columns for name in column.field_names]
     fields = (
-        Field(name, own.counts, column.role == "bag")
-        for name, column, own in zip(names, owners(columns), vocabularies, strict=True)
+        Field(name, vocabulary.counts, column.role == "bag")
+        for name, column, vocabulary in zip(names, owners(columns), vocabularies, strict=True)
     )
     return Schema(tuple(fields), fingerprint, rows)
 
@@ -81,13 +81,15 @@ class Encoder:
     def encode(
         self, cells: Sequence[pa.DictionaryArray], tokens: Iterable[Tokens]
     ) -> list[pa.Array]:
-        """Each column's cells, and the tokens of their distinct values -> each field's ids."""
+        """Return each field's ids, from the cells and the tokens of their distinct values."""
         fields = (
-            (field, own) for own, (_, fields) in zip(cells, tokens, strict=True) for field in fields
+            (field, column)
+            for column, (_, fields) in zip(cells, tokens, strict=True)
+            for field in fields
         )
         return [
-            vocabulary.encode(field).take(own.indices)
-            for vocabulary, (field, own) in zip(self.vocabularies, fields, strict=True)
+            vocabulary.encode(field).take(column.indices)
+            for vocabulary, (field, column) in zip(self.vocabularies, fields, strict=True)
         ]
 
     def save(self, parent: str) -> None:
@@ -104,7 +106,7 @@ class Encoder:
 
     @staticmethod
     def copy(source: str, target: str) -> None:
-        """From one parent folder to another."""
+        """Copy a stored encoder from one parent folder to another."""
         for name in (_VOCABULARY, _Manifest.FILE):
             with storage.writing(storage.join(target, _FOLDER, name)) as draft:
                 shutil.copyfile(storage.local(storage.join(source, _FOLDER, name)), draft)
@@ -119,7 +121,7 @@ class Encoder:
 
 
 def load_schema(parent: str) -> Schema:
-    """Without the values, whose text can outweigh a rank's share of the tables."""
+    """Read the schema without the values, whose text can outweigh a rank's share of the tables."""
     manifest, vocabularies = _read(parent, values=False)
     return _schema(manifest.columns, vocabularies, manifest.fingerprint, manifest.rows)
 

@@ -1,4 +1,4 @@
-"""Deciding each column's role from its name and a sample of its values."""
+"""Each column's role is decided from its name and a sample of its values."""
 
 import re
 from functools import cached_property
@@ -47,7 +47,7 @@ _TIMES_BY_DIGITS = {
 
 
 class Sample:
-    """The distinct values in one column of the sampled rows."""
+    """A sample holds the distinct values in one column of the sampled rows."""
 
     def __init__(self, database: Database, name: str, cell: str) -> None:
         self.name = name
@@ -55,7 +55,7 @@ class Sample:
 
     @cached_property
     def _database(self) -> Database:
-        """With the values in its table `seen`. A column whose role is set may never need them."""
+        """Fill the table `seen` on first use. A column whose role is set may never need it."""
         self._source.execute(
             "CREATE OR REPLACE TEMP TABLE seen AS"
             f" SELECT DISTINCT {self._cell} AS v FROM sample WHERE {present(self._cell)}"
@@ -83,7 +83,7 @@ class Sample:
 
 
 def decide(sample: Sample, role: str | None, hash_size: int | None) -> Column:
-    """The rule for a column, given the role that the user or a preset set for it, if any."""
+    """Return the rule for a column, from the role that the user or a preset set for it, if any."""
     if hash_size is None:
         return _in_role(sample, role)
     column = _in_role(sample, role or ("bag" if _is_bag(sample) else "category"))
@@ -146,7 +146,7 @@ def _infer(sample: Sample) -> Column:
 
 
 def _is_bag(sample: Sample) -> bool:
-    """Parquet lists, or values joined by |. A key such as site|slot always has as many parts."""
+    """A bag is a list, or values joined by |. A key such as site|slot always has as many parts."""
     if sample.count(f"starts_with(v, {LIST_MARK})"):
         return True
     joined, parts = sample.count("contains(v, '|')"), "len(string_split(v, '|'))"

@@ -1,4 +1,4 @@
-"""Applying the columns' rules to a chunk's distinct values."""
+"""The columns' rules are applied to a chunk's distinct values."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,10 +19,10 @@ _BOOLEANS = pa.array(BOOLEANS, pa.large_string())
 
 
 class Tokens(NamedTuple):
-    """For each of a column's distinct values."""
+    """These are the tokens of each of a column's distinct values."""
 
     unreadable: pa.BooleanArray | None
-    """None if all can be read."""
+    """This is None if all values can be read."""
     fields: list[pa.Array]
 
 
@@ -39,17 +39,17 @@ def tokenise(
 ) -> list[Tokens]:
     """A query costs a millisecond however short, so columns of one rule share one."""
     found, by_rule = {}, defaultdict(list)
-    for index, (column, own) in enumerate(zip(columns, cells, strict=True)):
-        if _is_verbatim(column, own.dictionary):
-            found[index] = Tokens(None, [own.dictionary])
+    for index, (column, array) in enumerate(zip(columns, cells, strict=True)):
+        if _is_verbatim(column, array.dictionary):
+            found[index] = Tokens(None, [array.dictionary])
         else:
             by_rule[column.rule].append(index)
     for rule, indices in by_rule.items():
         values = [cells[index].dictionary for index in indices]
         results, start = evaluate(rule, pa.concat_arrays(values)), 0
-        for index, own in zip(indices, values, strict=True):
-            unreadable, *fields = (result.slice(start, len(own)) for result in results)
-            found[index], start = _finished(columns[index], unreadable, fields), start + len(own)
+        for index, array in zip(indices, values, strict=True):
+            unreadable, *fields = (result.slice(start, len(array)) for result in results)
+            found[index], start = _finished(columns[index], unreadable, fields), start + len(array)
     return [found[index] for index in range(len(columns))]
 
 
@@ -64,4 +64,4 @@ def _finished(column: Column, unreadable: pa.BooleanArray, fields: list[pa.Array
         fields = [pa.array(buckets, mask=np.isnan(numbers)).cast(pa.large_string())]
     if not unreadable.true_count:
         return Tokens(None, fields)
-    return Tokens(unreadable, [pc.if_else(unreadable, UNREADABLE, own) for own in fields])
+    return Tokens(unreadable, [pc.if_else(unreadable, UNREADABLE, array) for array in fields])

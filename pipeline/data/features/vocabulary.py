@@ -1,4 +1,4 @@
-"""Tokens and their ids."""
+"""A vocabulary gives each token of a field its id."""
 
 import hashlib
 from bisect import bisect_left
@@ -16,19 +16,19 @@ from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN, Counts
 
 _GROUP_ROWS = 1 << 20
 _SINGLY_UP_TO = 4
-"""Tokens. For a single row, Arrow's calls would cost more than the search."""
+"""Up to so many tokens, Arrow's calls would cost more than the search."""
 _HASH_UP_TO = 4
-"""Values for each token that is looked up. Past that, hashing them costs more than searching."""
+"""Past so many values for each token that is looked up, hashing costs more than searching."""
 
 
 def flat(column: pa.Array) -> pa.Array:
-    """All the tokens or ids in a column, whether or not it holds bags."""
+    """Return all the tokens or ids in a column, whether or not it holds bags."""
     return column.flatten() if pa.types.is_nested(column.type) else column
 
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """One field's known values, and the training count of each id.
+    """A vocabulary holds one field's known values, and the training count of each id.
 
     Values are in byte order. No order of the rows changes that, a lookup is a binary search, and
     frequent values spread over a row-wise table's shards. A hashed field has no values, and its
@@ -40,7 +40,7 @@ class Vocabulary:
 
     @classmethod
     def from_counts(cls, counted: pa.Table, tokens: int) -> "Vocabulary":
-        """From the sorted (token, count) pairs to keep of so many, where null means missing."""
+        """Build one from the sorted (token, count) pairs kept of `tokens`. Null means missing."""
         known = counted.filter(counted["token"].is_valid())
         counts = np.zeros(FIRST_VALUE + len(known), dtype=np.int64)
         counts[FIRST_VALUE:] = known["count"].to_numpy()
@@ -58,7 +58,7 @@ class Vocabulary:
         return vocabulary
 
     def encode(self, tokens: pa.Array) -> pa.Array:
-        """Tokens -> ids, or lists of tokens -> lists of ids."""
+        """Return the ids of tokens, or lists of ids for lists of tokens."""
         ids = pa.array(self._ids(flat(tokens)))
         if not pa.types.is_nested(tokens.type):
             return ids
@@ -85,7 +85,7 @@ class Vocabulary:
 
     @cached_property
     def _bytes(self) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
-        _, starts, text = (own or b"" for own in self.values.buffers())
+        _, starts, text = (buffer or b"" for buffer in self.values.buffers())
         return np.frombuffer(starts, np.int64)[self.values.offset :], np.frombuffer(text, np.uint8)
 
     def _id(self, token: str | None) -> int:
@@ -148,11 +148,11 @@ def _read_field(groups: Iterator[pa.Table], size: int) -> Vocabulary:
     values, done = [pa.array([], pa.large_string())], 0
     while done < size:
         group = next(groups)
-        own = group["count"].to_numpy()
-        if own.max() > np.iinfo(counts.dtype).max:
+        group_counts = group["count"].to_numpy()
+        if group_counts.max() > np.iinfo(counts.dtype).max:
             counts = counts.astype(np.int64)
-        counts[done : done + len(own)] = own
-        done += len(own)
+        counts[done : done + len(group_counts)] = group_counts
+        done += len(group_counts)
         if "value" in group.column_names:
             values += group["value"].drop_null().chunks
     return Vocabulary(pa.concat_arrays(values), counts)

@@ -1,4 +1,4 @@
-"""Fitting the rules on a sample of the training rows, and the vocabulary on all of them."""
+"""The rules are fitted on a sample of the training rows, and the vocabulary on all of them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -37,10 +37,10 @@ _COUNTS = pa.schema({"token": pa.large_string(), "count": pa.int64()})
 def tokens_of(
     database: Database, piece: Piece, columns: Sequence[Column], cells: Sequence[pa.DictionaryArray]
 ) -> list[Tokens]:
-    """Of each column's distinct values, which must all be readable."""
+    """Return the tokens of each column's distinct values, which must all be readable."""
     tokens = tokenise(partial(evaluate, database), columns, cells)
-    for column, own, (unreadable, _) in zip(columns, cells, tokens, strict=True):
-        if unreadable is not None and (bad := piece.first(own, unreadable)):
+    for column, text, (unreadable, _) in zip(columns, cells, tokens, strict=True):
+        if unreadable is not None and (bad := piece.first(text, unreadable)):
             raise UserError(
                 f"{bad[0]}: {column.complaint(bad[1])}. Mend it, or give the column another role in"
                 " data.columns."
@@ -51,7 +51,7 @@ def tokens_of(
 class Fitting(NamedTuple):
     database: Database
     folder: str
-    """The shared scratch folder."""
+    """This is the shared scratch folder."""
     pieces: Sequence[Piece]
     layout: Layout
     group: RankGroup
@@ -88,7 +88,7 @@ class Fitting(NamedTuple):
         return path
 
     def _edges(self, value: str, buckets: int) -> tuple[float, ...]:
-        """Quantiles of the sample, or its distinct values where it has no more than buckets."""
+        """Return the sample's quantiles, or its distinct values if there are at most `buckets`."""
         values = f"(SELECT {value} + 0 AS x FROM sample) WHERE isfinite(x)"  # -0 + 0 is 0
         few = f"SELECT DISTINCT x FROM {values} ORDER BY x LIMIT {buckets + 1}"
         edges = [row[0] for row in self.database.execute(few).fetchall()]
@@ -130,20 +130,22 @@ class Fitting(NamedTuple):
         return [*encoder.encode(cells, tokens), labels]
 
     def _count(self, piece: Piece, columns: Sequence[Column]) -> str:
-        """Writes a batch for each field: how often the piece's training rows hold each token."""
+        """Write a batch for each field: how often the piece's training rows hold each token."""
         path, batch = f"{piece.path}-counts", piece.read()
         trains = np.flatnonzero(self.layout.among_first(piece.places(self.layout)))
         all_cells = batch.columns[:-1]
         all_tokens = tokens_of(self.database, piece, columns, all_cells)
         with scratch.writer(path, _COUNTS) as file:
             for column, cells, (_, fields) in zip(columns, all_cells, all_tokens, strict=True):
-                found = cells.indices.to_numpy().take(trains)
-                counts = np.bincount(found, minlength=len(cells.dictionary))
+                indices = cells.indices.to_numpy().take(trains)
+                counts = np.bincount(indices, minlength=len(cells.dictionary))
                 for tokens in fields:
-                    own = counts
+                    found = counts
                     if column.role == "bag":
-                        own, tokens = counts[pc.list_parent_indices(tokens)], tokens.flatten()
-                    file.write_batch(pa.record_batch([tokens, own], schema=_COUNTS).filter(own > 0))
+                        found, tokens = counts[pc.list_parent_indices(tokens)], tokens.flatten()
+                    file.write_batch(
+                        pa.record_batch([tokens, found], schema=_COUNTS).filter(found > 0)
+                    )
         return path
 
 
@@ -154,7 +156,7 @@ def _add_up(
     hash_size: int | None,
     old: Vocabulary | None,
 ) -> Vocabulary:
-    """In DuckDB, which spills to disk if the distinct tokens do not fit in memory."""
+    """Add up the counts in DuckDB, which spills to disk if the tokens do not fit in memory."""
     database.execute("CREATE TEMP TABLE counts (token VARCHAR, count BIGINT)")
     summed = "SELECT token, sum(count)::BIGINT AS count FROM counts GROUP BY token"
     tokens = waiting = distinct = 0

@@ -1,4 +1,4 @@
-"""Telling the user what was made of their columns, and which of them look wrong."""
+"""The review tells the user what was made of their columns, and which of them look wrong."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -20,6 +20,7 @@ _UNIQUE_SHARE = 0.95
 
 
 def describe(encoder: Encoder, roles: Mapping[str, str | None]) -> None:
+    """Log each field's role and size, and its shares of missing and rare values."""
     fields = encoder.schema.fields
     table = format_table(
         ("field", "role", "", "values", "missing", "rare"),
@@ -40,19 +41,19 @@ def describe(encoder: Encoder, roles: Mapping[str, str | None]) -> None:
 
 
 def doubts(encoder: Encoder, train: Dataset) -> Iterator[str]:
-    """Leaks are looked for in the first row group, which is a random sample."""
+    """Yield warnings about columns. Leaks are sought in the first row group, a random sample."""
     *ids, labels = train.read(train.groups[0]).columns
     fields = zip(encoder.schema.fields, ids, strict=True)
     for column in encoder.columns:
-        own = [next(fields) for _ in column.field_names]
-        counts, name = own[0][0].counts, quoted(column.name)
+        parts = [next(fields) for _ in column.field_names]
+        counts, name = parts[0][0].counts, quoted(column.name)
         alone = counts[UNKNOWN] + np.count_nonzero(counts[FIRST_VALUE:] == 1)
         if alone >= _UNIQUE_SHARE * counts.sum():
             yield f"{name} has a value of its own in nearly every row, and teaches nothing."
-        elif all(np.count_nonzero(field.counts) == 1 for field, _ in own):
+        elif all(np.count_nonzero(field.counts) == 1 for field, _ in parts):
             yield f"{name} is the same in every training row, and teaches nothing."
         elif column.role != "bag":
-            found = max(_auc_alone(values.to_numpy(), labels.to_numpy() > 0) for _, values in own)
+            found = max(_auc_alone(values.to_numpy(), labels.to_numpy() > 0) for _, values in parts)
             if found >= LEAK_AUC:
                 yield (
                     f"{name} alone has an AUC of {found:.3f}. If it is known only after the click,"
@@ -61,7 +62,7 @@ def doubts(encoder: Encoder, train: Dataset) -> Iterator[str]:
 
 
 def _auc_alone(ids: NDArray[np.int32], clicked: NDArray[np.bool_]) -> float:
-    """Of each value's click rate in one half of the rows, on the other half."""
+    """Return the AUC of each value's click rate in one half of the rows, on the other half."""
     values, which = np.unique(ids, return_inverse=True)
     clicks = np.bincount(which[::2], clicked[::2], len(values))
     rates = (clicks + clicked.mean()) / (np.bincount(which[::2], minlength=len(values)) + 1)

@@ -1,4 +1,4 @@
-"""A split by time: the latest rows are for testing, and those before them for validation."""
+"""In a split by time the latest rows are for testing, and those before them for validation."""
 
 import logging
 from collections.abc import Sequence
@@ -79,14 +79,14 @@ def _rule(database: Database, text: pa.Array, name: str, role: str | None) -> Co
 
 
 def _values(database: Database, column: Column, text: pa.Array) -> NDArray[np.float64]:
-    """NaN where there is none."""
+    """Return each cell's time or number, or NaN where it holds none."""
     value = f"epoch({column.parsed('v')})" if column.role == "time" else column.parsed("v")
     values: NDArray[np.float64] = evaluate(database, Rule((value,)), text)[0].to_numpy(False)
     return values
 
 
 def _starts(sampled: NDArray[np.float64], shares: Sequence[int], name: str) -> NDArray[np.float64]:
-    """The first moment of each split after the first. Each gets at least one."""
+    """Return the first moment of each split after the first. Each gets at least one."""
     moments, counts = np.unique(sampled, return_counts=True)
     if len(moments) < len(shares):
         raise UserError(

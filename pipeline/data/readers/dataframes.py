@@ -1,4 +1,4 @@
-"""Rows that a program holds: an Arrow table, a pandas frame or a list of dicts."""
+"""This module reads rows in memory: an Arrow table, a pandas frame or a list of dicts."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -39,7 +39,7 @@ def names_of(rows: Any) -> list[str]:
 def chunks(
     database: Database, rows: Any, names: Sequence[str]
 ) -> Iterator[list[pa.DictionaryArray]]:
-    """The named columns' text, as a file's. A key that only some dicts lack is a missing value."""
+    """Yield the named columns' text. A key that only some dicts lack is a missing value."""
     present = names_of(rows)
     places = {same_name(name): place for place, name in enumerate(present)}
     for name in names if len(rows) else ():
@@ -54,30 +54,32 @@ def chunks(
         elif isinstance(rows, pa.Table | pa.RecordBatch):
             columns = [rows.column(place)[start:stop] for place in wanted]
         else:
-            series = [own for _, own in rows.iloc[start:stop].items()]
+            series = [array for _, array in rows.iloc[start:stop].items()]
             columns = [_of_series(series[place]) for place in wanted]
         text = _as_text(database, columns)
-        if len(text[0]) <= FEW_VALUES and sum(own.nbytes for own in text) < MAX_CELL_BYTES:
+        if len(text[0]) <= FEW_VALUES and sum(array.nbytes for array in text) < MAX_CELL_BYTES:
             yield _all_at_once(text)
         else:
-            yield [as_dictionary(own, name, PLACE) for own, name in zip(text, names, strict=True)]
+            yield [
+                as_dictionary(array, name, PLACE) for array, name in zip(text, names, strict=True)
+            ]
 
 
 def _all_at_once(text: list[pa.Array]) -> list[pa.DictionaryArray]:
-    """One set of calls to Arrow, and not one for each column. Equal cells are kept apart."""
+    """Call Arrow once for all columns, and not once for each. Equal cells are kept apart."""
     whole, rows = as_dictionary(pa.concat_arrays(text), "", PLACE).dictionary_decode(), len(text[0])
     indices = pa.array(range(rows), pa.int32())
     columns = (whole.slice(start, rows) for start in range(0, len(whole), rows))
-    return [pa.DictionaryArray.from_arrays(indices, own, safe=False) for own in columns]
+    return [pa.DictionaryArray.from_arrays(indices, array, safe=False) for array in columns]
 
 
 def write_parquet(rows: Any, path: str) -> None:
-    """As text. A list keeps its marks, by which it is known again."""
+    """Write the rows as text. A list keeps its marks, by which it is known again."""
     names = names_of(rows)
     text = pa.schema(dict.fromkeys(names, pa.large_string()))
     with connect(threads=1) as database, pq.ParquetWriter(path, text) as file:
         for cells in chunks(database, rows, names):
-            file.write_table(pa.table([own.dictionary_decode() for own in cells], schema=text))
+            file.write_table(pa.table([array.dictionary_decode() for array in cells], schema=text))
 
 
 def _keys(rows: Sequence[Mapping[Any, Any]]) -> Iterable[Any]:
@@ -100,7 +102,7 @@ def _of_dicts(rows: Sequence[Mapping[Any, Any]], names: Sequence[str]) -> list[p
 
 
 def _of_values(values: Iterable[object]) -> pa.Array:
-    """One by one, since Arrow would refuse mixed types, or make floats of long integers."""
+    """Convert values singly, since Arrow refuses mixed types and rounds long integers."""
     return pa.array(list(map(python_text, values)), pa.large_string())
 
 
@@ -109,7 +111,7 @@ def _of_series(series: Any) -> pa.Array:
 
 
 def _as_text(database: Database, columns: list[Any]) -> list[Any]:
-    """By the SQL that reads Parquet, unless there is a quicker way to the same text."""
+    """Convert by the SQL that reads Parquet, unless there is a quicker way to the same text."""
     others = {}
     for place, column in enumerate(columns):
         kind = column.type
@@ -126,4 +128,6 @@ def _as_text(database: Database, columns: list[Any]) -> list[Any]:
             text = typed.project(", ".join(cells)).to_arrow_table()
         for name, column in zip(others, text.columns, strict=True):
             columns[int(name[1:])] = column
-    return [own.combine_chunks() if isinstance(own, pa.ChunkedArray) else own for own in columns]
+    return [
+        array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array for array in columns
+    ]

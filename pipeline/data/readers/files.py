@@ -1,4 +1,4 @@
-"""The user's files, as chunks of trimmed text, with null for an empty cell."""
+"""A user's file is read as chunks of trimmed text, with null for an empty cell."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ CHUNK_CELLS = 1 << 22
 
 @dataclass(frozen=True)
 class RawFile:
+    """A raw file is one of the user's files, opened as columns of text."""
+
     path: str
     source: Source
 
@@ -46,7 +48,7 @@ class RawFile:
         verbatim: Sequence[str] = (),
         turn: tuple[int, int] = (0, 1),
     ) -> Iterator[list[pa.Array]]:
-        """The named columns' text as dictionaries, and then SQL expressions as they come out.
+        """Yield the named columns' text as dictionaries, and then the SQL expressions' values.
 
         Rows are in the file's order. With a `turn` of (k, n), it is every n-th chunk from the k-th.
         """
@@ -57,8 +59,8 @@ class RawFile:
 
         def split(chunk: pa.Table) -> list[pa.Array]:
             text = zip(chunk.columns, names, strict=False)
-            more = (own.combine_chunks() for own in chunk.columns[len(names) :])
-            return [*(as_dictionary(own, name, self.path) for own, name in text), *more]
+            computed = (column.combine_chunks() for column in chunk.columns[len(names) :])
+            return [*(as_dictionary(column, name, self.path) for column, name in text), *computed]
 
         with reading(self.path), own_connection(database) as connection:
             chunks = gathered(connection.sql(query).to_arrow_reader(rows), rows)

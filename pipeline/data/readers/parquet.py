@@ -1,4 +1,4 @@
-"""The reader of Parquet files."""
+"""This module reads Parquet files."""
 
 from collections.abc import Mapping
 
