@@ -21,8 +21,10 @@ from prectr.pipeline.data.dataset import Dataset
 
 
 def in_memory(rows: Dataset, device: torch.device) -> tuple[Tensor, Tensor]:
-    """[N, F] ids, each numbered within its field, and [N] labels."""
-    block = torch.from_numpy(np.concatenate([np.asarray(rows.read(own)) for own in rows.groups]))
+    """Load all rows as [N, F] ids, each numbered within its field, and [N] labels."""
+    block = torch.from_numpy(
+        np.concatenate([np.asarray(rows.read(group)) for group in rows.groups])
+    )
     return block[:, :-1].long().to(device), block[:, -1].float().to(device)
 
 
@@ -37,7 +39,7 @@ def _two_layers(size: int, hidden: int, out: int) -> nn.Module:
 
 
 class Baseline(nn.Module):
-    """It has the trainer's interaction, and keeps all rows in the device's memory."""
+    """The baseline has the trainer's interaction, and keeps all rows in the device's memory."""
 
     def __init__(
         self, work: Workload, rows: Dataset, device: torch.device, fused: bool = False
@@ -52,7 +54,9 @@ class Baseline(nn.Module):
         self.embedding = _table(schema.features + 1, width)
         self.interaction = build_interaction(work.config, schema, work.stage)
         widths = self.interaction.table_widths.items()
-        self.more = nn.ModuleDict({name: _table(schema.features + 1, own) for name, own in widths})
+        self.extra_tables = nn.ModuleDict(
+            {name: _table(schema.features + 1, dim) for name, dim in widths}
+        )
         self._add_heads(schema, width)
         self.to(device)
         self.optimizer = torch.optim.AdamW(
@@ -88,7 +92,7 @@ class Baseline(nn.Module):
             self.projectors = nn.ModuleList(nn.Linear(self.fields * width, width) for _ in "ab")
 
     def epoch(self) -> Tensor:
-        """One pass over the rows. Returns the last loss."""
+        """Train for one pass over the rows, and return the last loss."""
         for batch in torch.randperm(len(self.ids), device=self.ids.device).split(self.batch_size):
             self.optimizer.zero_grad()
             loss: Tensor = getattr(self, f"_{self.objective}")(self.ids[batch], self.labels[batch])
@@ -97,9 +101,9 @@ class Baseline(nn.Module):
         return loss.detach()
 
     def forward(self, ids: Tensor, embeddings: Tensor | None = None) -> Tensor:
-        more = {name: table(ids) for name, table in self.more.items()}
+        extra_embeddings = {name: table(ids) for name, table in self.extra_tables.items()}
         embeddings = self.embedding(ids) if embeddings is None else embeddings
-        q: Tensor = self.interaction(embeddings, **more)
+        q: Tensor = self.interaction(embeddings, **extra_embeddings)
         return q
 
     def _pick(self, ids: Tensor) -> Tensor:
@@ -111,7 +115,7 @@ class Baseline(nn.Module):
         return ids.scatter(1, fields, self.ids[torch.randint_like(fields, len(self.ids)), fields])
 
     def _masked(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each masked field's hidden vector and true feature."""
+        """Mask some fields, and return the hidden vector and the true feature of each."""
         fields = self._pick(ids)
         hidden = self.project(self(ids.scatter(1, fields, self.mask_id)))
         hidden = hidden.view(len(ids), self.fields, -1).take_along_dim(fields[..., None], dim=1)
@@ -148,7 +152,7 @@ class Baseline(nn.Module):
         return cross_entropy(logits, torch.arange(len(ids), device=ids.device))
 
     def _cl4ctr(self, ids: Tensor, labels: Tensor) -> Tensor:
-        """With the paper's random mask and Transformer, and alignment over all pairs of rows."""
+        """Use the paper's random mask and Transformer, and alignment over all pairs of rows."""
         options, embeddings = self.options, self.embedding(ids)
         first, second = (
             project(self.encoder(dropout(embeddings, options["mask_ratio"])).flatten(1))

@@ -54,11 +54,11 @@ def profiling(trainer: Trainer) -> Iterator[profile]:
 
 
 def shares(profiler: profile, ranks: int, on_gpu: bool) -> dict[str, float]:
-    """Each operator's own time counts for the innermost part that encloses it."""
+    """Return each part's share of the time. An operator counts for its innermost enclosing part."""
     totals = dict.fromkeys(PARTS, 0.0)
 
     def add(event: Any, part: str) -> None:
-        marked = (own for own, mark in _MARKS.items() if re.search(mark, event.name, re.I))
+        marked = (name for name, mark in _MARKS.items() if re.search(mark, event.name, re.I))
         part = next(marked, part)
         spent = event.self_device_time_total if on_gpu else event.self_cpu_time_total
         # What backward spends outside any operator is the wait for the other ranks' gradients.
@@ -70,7 +70,7 @@ def shares(profiler: profile, ranks: int, on_gpu: bool) -> dict[str, float]:
             add(child, part)
 
     for event in profiler.events():
-        # On a GPU, backward has a thread of its own.
+        # On a GPU, backward runs in a separate thread.
         if event.cpu_parent is None and event.name.startswith((_EPOCH, "autograd::engine")):
             add(event, "dense")
     return {part: round(spent / sum(totals.values()), 3) for part, spent in totals.items()}

@@ -13,7 +13,7 @@ from prectr.pipeline.io import storage
 from prectr.pipeline.report.charts import STYLE
 
 Groups = Mapping[str, Sequence[Mapping[str, Any]]]
-"""Arms by title. The first is training from scratch."""
+"""This maps each title to its arms, of which the first is training from scratch."""
 
 
 def read(studies: Sequence[str]) -> Groups:
@@ -22,8 +22,8 @@ def read(studies: Sequence[str]) -> Groups:
         title, _, folder = study.rpartition("=")
         found = json.loads(storage.read_text(storage.join(folder, "report.json")))["groups"]
         for group in found:
-            more = f", {group['model']}, {group['label_fraction']:.0%}" * (len(found) > 1)
-            groups[(title or folder) + more] = group["arms"]
+            suffix = f", {group['model']}, {group['label_fraction']:.0%}" * (len(found) > 1)
+            groups[(title or folder) + suffix] = group["arms"]
     return groups
 
 
@@ -39,7 +39,7 @@ def table(groups: Groups) -> Iterator[str]:
 
 
 def plot(groups: Groups, path: str) -> None:
-    """Each group has its own axis, since their intervals differ a hundredfold in width."""
+    """Plot each group on a separate axis, since their intervals differ a hundredfold in width."""
     names = list(dict.fromkeys(arm["objective"] for arms in groups.values() for arm in arms[1:]))
     columns = min(3, len(groups))
     rows = -(-len(groups) // columns)

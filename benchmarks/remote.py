@@ -1,4 +1,4 @@
-"""An object in processes of its own, so that its memory is measured apart and it can take turns."""
+"""An object in separate processes, so that its memory is measured apart and it can take turns."""
 
 import multiprocessing
 import os
@@ -38,6 +38,8 @@ def _rank_variables(ranks: int) -> list[dict[str, str]]:
 
 
 class Remote:
+    """A remote builds an object in one process for each rank, and forwards calls to it."""
+
     def __init__(self, name: str, make: Maker, ranks: int = 1) -> None:
         self._name, self._processes, self._lines = name, [], []
         context = multiprocessing.get_context("spawn")
@@ -64,7 +66,7 @@ class Remote:
             process.kill()
 
     def call(self, method: str, *arguments: object) -> Any:
-        """On every rank. Returns the first one's result."""
+        """Call the method on every rank, and return the result of rank 0."""
         for line in self._lines:
             line.send((method, arguments))
         return self._answer()

@@ -30,7 +30,7 @@ def _cells(figures: Figures) -> dict[str, str]:
 
 
 def as_text(points: Sequence[Figures]) -> Iterator[str]:
-    """A column for each point."""
+    """Yield the lines of a table that has a column for each point."""
     columns = list(map(_cells, points))
     names = dict.fromkeys(name for column in columns for name in column)
     columns.insert(0, {name: name for name in names})
@@ -41,7 +41,7 @@ def as_text(points: Sequence[Figures]) -> Iterator[str]:
 
 
 def plot(points: Sequence[Figures], path: str) -> None:
-    """Rows a second, in a panel for each size that varies, or else by objective and model."""
+    """Plot rows a second, in a panel for each size that varies, or else by objective and model."""
     from matplotlib.figure import Figure
 
     varied = [name for name in _SERIES if len({point[name] for point in points}) > 1]

@@ -1,4 +1,4 @@
-"""What the trainer is timed against. Each runs in its own process, with torch's own allocator."""
+"""What the trainer is timed against. Each rival has a process, with torch's default allocator."""
 
 import os
 import time
@@ -23,7 +23,7 @@ def has_rechub(work: Workload) -> bool:
 
 
 class Rechub:
-    """torch-rechub's DCNv2 under its own trainer, fed whole batches and not by its row loader."""
+    """This rival is torch-rechub's DCNv2 and trainer, fed whole batches without its row loader."""
 
     def __init__(self, work: Workload, rows: Dataset, device: torch.device) -> None:
         from torch_rechub.basic.features import SparseFeature
@@ -44,12 +44,13 @@ class Rechub:
             if isinstance(layer, nn.BatchNorm1d) and not options["batch_norm"]:
                 self.model.set_submodule(name, nn.Identity())
         self._trainer = CTRTrainer(self.model, device=str(device))
-        ids, labels = (own.split(work.batch_size) for own in in_memory(rows, device))
-        columns = (dict(zip(schema.keys, own.T.contiguous(), strict=True)) for own in ids)
+        ids, labels = (tensor.split(work.batch_size) for tensor in in_memory(rows, device))
+        columns = (dict(zip(schema.keys, batch.T.contiguous(), strict=True)) for batch in ids)
         self._batches = list(zip(columns, labels, strict=True))
 
     def epoch(self) -> float:
-        with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):  # its progress bar
+        # This hides its progress bar.
+        with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
             return float(self._trainer.train_one_epoch(self._batches))
 
 
@@ -59,7 +60,7 @@ class Rival:
         self.turn()
 
     def turn(self) -> float:
-        """Seconds. Reading the loss waits for the device."""
+        """Return the seconds that one epoch takes. Reading the loss waits for the device."""
         start = time.perf_counter()
         float(self._side.epoch())
         return time.perf_counter() - start
@@ -71,6 +72,7 @@ class Rival:
 @contextmanager
 def rival(name: str, work: Workload, rows: Dataset, device: str, threads: int) -> Iterator[Rival]:
     torch.set_num_threads(threads)
-    torch.set_flush_denormal(True)  # as in the trainer: Adam's unused moments decay into them
+    # The trainer does so too, as Adam's unused moments decay into denormals.
+    torch.set_flush_denormal(True)
     arguments = work, rows, torch.device(device)
     yield Rival(Rechub(*arguments) if name == RECHUB else Baseline(*arguments, name == FUSED))

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 class Point(NamedTuple):
     work: Workload
     ranks: int | None
-    """To start on this host. None is those that torchx started, or one."""
+    """The number of ranks to start on this host. None takes those that torchx started, or one."""
 
 
 def run(points: Sequence[Point], method: Method) -> list[Figures]:
@@ -33,7 +33,6 @@ def run(points: Sequence[Point], method: Method) -> list[Figures]:
             for work, ranks in points
         ]
         for turn in range(1, method.rounds + 1):
-            logger.info(
-                f"turn {turn} of {method.rounds}: {'; '.join(own.call('turn') for own in remotes)}"
-            )
-        return [own.call("figures") for own in remotes]
+            summaries = "; ".join(remote.call("turn") for remote in remotes)
+            logger.info(f"turn {turn} of {method.rounds}: {summaries}")
+        return [remote.call("figures") for remote in remotes]

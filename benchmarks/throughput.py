@@ -35,17 +35,19 @@ _GEMM = (4096, 2048, 2048)
 
 @dataclass(frozen=True)
 class Method:
+    """The method says how long to measure, against which rivals, and where to write a trace."""
+
     rounds: int = 5
     steps: int = 8
     baseline: bool = True
     peers: bool = False
     threads: int | None = None
-    """Of each rank."""
+    """The number of threads of each rank."""
     trace: str | None = None
 
 
 class Measurement:
-    """Of one workload. Every rank must make the same calls."""
+    """A measurement times one workload. Every rank must make the same calls."""
 
     def __init__(
         self, work: Workload, method: Method, rows: Dataset, context: DistributedContext
@@ -53,10 +55,11 @@ class Measurement:
         self._work, self._method, self._rows, self._context = work, method, rows, context
         self._trainer = Trainer(work.config, work.stage, rows.schema, rows.schema.rows, context)
         self.rivals: dict[str, Remote] = {}
-        """On the first rank."""
+        """The rivals' processes, which only rank 0 holds."""
         self._turns: dict[str, list[float]] = defaultdict(list)
         self._epoch()
-        self._peak = max(context.all_gather(peak_memory()))  # of training, and not of measuring
+        # The peak is read now, so that it is that of training and not of measuring.
+        self._peak = max(context.all_gather(peak_memory()))
         one_step = rows.share(min(1, work.batch_size / len(rows)))
         with FlopCounterMode(display=False) as counter:
             self._epoch(one_step)
@@ -68,15 +71,17 @@ class Measurement:
         seconds = _timed(self._epoch, context)
         turns["rows_per_s"].append(rows / seconds)
         turns["gemm_share"].append(self._flops / seconds / _gemm_rate(self._trainer.bf16, context))
-        said = f"{rows / seconds:,.0f} rows/s"
-        theirs = context.on_rank0(
-            lambda: {name: own.call("turn") for name, own in self.rivals.items()}
+        summary = f"{rows / seconds:,.0f} rows/s"
+        seconds_by_rival = context.on_rank0(
+            lambda: {name: remote.call("turn") for name, remote in self.rivals.items()}
         )
-        for name, own in theirs.items():
-            turns[f"{name}_rows_per_s"].append(rows / own)
-            turns["speedup" if name == BASELINE else f"{name}_speedup"].append(own / seconds)
-            said += f", {name} {rows / own:,.0f}"
-        return said
+        for name, rival_seconds in seconds_by_rival.items():
+            turns[f"{name}_rows_per_s"].append(rows / rival_seconds)
+            turns["speedup" if name == BASELINE else f"{name}_speedup"].append(
+                rival_seconds / seconds
+            )
+            summary += f", {name} {rows / rival_seconds:,.0f}"
+        return summary
 
     def figures(self) -> Figures:
         work, context, trainer, schema = self._work, self._context, self._trainer, self._rows.schema
@@ -99,8 +104,8 @@ class Measurement:
             figures["peak_gpu_mb"] = (
                 max(context.all_gather(torch.cuda.max_memory_allocated())) >> 20
             )
-        for name, own in self.rivals.items():
-            figures[f"{name}_peak_rss_mb"] = own.call("peak_memory") >> 20
+        for name, remote in self.rivals.items():
+            figures[f"{name}_peak_rss_mb"] = remote.call("peak_memory") >> 20
         with breakdown.profiling(trainer) as profiler:
             self._epoch()
         figures["time_shares"] = breakdown.shares(profiler, context.size, on_gpu)
@@ -151,10 +156,10 @@ def _rivals(work: Workload, method: Method, rows: Dataset) -> list[str]:
 
 def _parameters(trainer: Trainer) -> Figures:
     tables = named_tables(trainer.model)
-    in_tables = sum(own.rows * own.width for own in tables.values())
+    in_tables = sum(group.rows * group.width for group in tables.values())
     prefixes = tuple(f"{path}." for path in tables)
     named = trainer.model.named_parameters()
-    dense = sum(own.numel() for name, own in named if not name.startswith(prefixes))
+    dense = sum(weight.numel() for name, weight in named if not name.startswith(prefixes))
     return {"parameters": in_tables + dense, "dense_parameters": dense}
 
 
@@ -167,21 +172,21 @@ def _summary(name: str, values: list[float]) -> Figures:
 
 
 def _timed(work: Callable[[], object], context: DistributedContext) -> float:
-    """Seconds on the slowest rank."""
+    """Return the seconds that the work takes on the slowest rank."""
 
-    def settle() -> float:
+    def synchronised_time() -> float:
         if context.device.type == "cuda":
             torch.cuda.synchronize()
         context.all_reduce_sum(torch.zeros(1))
         return time.perf_counter()
 
-    start = settle()
+    start = synchronised_time()
     work()
-    return settle() - start
+    return synchronised_time() - start
 
 
 def _gemm_rate(bf16: bool, context: DistributedContext) -> float:
-    """FLOP/s of one rank on a large matrix product, while the others do the same."""
+    """Measure one rank's FLOP/s on a large matrix product, while the others do the same."""
     rows, inner, columns = _GEMM
     dtype = torch.bfloat16 if bf16 else torch.float32
     left = torch.randn(rows, inner, dtype=dtype, device=context.device)

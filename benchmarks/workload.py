@@ -52,7 +52,7 @@ def _two_large(small: Sequence[int], features: int) -> list[int]:
 
 
 def avazu_shape(features: int) -> Schema:
-    """25 fields, of which two hold nearly all features."""
+    """Return a schema of 25 fields, of which two hold nearly all features."""
     return _long_tailed(_two_large(_AVAZU_SMALL, features), _AVAZU_ROWS)
 
 
@@ -62,13 +62,16 @@ def frappe_shape(features: int | None) -> Schema:
 
 @dataclass(frozen=True)
 class Workload:
-    """On synthetic rows, the user's settings lie over the paper's. On theirs, over the defaults."""
+    """A workload is an objective with its settings and its data.
+
+    The user's settings override the paper's on synthetic rows, and the defaults on real data.
+    """
 
     objective: str
     overrides: Mapping[str, Any] = field(default_factory=dict)
     features: int | None = None
     data: str | None = None
-    """A prepared folder."""
+    """The path of a prepared folder, or None for synthetic rows."""
 
     @property
     def stage(self) -> Stage:
@@ -81,8 +84,8 @@ class Workload:
         if self.data:
             return resolve(settings).with_data(DataSize.of(open_splits(self.data))).config
         settings = (_CL4CTR if self.objective == "cl4ctr" else _MAP) | _HEADS | settings
-        own = find_interaction(normal_name(settings["model.name"])).Config.model_fields
-        layers = {f"model.{key}": value for key, value in _LAYERS.items() if key in own}
+        model_keys = find_interaction(normal_name(settings["model.name"])).Config.model_fields
+        layers = {f"model.{key}": value for key, value in _LAYERS.items() if key in model_keys}
         return resolve(layers | settings).config
 
     @property
@@ -90,7 +93,7 @@ class Workload:
         return self.config.batch_size_of(self.stage)
 
     def check(self) -> None:
-        """Without building anything."""
+        """Refuse a mistake in the flags or the settings, without building anything."""
         if self.data and self.features:
             raise UserError("Give either a prepared folder or --features, and not both.")
         if self.data and not Prepared.is_in(self.data):
@@ -100,7 +103,7 @@ class Workload:
         _ = self.config
 
     def rows(self, steps: int, scratch: str, context: DistributedContext) -> Dataset:
-        """For so many steps, or all that the user's data has."""
+        """Return the rows for so many steps, or all of the user's data if it has fewer."""
         count = steps * self.batch_size
         if self.data:
             train = open_splits(self.data)["train"]
@@ -123,7 +126,7 @@ def write_rows(folder: str, schema: Schema, rows: int) -> Split:
 
 
 def train_briefly(context: DistributedContext) -> None:
-    """Two small steps through every library that training needs."""
+    """Take two small steps through every library that training needs."""
     schema, config = avazu_shape(MIN_FEATURES), resolve({"batch_size": 16}).config
     with tempfile.TemporaryDirectory(prefix="prectr-") as folder:
         rows = Dataset.of(folder, schema, write_rows(folder, schema, 32))

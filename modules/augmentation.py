@@ -12,7 +12,7 @@ MaskKind = Literal["random", "feature", "dimension"]
 
 
 class Augmentation(nn.Module):
-    """Zeroes a share of each row's elements, of its fields, or of its dimensions."""
+    """This layer zeroes a share of each row's elements, of its fields, or of its dimensions."""
 
     def __init__(self, kind: MaskKind, ratio: float) -> None:
         super().__init__()
@@ -21,9 +21,9 @@ class Augmentation(nn.Module):
         self.dropout = Dropout(ratio)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, F, D]."""
+        """Perturb [B, F, D] embeddings, and keep their shape."""
         rows, fields, width = embeddings.shape
-        if self.kind == "random":  # the authors use dropout, so this one rescales
+        if self.kind == "random":  # The authors use dropout, so this kind rescales.
             dropped: Tensor = self.dropout(embeddings)
             return dropped
         if self.kind == "dimension":

@@ -14,14 +14,16 @@ INIT_STD = 0.01
 
 
 class Encoding(NamedTuple):
+    """An encoding is what the backbone hands to an objective."""
+
     embeddings: Tensor
-    """[looked-up rows, F, D], as the tables hold them."""
+    """The embeddings as the tables hold them, of shape [looked-up rows, F, D]."""
     q: Tensor
-    """[rows of all views, Q]."""
+    """The interaction's output, of shape [rows of all views, Q]."""
 
 
 def reduced(embeddings: Tensor) -> Tensor:
-    """One cast at the start keeps a network's element-wise steps in autocast's precision too."""
+    """Cast to autocast's precision once, so that a network's element-wise steps use it too."""
     device = embeddings.device.type
     if torch.is_autocast_enabled(device):
         return embeddings.to(torch.get_autocast_dtype(device))
@@ -29,7 +31,7 @@ def reduced(embeddings: Tensor) -> Tensor:
 
 
 class Mask(nn.Module):
-    """Looked-up rows -> an interaction's input. MAP's <MASK> is one vector for all fields."""
+    """This layer prepares an interaction's input. MAP's <MASK> is one vector for all fields."""
 
     def __init__(self, width: int, masks: bool) -> None:
         super().__init__()
@@ -44,7 +46,7 @@ class Mask(nn.Module):
 
 
 class Lookup(nn.Module):
-    """An interaction's further tables. A masked value must not reach it through these either."""
+    """This layer looks up an extra table, and masks it too, lest a masked value leak through."""
 
     def __init__(self, tables: Tables, masks: bool) -> None:
         super().__init__()
@@ -59,7 +61,7 @@ class Lookup(nn.Module):
 
 
 class Backbone(nn.Module):
-    """The tables and an interaction."""
+    """A backbone consists of the embedding tables and an interaction."""
 
     def __init__(
         self, schema: Schema, width: int, interaction: Interaction, shared: bool, masks: bool
@@ -67,10 +69,11 @@ class Backbone(nn.Module):
         super().__init__()
         self.tables = Tables.of_fields(schema, shared, width, INIT_STD)
         self.mask = Mask(width, masks)
+        # These are the extra tables. Stored weights depend on the attribute's name.
         self.more = nn.ModuleDict(
             {
-                name: Lookup(Tables.of_fields(schema, shared, own_width, INIT_STD), masks)
-                for name, own_width in interaction.table_widths.items()
+                name: Lookup(Tables.of_fields(schema, shared, extra_width, INIT_STD), masks)
+                for name, extra_width in interaction.table_widths.items()
             }
         )
         self.interaction = interaction
@@ -80,8 +83,10 @@ class Backbone(nn.Module):
         self, features: KeyedJaggedTensor, masked: Tensor | None = None, lookup_only: int = 0
     ) -> Encoding:
         embeddings = self.tables(features)
-        more = {name: own(features, masked, lookup_only) for name, own in self.more.items()}
-        q = self.interaction(self.mask(embeddings, masked, lookup_only), **more)
+        extra_embeddings = {
+            name: lookup(features, masked, lookup_only) for name, lookup in self.more.items()
+        }
+        q = self.interaction(self.mask(embeddings, masked, lookup_only), **extra_embeddings)
         return Encoding(embeddings, q)
 
     def freeze_embeddings(self) -> None:
@@ -89,7 +94,7 @@ class Backbone(nn.Module):
             tables.readout.frozen = True
 
     def freeze_interaction(self) -> None:
-        """It also stays in evaluation mode, so that its running statistics do not move."""
+        """Freeze the interaction, in evaluation mode so that its running statistics stay put."""
         self._interaction_frozen = True
         self.interaction.requires_grad_(False).eval()
 

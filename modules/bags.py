@@ -14,25 +14,28 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 def from_columns(
     keys: list[str], values: Sequence[Tensor], lengths: Sequence[Tensor | None]
 ) -> KeyedJaggedTensor:
-    """From each field's ids in row order, and its bags' lengths, which are None if all are one."""
+    """Build features from each field's ids in row order, and the lengths of its bags.
+
+    A field's lengths are None if each of its bags holds one id.
+    """
     rows = len(values[0] if lengths[0] is None else lengths[0])
     ones = torch.ones(rows, dtype=torch.int32, device=values[0].device)
     return KeyedJaggedTensor(
         keys=keys,
         values=torch.cat(list(values)).long(),
-        lengths=torch.cat([ones if own is None else own.int() for own in lengths]),
+        lengths=torch.cat([ones if length is None else length.int() for length in lengths]),
         stride=rows,
-        length_per_key=[len(own) for own in values],
+        length_per_key=[len(ids) for ids in values],
     )
 
 
 def single_valued(keys: list[str], ids: Tensor) -> KeyedJaggedTensor:
-    """[F, B] ids -> bags of length one."""
+    """Turn [F, B] ids into bags of length one."""
     return from_columns(keys, ids.unbind(), [None] * len(keys))
 
 
 def with_values(features: KeyedJaggedTensor, values: Tensor) -> KeyedJaggedTensor:
-    """Bags of the same lengths, with other ids."""
+    """Return bags of the same lengths, with other ids."""
     return KeyedJaggedTensor(
         keys=features.keys(),
         values=values,
@@ -43,7 +46,7 @@ def with_values(features: KeyedJaggedTensor, values: Tensor) -> KeyedJaggedTenso
 
 
 def stack(*views: KeyedJaggedTensor) -> KeyedJaggedTensor:
-    """The rows of each view in turn.
+    """Concatenate the rows of the views, one view after another.
 
     Fused tables update in backward, so a lookup for each view would be as many optimizer steps.
     """
@@ -54,21 +57,23 @@ def stack(*views: KeyedJaggedTensor) -> KeyedJaggedTensor:
 
 
 def is_jagged(features: KeyedJaggedTensor) -> bool:
+    """Tell whether any bag holds several ids."""
     return len(features.values()) != len(features.lengths())
 
 
 class Members(NamedTuple):
-    """For each id in some chosen bags."""
+    """These tensors have an element for each id in some chosen bags."""
 
     owner: Tensor
-    """Which of the chosen bags holds it."""
+    """Which of the chosen bags holds the id."""
     place: Tensor
-    """Its place in that bag."""
+    """The id's place in that bag."""
     position: Tensor
-    """Its place in the KeyedJaggedTensor's values."""
+    """The id's place in the KeyedJaggedTensor's values."""
 
 
 def members(features: KeyedJaggedTensor, bags: Tensor) -> Members:
+    """Locate every id of the bags whose numbers `bags` lists."""
     if not is_jagged(features):
         return Members(torch.arange(len(bags), device=bags.device), torch.zeros_like(bags), bags)
     lengths = features.lengths()[bags].long()

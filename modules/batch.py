@@ -11,17 +11,17 @@ from torchrec.streamable import Pipelineable
 
 @dataclass(frozen=True)
 class BatchPosition:
-    """Where a rank's rows lie in the global batch, and that batch's seed."""
+    """A position tells where a rank's rows lie in the global batch, and that batch's seed."""
 
     seed: int
     first: int
     total: int
-    """Rows in the global batch, without padding."""
+    """The number of rows in the global batch, without padding."""
 
 
 @dataclass
 class Batch(Pipelineable):  # type: ignore[misc]
-    """Rows as they are read, or as an objective has corrupted them, with its views stacked.
+    """A batch holds rows as they were read, or an objective's corrupted views of them, stacked.
 
     Every rank holds equally many rows. Those that only fill up the batch have weight 0, and the
     others have weight ranks / rows in the global batch: TorchRec averages gradients over ranks,
@@ -33,17 +33,17 @@ class Batch(Pipelineable):  # type: ignore[misc]
     weights: Tensor
     position: BatchPosition
     masked: Tensor | None = None
-    """[rows of all views, F]: true where the backbone must see the mask and not the value."""
+    """This [rows of all views, F] tensor is true where the backbone must see the mask vector."""
     lookup_only: int = 0
-    """So many last rows of `features` are looked up, but kept from the interaction."""
+    """The number of last rows of `features` that are looked up, but kept from the interaction."""
     candidates: KeyedJaggedTensor | None = None
-    """Ids to look up in the objective's own tables."""
+    """The ids to look up in the objective's tables."""
     targets: dict[str, Tensor] = field(default_factory=dict)
     numbers: Tensor | None = None
-    """[B] each row's place in its split."""
+    """Each row's place in its split, of shape [B]."""
 
     def mean(self, per_row: Tensor) -> Tensor:
-        """[B] -> this rank's part of the mean over the global batch."""
+        """Reduce [B] values to this rank's part of their mean over the global batch."""
         return (per_row * self.weights).sum()
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
@@ -55,8 +55,8 @@ class Batch(Pipelineable):  # type: ignore[misc]
         return replace(self, targets=targets, **moved)
 
     def pin_memory(self) -> "Batch":
-        """Of rows as they are read. Only from pinned memory does a copy overlap the GPU's work."""
-        return replace(self, **{name: own.pin_memory() for name, own in self._parts().items()})
+        """Pin an uncorrupted batch, as only a copy from pinned memory overlaps the GPU's work."""
+        return replace(self, **{name: part.pin_memory() for name, part in self._parts().items()})
 
     def record_stream(self, stream: torch.Stream) -> None:
         for value in (*self._parts().values(), *self.targets.values()):

@@ -1,7 +1,7 @@
 """MAP's corruption layers (Lin et al., 2023, sections 3.2.1 and 3.3.1).
 
 They have no parameters, so TorchRec's pipeline runs them a step ahead, with the exchange of ids.
-Ids count from the start of the field that holds them. A feature of another field is so an id
+Ids count from the start of the field that holds them. A feature of another field is therefore an id
 outside the field's range, which `SharedNumbering` turns into the right row.
 """
 
@@ -22,12 +22,12 @@ Strategy = Literal["field_frequency", "field_uniform", "global_frequency", "glob
 
 
 def count_of(fields: int, ratio: float) -> int:
-    """floor(F x ratio), and at least one."""
+    """Return the number of fields to corrupt: floor(F x ratio), and at least one."""
     return max(1, int(fields * ratio + 1e-9))  # 100 x 0.29 is 28.999... in floating point
 
 
 class Corruption(nn.Module):
-    """Picks distinct fields of each row."""
+    """This base class picks distinct fields of each row to corrupt."""
 
     class Config(Settings):
         corrupt_ratio: float = Field(0.3, gt=0, lt=1)
@@ -40,18 +40,18 @@ class Corruption(nn.Module):
         self.sampler = FeatureSampler(schema, uniform)
 
     def pick(self, draws: Draws) -> tuple[Tensor, Tensor]:
-        """[B, m] field numbers, and the numbers of their bags."""
+        """Return the [B, m] numbers of the picked fields, and the numbers of their bags."""
         fields = draws.per_row(self.fields).topk(self.count).indices
         rows = torch.arange(len(fields), device=fields.device)
         return fields, fields * len(fields) + rows[:, None]
 
     def mark(self, fields: Tensor, marks: Tensor) -> Tensor:
-        """[B, m] -> [B, F], false in the fields that were not picked."""
+        """Spread [B, m] marks over [B, F], with false in the fields that were not picked."""
         return marks.new_zeros(len(fields), self.fields).scatter(1, fields, marks)
 
 
 class FeatureReplacement(Corruption):
-    """Draws each value of the picked fields anew. A bag keeps its length."""
+    """This layer draws each value of the picked fields anew. A bag keeps its length."""
 
     def __init__(self, schema: Schema, ratio: float, strategy: Strategy) -> None:
         super().__init__(schema, ratio, uniform=strategy.endswith("uniform"))
@@ -79,7 +79,7 @@ class FeatureReplacement(Corruption):
         )
 
     def _differ(self, old: Tensor, new: Tensor, owner: Tensor, count: int) -> Tensor:
-        """For each bag, whatever the order of its ids."""
+        """Tell for each bag whether it changed, whatever the order of its ids."""
         if len(owner) == count:
             return old != new
         old, new = ((ids + owner * 2 * self.features).sort().values for ids in (old, new))
@@ -87,7 +87,7 @@ class FeatureReplacement(Corruption):
 
 
 class FeatureMasking(Corruption):
-    """Masks the picked fields. The feature to recover from a bag is a random one of its own."""
+    """This layer masks the picked fields. A bag's target is one of its ids, chosen at random."""
 
     def forward(self, batch: Batch) -> Batch:
         draws, features = Draws(batch, "mask"), batch.features
@@ -99,7 +99,7 @@ class FeatureMasking(Corruption):
 
 
 class SharedNumbering(nn.Module):
-    """Corrupts, and then numbers the ids of all fields as rows of one table."""
+    """This layer corrupts a batch, and then numbers all fields' ids as rows of one table."""
 
     offsets: Tensor
 

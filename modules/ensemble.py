@@ -9,7 +9,7 @@ from prectr.modules.interaction import Interaction
 
 
 class Ensemble(Interaction):
-    """Each member reads its own columns of every table, and gives its own part of q.
+    """Each member of an ensemble reads separate columns of every table, and gives a part of q.
 
     So one lookup serves them all, and one linear head over q is the mean of the members' heads.
     """
@@ -20,12 +20,14 @@ class Ensemble(Interaction):
         super().__init__(first.output_dim * count, tables)
         self.members = nn.ModuleList(members)
 
-    def forward(self, embeddings: Tensor, **more: Tensor) -> Tensor:
-        """[B, F, members x D] -> [B, members x Q]."""
+    def forward(self, embeddings: Tensor, **extra_embeddings: Tensor) -> Tensor:
+        """Map [B, F, members x D] embeddings to [B, members x Q]."""
         outputs = []
         for number, member in enumerate(self.members):
-            own = {name: self._part(table, number) for name, table in more.items()}
-            outputs.append(member(self._part(embeddings, number), **own))
+            member_extras = {
+                name: self._part(table, number) for name, table in extra_embeddings.items()
+            }
+            outputs.append(member(self._part(embeddings, number), **member_extras))
         return torch.cat(outputs, dim=1)
 
     def _part(self, rows: Tensor, number: int) -> Tensor:

@@ -2,4 +2,4 @@
 
 
 class Unsuitable(ValueError):
-    """Raised by a constructor. The user is shown its text, which should give the reason."""
+    """A constructor raises this error. The user is shown its text, which should give the reason."""

@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 
 
 def alignment(embeddings: Tensor, real: Tensor, sizes: Tensor) -> Tensor:
-    """The mean squared distance within a field, over pairs of the rows that [B] `real` marks.
+    """Return the mean squared distance within a field, over pairs of rows that [B] `real` marks.
 
     It is twice the unbiased variance, summed over the width.
     """
@@ -19,7 +19,7 @@ def alignment(embeddings: Tensor, real: Tensor, sizes: Tensor) -> Tensor:
 
 
 def uniformity(embeddings: Tensor, sizes: Tensor) -> Tensor:
-    """[B]: the mean cosine between two fields of a row."""
+    """Return, for each of the B rows, the mean cosine between two of its fields."""
     units = normalize(embeddings, dim=2, eps=1e-6) * sizes[:, None]
     # Each field against the sum of those before it. Subtracting the squares from the square of
     # the sum would lose every digit where one field is far larger than the rest.

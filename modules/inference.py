@@ -10,24 +10,29 @@ from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
 
 MAIN = "embeddings"
-"""The name of the first table. An interaction's further ones have `more_` before theirs."""
+"""The name of the main table. An interaction's extra tables have `more_` before their names."""
 
 
 def table_widths(width: int, interaction: Interaction) -> dict[str, int]:
-    return {MAIN: width} | {f"more_{name}": own for name, own in interaction.table_widths.items()}
+    """Return the width of the main table and of each extra table, by name."""
+    return {MAIN: width} | {
+        f"more_{name}": extra for name, extra in interaction.table_widths.items()
+    }
 
 
 class Jagged(NamedTuple):
+    """These are a multi-hot field's ids in row order, with the length of each row's bag."""
+
     ids: Tensor
     lengths: Tensor
 
 
 Bag = Jagged | Tensor
-"""A tensor is [B, longest bag], filled up with -1."""
+"""A multi-hot field is either jagged, or a [B, longest bag] tensor that is padded with -1."""
 
 
 class WholeTable(nn.Module):
-    """The rows of all fields in turn. A row of int8 is to be multiplied by its scale."""
+    """This table holds the rows of all fields in turn. An int8 row is multiplied by its scale."""
 
     rows: Tensor
     scales: Tensor | None
@@ -42,6 +47,7 @@ class WholeTable(nn.Module):
         return rows if self.scales is None else rows * nn.functional.embedding(ids, self.scales)
 
     def mean(self, bag: Bag, offset: int) -> Tensor:
+        """Average the embeddings in each bag of the field whose rows start at `offset`."""
         if isinstance(bag, Jagged):
             return torch.segment_reduce(self(bag.ids + offset), "mean", lengths=bag.lengths)
         real = (bag >= 0).float()[..., None]
@@ -50,6 +56,8 @@ class WholeTable(nn.Module):
 
 
 class InferenceModel(nn.Module):
+    """This model scores encoded rows, without TorchRec."""
+
     offsets: Tensor
     order: Tensor
 
@@ -67,9 +75,9 @@ class InferenceModel(nn.Module):
         self.register_buffer("order", is_bag.argsort(stable=True).argsort(), persistent=False)
 
     def forward(self, ids: Tensor, *bags: Bag) -> tuple[Tensor, Tensor]:
-        """[B, fields of one value], and the other fields -> [B] logits and [B, Q]."""
-        main, *more = (self._look_up(table, ids, bags) for table in self.tables.values())
-        q = self.interaction(main, **dict(zip(self.interaction.table_widths, more, strict=True)))
+        """Map [B, one-hot fields] ids and the multi-hot fields to [B] logits and q [B, Q]."""
+        main, *extras = (self._look_up(table, ids, bags) for table in self.tables.values())
+        q = self.interaction(main, **dict(zip(self.interaction.table_widths, extras, strict=True)))
         return self.head(q)[:, 0], q
 
     def _look_up(self, table: nn.Module, ids: Tensor, bags: Sequence[Bag]) -> Tensor:
@@ -77,5 +85,8 @@ class InferenceModel(nn.Module):
         embeddings: Tensor = table(ids + self.offsets)
         if not bags:
             return embeddings
-        means = [table.mean(*own)[:, None] for own in zip(bags, self.bag_offsets, strict=True)]
+        means = [
+            table.mean(bag, offset)[:, None]
+            for bag, offset in zip(bags, self.bag_offsets, strict=True)
+        ]
         return torch.cat([embeddings, *means], dim=1).index_select(1, self.order)

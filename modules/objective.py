@@ -13,27 +13,27 @@ from prectr.modules.settings import Settings
 
 
 class ObjectiveOutput(NamedTuple):
-    """An objective's answer for one batch.
+    """This is what an objective returns for one batch.
 
     It must be a tuple. DistributedDataParallel does not find tensors in a dataclass, and then
     silently leaves the dense gradients unaveraged.
     """
 
     losses: dict[str, Tensor]
-    """Terms that add up to the loss."""
+    """The named terms that add up to the loss."""
     logits: Tensor | None = None
-    """[B] click logits, from an objective that predicts clicks."""
+    """The [B] click logits, if the objective predicts clicks."""
     rates: dict[str, Tensor] | None = None
-    """In evaluation, [2, F] each: the hits and the cases of something, in each field."""
+    """In evaluation, each named rate has a [2, F] tensor of its hits and cases in each field."""
 
 
 class Sizes(NamedTuple):
-    """Of what a backbone gives its objective."""
+    """These are the widths of the embeddings and of q, which a backbone gives its objective."""
 
     width: int
     q: int
     members: int = 1
-    """Of an ensemble, each of which has an equal part of both."""
+    """The number of an ensemble's members, each of which has an equal part of both widths."""
 
 
 class Objective(nn.Module):
@@ -47,18 +47,21 @@ class Objective(nn.Module):
     class Config(Settings):
         @property
         def mixes_fields(self) -> bool:
-            """Whether a field can be given another's feature, for which they must share a table."""
+            """Tell whether a field can get another's feature, which needs a shared table."""
             return False
 
     masks: ClassVar[bool] = False
     """Whether the backbone needs a mask vector."""
 
     def corruption(self) -> nn.Module:
-        """A new module without parameters that maps a batch to the batch the backbone sees."""
+        """Return a new module, without parameters, that makes the batch the backbone sees."""
         return Uncorrupted()
 
     def scores(self, rows: int) -> tuple[int, str]:
-        """How many numbers a step over so many rows holds to score candidates, and the way out."""
+        """Return how many numbers a step over `rows` rows holds to score candidates.
+
+        The text tells the user how to lower that count.
+        """
         return 0, ""
 
 
@@ -68,7 +71,7 @@ class Uncorrupted(nn.Module):
 
 
 class Model(nn.Module):
-    """One step's forward pass. This is the module that DistributedModelParallel wraps."""
+    """A model computes one step's forward pass. DistributedModelParallel wraps this module."""
 
     def __init__(
         self,

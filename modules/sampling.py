@@ -11,14 +11,14 @@ from prectr.modules.schema import Schema
 
 
 def derive_seed(*parts: int | str) -> int:
-    """An independent seed for each distinct tuple of parts."""
+    """Return an independent seed for each distinct tuple of parts."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
 class Draws:
-    """Uniform numbers for one batch.
+    """This class draws uniform random numbers for one batch.
 
-    Each rank draws for the whole global batch and keeps its own part, so a row's numbers do not
+    Each rank draws for the whole global batch and keeps its part, so a row's numbers do not
     depend on the rank that holds it.
     """
 
@@ -30,13 +30,13 @@ class Draws:
         self._generator = torch.Generator(self._device).manual_seed(seed)
 
     def per_row(self, count: int) -> Tensor:
-        """[B, count]."""
+        """Draw `count` numbers for each row, as [B, count]."""
         return self.per_group(1, 1, count)
 
     def per_group(self, items: int, size: int, count: int) -> Tensor:
-        """[groups, count], for each run of `size` items that this rank meets, at `items` a row.
+        """Draw [groups, count] numbers, where a group is `size` items and a row has `items`.
 
-        A rank's items may start inside a run. All ranks get the count of groups that the worst
+        A rank's items may start inside a group. All ranks get the number of groups that the worst
         start needs, since their lookups must be equally long.
         """
         drawn = torch.rand(
@@ -46,12 +46,14 @@ class Draws:
             dtype=torch.float64,  # float32 has fewer distinct values than a large log has rows
         )
         groups = math.ceil((self._rows * items + size - 1) / size)
-        own = torch.arange(groups, device=self._device) + self._position.first * items // size
-        return drawn[own % len(drawn)]
+        local_groups = (
+            torch.arange(groups, device=self._device) + self._position.first * items // size
+        )
+        return drawn[local_groups % len(drawn)]
 
 
 class FeatureSampler(nn.Module):
-    """Draws the features of the training rows, by frequency or uniformly, by inverting the CDF."""
+    """The sampler draws training features, by frequency or uniformly, by inverting the CDF."""
 
     cumulative: Tensor
     offsets: Tensor
@@ -59,12 +61,12 @@ class FeatureSampler(nn.Module):
 
     def __init__(self, schema: Schema, uniform: bool = False) -> None:
         super().__init__()
-        # Filled in place, and not at all on the meta device: it takes 8 bytes a feature.
+        # It is filled in place, and not at all on the meta device, as it takes 8 bytes a feature.
         cumulative, totals = torch.empty(schema.features, dtype=torch.int64), []
-        for field, own in zip(schema.fields, cumulative.split(schema.sizes), strict=True):
-            if not own.is_meta:
-                own.numpy()[:] = field.counts > 0 if uniform else field.counts
-            totals.append(own.sum())
+        for field, counts in zip(schema.fields, cumulative.split(schema.sizes), strict=True):
+            if not counts.is_meta:
+                counts.numpy()[:] = field.counts > 0 if uniform else field.counts
+            totals.append(counts.sum())
         self.register_buffer("totals", torch.stack(totals), persistent=False)
         if not cumulative.is_meta:
             cumulative.cumsum_(0)
@@ -72,12 +74,12 @@ class FeatureSampler(nn.Module):
         self.register_buffer("offsets", torch.from_numpy(schema.offsets), persistent=False)
 
     def within(self, fields: Tensor, uniform: Tensor) -> Tensor:
-        """An id of each given field, numbered within that field."""
+        """Draw an id from each of the fields, numbered within that field."""
         before = self.totals.cumsum(0) - self.totals
         occurrence = before[fields] + (uniform * self.totals[fields]).long()
         return torch.searchsorted(self.cumulative, occurrence, right=True) - self.offsets[fields]
 
     def anywhere(self, uniform: Tensor) -> Tensor:
-        """A feature of any field, numbered from 0 to M."""
+        """Draw features from all fields, numbered from 0 to M."""
         occurrence = (uniform * self.cumulative[-1]).long()
         return torch.searchsorted(self.cumulative, occurrence, right=True)

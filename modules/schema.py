@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 MISSING = 0
 """The id of an empty cell, in every field."""
 UNKNOWN = 1
-"""The id of a value that the training rows lacked, or held too rarely, in every field."""
+"""The out-of-vocabulary id of every field, for values that training rows held rarely or never."""
 FIRST_VALUE = 2
 
 Counts = NDArray[np.int32] | NDArray[np.int64]
@@ -16,12 +16,12 @@ Counts = NDArray[np.int32] | NDArray[np.int64]
 
 @dataclass(frozen=True, eq=False)
 class Field:
-    """One categorical input, with how often each of its ids occurs in the training rows."""
+    """A field is one categorical input, with how often each id occurs in the training rows."""
 
     name: str
     counts: Counts
     is_bag: bool = False
-    """Whether a row may hold several ids, whose embeddings are averaged."""
+    """Whether the field is multi-hot: a row may hold several ids, whose embeddings are averaged."""
 
     @property
     def size(self) -> int:
@@ -30,7 +30,7 @@ class Field:
 
 @dataclass(frozen=True, eq=False)
 class Schema:
-    """The fields in order, and a fingerprint of what their ids mean."""
+    """A schema lists the fields in order, with a fingerprint of what their ids mean."""
 
     fields: tuple[Field, ...]
     fingerprint: str
@@ -39,7 +39,7 @@ class Schema:
 
     @property
     def keys(self) -> list[str]:
-        """Each field's name as a feature and a table. A column's own name may be any text."""
+        """Return each field's name as a feature and a table, as a column's name may be any text."""
         return [f"f{index}" for index in range(len(self.fields))]
 
     @property
@@ -52,5 +52,5 @@ class Schema:
 
     @property
     def offsets(self) -> NDArray[np.int64]:
-        """Where each field starts when all M features are numbered in one sequence."""
+        """Return where each field starts when all M features are numbered in one sequence."""
         return np.cumsum([0, *self.sizes[:-1]], dtype=np.int64)

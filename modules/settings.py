@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Settings(BaseModel):
-    """Immutable values that refuse an unknown key. The docstring under a field describes it."""
+    """Settings are immutable and refuse an unknown key. A field's docstring describes it."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -22,4 +22,4 @@ def _split(value: object) -> object:
 
 
 CommaList = Annotated[tuple[T, ...], BeforeValidator(_split)]
-"""A TOML array, or `a,b,c` on the command line."""
+"""A list is written as a TOML array, or as `a,b,c` on the command line."""

@@ -1,4 +1,4 @@
-"""RFD and MFP for a training loop that has its own tables and layers."""
+"""RFD and MFP for a training loop that brings its tables and layers."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,19 +21,21 @@ from prectr.modules.tables import named_tables
 
 class _Standalone(nn.Module):
     def __init__(
-        self, kind: Any, counts: Mapping[str, ArrayLike], q_dim: int, settings: Any
+        self, objective_class: Any, counts: Mapping[str, ArrayLike], q_dim: int, settings: Any
     ) -> None:
         super().__init__()
-        config = kind.Config(**settings)
+        config = objective_class.Config(**settings)
         if config.mixes_fields:
             raise ValueError("A global replacement needs prectr's own shared table.")
-        fields = tuple(Field(key, np.asarray(own, np.int64)) for key, own in counts.items())
+        fields = tuple(
+            Field(key, np.asarray(occurrences, np.int64)) for key, occurrences in counts.items()
+        )
         self._keys = list(counts)
-        self.objective: Objective = kind(config, Schema(fields, "", 0), Sizes(0, q_dim))
+        self.objective: Objective = objective_class(config, Schema(fields, "", 0), Sizes(0, q_dim))
         self.corruption = self.objective.corruption()
 
     def corrupt(self, features: KeyedJaggedTensor) -> Batch:
-        """Look up the result's `features`. torch's generator decides the corruption."""
+        """Corrupt a batch with torch's generator. The caller looks up the result's `features`."""
         if features.keys() != self._keys or not features.lengths().all():
             raise ValueError(f"Each row needs at least one id for each of {self._keys}, in order.")
         rows, seed = features.stride(), int(torch.randint(1 << 62, ()))
@@ -44,21 +46,28 @@ class _Standalone(nn.Module):
         return batch
 
     def forward(self, q: Tensor, corrupted: Batch) -> Tensor:
-        """[B, q_dim] -> the mean loss."""
+        """Return the mean loss of the [B, q_dim] encoding of a corrupted batch."""
         (loss,) = self.objective(Encoding(q, q), corrupted).losses.values()
         assert isinstance(loss, Tensor)
         return loss
 
 
 class RFD(_Standalone):
-    """`counts` has, for each key, how often each id occurs. Settings are those of `rfd`."""
+    """This module adds replaced feature detection to another training loop.
+
+    `counts` has, for each key, how often each id occurs. The settings are those of `rfd`.
+    """
 
     def __init__(self, counts: Mapping[str, ArrayLike], q_dim: int, **settings: Any) -> None:
         super().__init__(ReplacedFeatureDetection, counts, q_dim, settings)
 
 
 class MFP(_Standalone):
-    """The same for `mfp`. It has two EmbeddingBagCollections of its own, on the `device`."""
+    """This module adds masked feature prediction to another training loop.
+
+    `counts` has, for each key, how often each id occurs. The settings are those of `mfp`. The
+    module holds two EmbeddingBagCollections, on `device`.
+    """
 
     def __init__(
         self,
@@ -77,6 +86,6 @@ class MFP(_Standalone):
             tables.bags = EmbeddingBagCollection([config], device=torch.device(device))
 
     def mask(self, embeddings: Tensor, corrupted: Batch) -> Tensor:
-        """[B, F, D] looked-up rows -> the same, with the mask vector in the masked fields."""
+        """Put the mask vector into the masked fields of [B, F, D] looked-up embeddings."""
         masked: Tensor = self.masking(embeddings, corrupted.masked, 0)
         return masked

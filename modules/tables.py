@@ -23,10 +23,10 @@ class Table(NamedTuple):
 
 
 class Tables(nn.Module):
-    """Tables of one width, declared on the meta device: the pipeline places and fills them.
+    """These tables of one width are declared on the meta device, to be placed and filled later.
 
-    Call it once a step. Fused tables update in backward, so a second lookup would be a second
-    optimizer step.
+    Call the module once a step. Fused tables update in backward, so a second lookup would be a
+    second optimizer step.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Tables(nn.Module):
 
     @classmethod
     def of_fields(cls, schema: Schema, shared: bool, width: int, init_std: float) -> Self:
-        """A table for each field, or one for all."""
+        """Declare a table for each field, or one for all of them if `shared` is true."""
         sizes = zip(schema.keys, schema.sizes, strict=True)
         tables = [Table(key, [key], size) for key, size in sizes]
         if shared:
@@ -63,13 +63,13 @@ class Tables(nn.Module):
         return built
 
     def forward(self, features: KeyedJaggedTensor) -> Tensor:
-        """-> [B, keys, width]."""
+        """Look the features up, as [B, keys, width] embeddings."""
         embeddings: Tensor = self.readout(self.bags(features), features)
         return embeddings
 
 
 class Readout(nn.Module):
-    """Puts looked-up rows in the declared order, without padding, at their true scale.
+    """This layer puts looked-up rows in the declared order, unpadded and at their true scale.
 
     A true weight is `scale` times the stored one. Lowering `scale` decays every row of every
     table at no cost. Gradients pass through unscaled, so they are those of the true weights.
@@ -86,7 +86,7 @@ class Readout(nn.Module):
 
     def forward(self, pooled: KeyedTensor, features: KeyedJaggedTensor) -> Tensor:
         rows: Tensor = pooled.values().unflatten(1, (len(self.keys), -1))
-        if pooled.keys() != self.keys:  # a sharded collection answers in its plan's order
+        if pooled.keys() != self.keys:  # A sharded collection answers in its plan's order.
             if self._order is None:
                 order = [pooled.keys().index(key) for key in self.keys]
                 self._order = torch.tensor(order, device=rows.device)
@@ -94,7 +94,7 @@ class Readout(nn.Module):
         if self.width != rows.shape[2]:
             rows = rows[..., : self.width]
         scaled: Tensor = _ScaleForwardOnly.apply(rows, self.scale)  # type: ignore[no-untyped-call]
-        # TorchRec's own mean is silently wrong where row-wise tables stand beside others.
+        # TorchRec's mean pooling is silently wrong where row-wise tables stand beside others.
         if self.averages:
             scaled = scaled / features.lengths().view(len(self.keys), -1, 1).transpose(0, 1)
         # A sharded table cannot be told to need no gradient.
@@ -112,5 +112,5 @@ class _ScaleForwardOnly(torch.autograd.Function):
 
 
 def named_tables(model: nn.Module) -> dict[str, Tables]:
-    """Every `Tables` in a model, by its path."""
+    """Return every `Tables` in a model, by its path."""
     return {name: module for name, module in model.named_modules() if isinstance(module, Tables)}

@@ -8,15 +8,15 @@ from prectr.modules.interaction import Interaction
 from prectr.modules.layers.mlp import MLP
 
 SMALLEST = 1e-5
-"""Keeps the logarithm of an embedding finite."""
+"""This floor keeps the logarithm of an embedding finite."""
 
 
 class AFNPlus(Interaction):
-    """Products of learned powers of the fields, beside a DNN of its own (Cheng et al., 2020)."""
+    """Products of learned powers of the fields, beside a separate DNN (Cheng et al., 2020)."""
 
     class Config(MLP.Config):
         neurons: PositiveInt = 16
-        """Logarithmic ones."""
+        """The number of logarithmic neurons."""
 
     def __init__(self, config: Config, fields: int, width: int) -> None:
         super().__init__(output_dim=2 * config.hidden[-1], tables={"second": width})
@@ -28,7 +28,7 @@ class AFNPlus(Interaction):
         self.dnn = MLP(config, fields * width)
 
     def forward(self, embeddings: Tensor, second: Tensor) -> Tensor:
-        """-> [B, 2 * last hidden size]."""
+        """Return q, of shape [B, 2 * last hidden size]."""
         logarithms = self.log_norm(embeddings.abs().clamp(min=SMALLEST).log())
         products = self.exp_norm((self.powers @ logarithms).exp())
         return torch.cat([self.afn(products.flatten(1)), self.dnn(second.flatten(1))], dim=1)

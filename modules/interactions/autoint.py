@@ -14,21 +14,21 @@ class AutoInt(Interaction):
 
     class Config(Interaction.Config):
         layers: PositiveInt = 3
-        """Interacting layers."""
+        """The number of interaction layers."""
         heads: PositiveInt = 2
-        """Of attention."""
+        """The number of attention heads."""
         attention_dim: PositiveInt = 16
-        """Of each head."""
+        """The width of each attention head."""
 
     def __init__(self, config: Config, fields: int, width: int) -> None:
         size = config.heads * config.attention_dim
         super().__init__(output_dim=fields * size)
         inputs = [width, *[size] * (config.layers - 1)]
-        self.attentions = nn.ModuleList(SelfAttention(own, size, config.heads) for own in inputs)
-        self.residuals = nn.ModuleList(nn.Linear(own, size, bias=False) for own in inputs)
+        self.attentions = nn.ModuleList(SelfAttention(dim, size, config.heads) for dim in inputs)
+        self.residuals = nn.ModuleList(nn.Linear(dim, size, bias=False) for dim in inputs)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, F * heads * attention_dim]."""
+        """Map [B, F, D] embeddings to [B, F * heads * attention_dim]."""
         for attention, residual in zip(self.attentions, self.residuals, strict=True):
             embeddings = (attention(embeddings) + residual(embeddings)).relu()
         return embeddings.flatten(1)

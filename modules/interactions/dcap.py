@@ -16,9 +16,9 @@ class DCAP(Interaction):
 
     class Config(MLP.Config):
         layers: PositiveInt = 2
-        """Interacting layers."""
+        """The number of interaction layers."""
         heads: PositiveInt = 1
-        """Of attention."""
+        """The number of attention heads."""
 
     pooling: Tensor
 
@@ -28,13 +28,13 @@ class DCAP(Interaction):
         self.attentions = nn.ModuleList(
             MultiHeadAttention(width, config.heads) for _ in range(config.layers)
         )
-        # Average pooling of the pairs down to as many as there are fields, as a matrix.
+        # This matrix average-pools the pairs down to as many as there are fields.
         pooling = adaptive_avg_pool1d(torch.eye(self.pairs.count), fields).T
         self.register_buffer("pooling", pooling, persistent=False)
         self.mlp = MLP(config, fields * width + config.layers * self.pairs.count)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, last hidden size]."""
+        """Map [B, F, D] embeddings to [B, last hidden size]."""
         state, parts = embeddings, [embeddings.flatten(1)]
         for depth, attention in enumerate(self.attentions, start=1):
             attended = attention(state)

@@ -16,14 +16,14 @@ class CrossNet(Interaction):
 
     class Config(Interaction.Config):
         cross_layers: PositiveInt = 3
-        """Their count."""
+        """The number of cross layers."""
 
     def __init__(self, config: Config, fields: int, width: int) -> None:
         super().__init__(output_dim=fields * width)
         self.cross = CrossNetV1(fields * width, config.cross_layers)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, F * D]."""
+        """Map [B, F, D] embeddings to [B, F * D]."""
         q: Tensor = self.cross(embeddings.flatten(1))
         return q
 
@@ -40,7 +40,7 @@ class DCN(CrossNet):
         self.output_dim += self.mlp.output_dim
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, F * D + last hidden size]."""
+        """Map [B, F, D] embeddings to [B, F * D + last hidden size]."""
         return torch.cat([super().forward(embeddings), self.mlp(embeddings.flatten(1))], dim=1)
 
 
@@ -49,7 +49,7 @@ class DCNv2(Interaction):
 
     class Config(DCN.Config):
         structure: Literal["parallel", "stacked"] = "parallel"
-        """The MLP beside the cross layers, or on top of them."""
+        """Whether the MLP stands beside the cross layers or on top of them."""
 
     def __init__(self, config: Config, fields: int, width: int) -> None:
         size, stacked = fields * width, config.structure == "stacked"
@@ -59,7 +59,7 @@ class DCNv2(Interaction):
         self.mlp = MLP(config, size)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, F * D (if parallel) + last hidden size]."""
+        """Map [B, F, D] embeddings to [B, F * D (if parallel) + last hidden size]."""
         first = embeddings.flatten(1)
         crossed = self.cross(first)
         parts = [self.mlp(crossed)] if self.stacked else [crossed, self.mlp(first)]

@@ -15,5 +15,5 @@ class DeepFM(WideAndDeep):
         self.output_dim += width
 
     def forward(self, embeddings: Tensor, first_order: Tensor) -> Tensor:
-        """-> [B, F + last hidden size + D]."""
+        """Return q, of shape [B, F + last hidden size + D]."""
         return torch.cat([super().forward(embeddings, first_order), bi_interaction(embeddings)], 1)

@@ -22,7 +22,7 @@ class DLRM(Interaction):
         self.mlp = MLP(config, width + self.pairs.count)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, last hidden size]."""
+        """Map [B, F, D] embeddings to [B, last hidden size]."""
         bottom = self.bottom.to(embeddings.dtype).expand(embeddings.shape[0], -1)
         vectors = torch.cat([bottom[:, None], embeddings], dim=1)
         q: Tensor = self.mlp(torch.cat([bottom, self.pairs.inner(vectors, vectors)], dim=1))

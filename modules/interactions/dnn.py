@@ -17,6 +17,6 @@ class DNN(Interaction):
         self.mlp = MLP(config, fields * width)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, last hidden size]."""
+        """Map [B, F, D] embeddings to [B, last hidden size]."""
         q: Tensor = self.mlp(embeddings.flatten(1))
         return q

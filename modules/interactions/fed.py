@@ -21,7 +21,7 @@ class FED(Interaction):
         self.mlp = MLP(config, fields * width)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, 2 * F * D + last hidden size]."""
+        """Map [B, F, D] embeddings to [B, 2 * F * D + last hidden size]."""
         related = self.over_dimensions(embeddings.mT).mT + embeddings
         flat, attended = related.flatten(1), self.over_fields(related) + related
         return torch.cat([flat, attended.flatten(1), self.mlp(flat)], dim=1)

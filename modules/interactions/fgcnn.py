@@ -16,13 +16,13 @@ class FGCNN(Interaction):
 
     class Config(IPNN.Config):
         channels: CommaList[PositiveInt] = Field((8, 10, 12, 14), min_length=1)
-        """Of each convolution."""
+        """The number of output channels of each convolution."""
         kernel: PositiveInt = 7
-        """The fields that a convolution spans."""
+        """The number of fields that a convolution spans."""
         pool: PositiveInt = 2
-        """The fields that are pooled."""
+        """The number of fields that max pooling merges into one."""
         new_maps: PositiveInt = 3
-        """New feature maps from each layer."""
+        """The number of new feature maps that each layer generates."""
 
     def __init__(self, config: Config, fields: int, width: int) -> None:
         super().__init__(output_dim=config.hidden[-1], tables={"second": width})
@@ -42,7 +42,7 @@ class FGCNN(Interaction):
                     ),
                     nn.BatchNorm2d(channels) if config.batch_norm else nn.Identity(),
                     nn.MaxPool2d((config.pool, 1), ceil_mode=True),
-                    nn.Tanh(),  # it commutes with the maximum, and has less to do after it
+                    nn.Tanh(),  # It commutes with the maximum, and has less to do after it.
                 )
             )
             size = height * width
@@ -50,7 +50,7 @@ class FGCNN(Interaction):
         self.classifier = IPNN(config, total, width)
 
     def forward(self, embeddings: Tensor, second: Tensor) -> Tensor:
-        """-> [B, last hidden size]."""
+        """Return q, of shape [B, last hidden size]."""
         maps, fields = second[:, None], [embeddings]
         for convolve, recombine in zip(self.convolutions, self.recombinations, strict=True):
             maps = convolve(maps)

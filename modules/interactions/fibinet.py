@@ -16,9 +16,9 @@ class FiBiNET(Interaction):
 
     class Config(MLP.Config):
         bilinear: Literal["all", "each", "pair"] = "pair"
-        """One matrix for all fields, for each, or for each pair."""
+        """Whether there is one bilinear matrix for all fields, for each field or for each pair."""
         reduction: PositiveInt = 3
-        """SENET's ratio."""
+        """The ratio by which SENET's hidden layer is narrower than the number of fields."""
 
     def __init__(self, config: Config, fields: int, width: int) -> None:
         super().__init__(output_dim=fields + config.hidden[-1], tables={"first_order": 1})
@@ -32,7 +32,7 @@ class FiBiNET(Interaction):
         self.mlp = MLP(config, 2 * count_pairs(fields) * width)
 
     def forward(self, embeddings: Tensor, first_order: Tensor) -> Tensor:
-        """-> [B, F + last hidden size]."""
+        """Return q, of shape [B, F + last hidden size]."""
         importance = self.excite(self.squeeze(embeddings.mean(2)).relu()).relu()
         products = [self.plain(embeddings), self.weighted(embeddings * importance[..., None])]
         return torch.cat([first_order.flatten(1), self.mlp(torch.cat(products, 1).flatten(1))], 1)

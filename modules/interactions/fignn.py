@@ -15,16 +15,16 @@ class FiGNN(Interaction):
 
     class Config(Interaction.Config):
         layers: PositiveInt = 3
-        """Interacting layers."""
+        """The number of interaction layers."""
         heads: PositiveInt = 1
-        """Of attention."""
+        """The number of attention heads."""
 
     def __init__(self, config: Config, fields: int, width: int) -> None:
         count_pairs(fields)
         super().__init__(output_dim=fields * width)
         self.steps = config.layers
         self.attention = SelfAttention(width, width, config.heads)
-        self.edge = nn.Linear(width, 2, bias=False)  # the two halves of w in w.[h_i, h_j]
+        self.edge = nn.Linear(width, 2, bias=False)  # These are the halves of w in w.[h_i, h_j].
         self.outgoing = nn.Parameter(torch.randn(fields, width, width) / width**0.5)
         self.incoming = nn.Parameter(torch.randn(fields, width, width) / width**0.5)
         self.bias = nn.Parameter(torch.zeros(width))
@@ -32,12 +32,12 @@ class FiGNN(Interaction):
         self.importance = nn.Linear(fields * width, fields)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, F * D]: the final states, each times its node's importance."""
+        """Return the nodes' final states, each times its importance, as [B, F * D]."""
         # Without the residual, all nodes would start as the same mean of small embeddings.
         first = state = (self.attention(embeddings) + embeddings).relu()
-        own, other = self.edge(first).chunk(2, dim=2)
+        node, neighbour = self.edge(first).chunk(2, dim=2)
         loops = torch.eye(first.shape[1], dtype=torch.bool, device=first.device)
-        graph = leaky_relu(own + other.mT).masked_fill(loops, -torch.inf).softmax(2)
+        graph = leaky_relu(node + neighbour.mT).masked_fill(loops, -torch.inf).softmax(2)
         for _ in range(self.steps):
             sent = torch.einsum("bfd,fde->bfe", state, self.outgoing)
             received = torch.einsum("bfd,fde->bfe", graph @ sent, self.incoming) + self.bias

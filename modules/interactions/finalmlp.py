@@ -16,15 +16,19 @@ class FinalMLP(Interaction):
 
     class Config(MLP.Config):
         second_hidden: CommaList[PositiveInt] = Field((128,), min_length=1)
-        """The layers of the second stream."""
+        """The width of each hidden layer of the second stream."""
         heads: PositiveInt = 4
-        """Of the fusion."""
+        """The number of heads in the bilinear fusion of the two streams."""
         gate_hidden: PositiveInt = 64
         """The width of a gate's hidden layer."""
         first_context: CommaList[NonNegativeInt] = ()
-        """The fields, from 0, that gate the first stream. Without any, a learned vector does."""
+        """The fields, counted from 0, that gate the first stream. Without any, a learned vector
+        does.
+        """
         second_context: CommaList[NonNegativeInt] = ()
-        """The same for the second stream."""
+        """The fields, counted from 0, that gate the second stream. Without any, a learned vector
+        does.
+        """
 
     def __init__(self, config: Config, fields: int, width: int) -> None:
         sizes, heads = (config.hidden[-1], config.second_hidden[-1]), config.heads
@@ -38,7 +42,7 @@ class FinalMLP(Interaction):
         self.fusion = nn.Parameter(torch.randn(shape) / (shape[1] * shape[2]) ** 0.5)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, both last hidden sizes + heads]."""
+        """Map [B, F, D] embeddings to [B, both last hidden sizes + heads]."""
         streams = self.first(embeddings), self.second(embeddings)
         first, second = (stream.unflatten(1, (len(self.fusion), -1)) for stream in streams)
         fused = (torch.einsum("bhi,hij->bhj", first, self.fusion) * second).sum(2)
@@ -46,6 +50,8 @@ class FinalMLP(Interaction):
 
 
 class GatedStream(nn.Module):
+    """A stream is an MLP over embeddings that its context fields, or a learned vector, gate."""
+
     def __init__(
         self, config: FinalMLP.Config, context: tuple[int, ...], fields: int, width: int
     ) -> None:

@@ -13,7 +13,7 @@ class FINT(Interaction):
 
     class Config(MLP.Config):
         layers: PositiveInt = 3
-        """Interacting layers."""
+        """The number of interaction layers."""
 
     def __init__(self, config: Config, fields: int, width: int) -> None:
         super().__init__(output_dim=config.hidden[-1])
@@ -22,7 +22,7 @@ class FINT(Interaction):
         self.mlp = MLP(config, fields * width)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, last hidden size]."""
+        """Map [B, F, D] embeddings to [B, last hidden size]."""
         state = embeddings
         for mix, residual in zip(self.mixes, self.residuals, strict=True):
             state = state * (mix @ embeddings + residual[:, None])

@@ -14,5 +14,5 @@ class FM(Interaction):
         super().__init__(output_dim=fields + width, tables={"first_order": 1})
 
     def forward(self, embeddings: Tensor, first_order: Tensor) -> Tensor:
-        """-> [B, F + D], whose sum is the paper's score."""
+        """Return q, of shape [B, F + D], whose sum is the paper's score."""
         return torch.cat([first_order.flatten(1), bi_interaction(embeddings)], dim=1)

@@ -16,7 +16,7 @@ class FmFM(Interaction):
         self.matrices = nn.Parameter(torch.randn(self.pairs.count, width, width) / width**0.5)
 
     def forward(self, embeddings: Tensor, first_order: Tensor) -> Tensor:
-        """-> [B, F + D], whose sum is the paper's score."""
+        """Return q, of shape [B, F + D], whose sum is the paper's score."""
         # One block-triangular product, so that no tensor has a place for every row and pair.
         partners = torch.einsum("bid,ijde->bje", embeddings, self.pairs.square(self.matrices))
         return torch.cat([first_order.flatten(1), (embeddings * partners).sum(1)], dim=1)

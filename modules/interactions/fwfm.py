@@ -16,6 +16,6 @@ class FwFM(Interaction):
         self.strengths = nn.Parameter(torch.ones(self.pairs.count))
 
     def forward(self, embeddings: Tensor, first_order: Tensor) -> Tensor:
-        """-> [B, F + D], whose sum is the paper's score."""
+        """Return q, of shape [B, F + D], whose sum is the paper's score."""
         partners = self.pairs.square(self.strengths) @ embeddings
         return torch.cat([first_order.flatten(1), (embeddings * partners).sum(1)], dim=1)

@@ -21,7 +21,7 @@ class IFM(Interaction):
         self.project = nn.Linear(self.mlp.output_dim, fields, bias=False)
 
     def forward(self, embeddings: Tensor, first_order: Tensor) -> Tensor:
-        """-> [B, F + D], whose sum is the paper's score."""
+        """Return q, of shape [B, F + D], whose sum is the paper's score."""
         factors = self.project(self.mlp(embeddings.flatten(1))).softmax(1) * embeddings.shape[1]
         pairwise = bi_interaction(embeddings * factors[..., None])
         return torch.cat([first_order.flatten(1) * factors, pairwise], dim=1)

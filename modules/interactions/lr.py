@@ -14,5 +14,5 @@ class LR(Interaction):
         super().__init__(output_dim=fields)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, 1] -> [B, F]."""
+        """Map [B, F, 1] embeddings to [B, F]."""
         return embeddings.flatten(1)

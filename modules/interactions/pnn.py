@@ -20,17 +20,17 @@ class IPNN(Interaction):
         self.mlp = MLP(config, fields * width + self.pairs.count)
 
     def products(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, P]."""
+        """Map [B, F, D] embeddings to [B, P]."""
         return self.pairs.inner(embeddings, embeddings)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, last hidden size]."""
+        """Map [B, F, D] embeddings to [B, last hidden size]."""
         q: Tensor = self.mlp(torch.cat([embeddings.flatten(1), self.products(embeddings)], dim=1))
         return q
 
 
 class OPNN(IPNN):
-    """The same with each pair's outer product, weighted by its own kernel (Qu et al., 2018)."""
+    """An MLP over the embeddings and their kernel-weighted outer products (Qu et al., 2018)."""
 
     def __init__(self, config: IPNN.Config, fields: int, width: int) -> None:
         super().__init__(config, fields, width)

@@ -14,11 +14,11 @@ class Transformer(Interaction):
 
     class Config(Interaction.Config):
         layers: PositiveInt = 3
-        """Interacting layers."""
+        """The number of interaction layers."""
         heads: PositiveInt = 1
-        """Of attention."""
+        """The number of attention heads."""
         norm: Literal["post", "pre"] = "post"
-        """Where layer norm stands."""
+        """Whether layer normalisation comes after or before each block."""
 
     def __init__(self, config: Config, fields: int, width: int) -> None:
         super().__init__(output_dim=fields * width)
@@ -27,6 +27,6 @@ class Transformer(Interaction):
         )
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[B, F, D] -> [B, F * D]."""
+        """Map [B, F, D] embeddings to [B, F * D]."""
         q: Tensor = self.stack(embeddings).flatten(1)
         return q

@@ -18,5 +18,5 @@ class WideAndDeep(Interaction):
         self.mlp = MLP(config, fields * width)
 
     def forward(self, embeddings: Tensor, first_order: Tensor) -> Tensor:
-        """-> [B, F + last hidden size]."""
+        """Return q, of shape [B, F + last hidden size]."""
         return torch.cat([first_order.flatten(1), self.mlp(embeddings.flatten(1))], dim=1)

@@ -13,7 +13,7 @@ class XDeepFM(WideAndDeep):
 
     class Config(WideAndDeep.Config):
         cin: CommaList[PositiveInt] = Field((16, 16), min_length=1)
-        """Feature maps in each CIN layer."""
+        """The number of feature maps in each layer of the compressed interaction network."""
 
     def __init__(self, config: Config, fields: int, width: int) -> None:
         super().__init__(config, fields, width)
@@ -24,7 +24,7 @@ class XDeepFM(WideAndDeep):
         )
 
     def forward(self, embeddings: Tensor, first_order: Tensor) -> Tensor:
-        """-> [B, F + last hidden size + all feature maps]."""
+        """Return q, of shape [B, F + last hidden size + all feature maps]."""
         parts = [super().forward(embeddings, first_order)]
         first = maps = embeddings.mT.contiguous()  # [B, D, F]
         *layers, last = self.cin

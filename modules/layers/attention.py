@@ -13,7 +13,10 @@ def check_heads(width: int, heads: int) -> None:
 
 
 class SelfAttention(nn.Module):
-    """[B, N, input_dim] -> [B, N, output_dim], with no scaling, bias or output projection."""
+    """This attention maps [B, N, input_dim] to [B, N, output_dim].
+
+    It has no scaling, bias or output projection.
+    """
 
     def __init__(self, input_dim: int, output_dim: int, heads: int = 1) -> None:
         super().__init__()
@@ -26,15 +29,15 @@ class SelfAttention(nn.Module):
 
 
 class MultiHeadAttention(nn.Module):
-    """[B, N, D] -> [B, N, D]: self-attention with the weights and the result of torch's own."""
+    """This self-attention over [B, N, D] has the weights and results of nn.MultiheadAttention."""
 
     def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
         super().__init__()
         check_heads(width, heads)
         self.num_heads, self.scale = heads, (width // heads) ** -0.5
-        own = nn.MultiheadAttention(width, heads)
-        self.in_proj_weight, self.in_proj_bias = own.in_proj_weight, own.in_proj_bias
-        self.out_proj, self.dropout = own.out_proj, Dropout(dropout)
+        reference = nn.MultiheadAttention(width, heads)
+        self.in_proj_weight, self.in_proj_bias = reference.in_proj_weight, reference.in_proj_bias
+        self.out_proj, self.dropout = reference.out_proj, Dropout(dropout)
 
     def forward(self, inputs: Tensor) -> Tensor:
         projected = linear(inputs, self.in_proj_weight, self.in_proj_bias)
@@ -45,7 +48,7 @@ class MultiHeadAttention(nn.Module):
 def attend(
     projected: Tensor, heads: int, scale: float = 1.0, dropout: nn.Module | None = None
 ) -> Tensor:
-    """[B, N, 3 * D] queries, keys and values -> [B, N, D]."""
+    """Map [B, N, 3 * D] queries, keys and values to [B, N, D] attended values."""
     parts = projected.unflatten(2, (3, heads, -1)).unbind(2)
     query, key, value = (part.transpose(1, 2) for part in parts)
     weights = (query @ key.mT * scale).softmax(3)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class CrossNetV2(nn.ModuleList):
-    """x <- x0 * (W x + b) + x (Wang et al., 2021, equation 1).
+    """Each layer computes x <- x0 * (W x + b) + x (Wang et al., 2021, equation 1).
 
     TorchRec's CrossNet computes the same, but more slowly, as a batch of matrix-vector products.
     """
@@ -21,7 +21,7 @@ class CrossNetV2(nn.ModuleList):
 
 
 class CrossNetV1(nn.Module):
-    """The cross layers of rank one: x <- x0 (w.x) + b + x (Wang et al., 2017, equation 3).
+    """Each layer, of rank one, computes x <- x0 (w.x) + b + x (Wang et al., 2017, equation 3).
 
     Each w and b is a column, as stored models have them.
     """

@@ -10,9 +10,10 @@ _LEVELS = 1 << 16
 
 
 class Dropout(nn.Dropout):
-    """On a CPU, spends 16 random bits on an element, so the rate is rounded down to 1/65,536.
+    """On a CPU, this dropout spends 16 random bits on an element.
 
-    torch's own spends 64, from a slower generator, which can take a sixth of a small model's step.
+    The rate is therefore rounded down to a multiple of 1/65,536. torch's dropout spends 64 bits,
+    from a slower generator, which can take a sixth of a small model's step.
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -26,6 +27,6 @@ class Dropout(nn.Dropout):
         levels = torch.from_numpy(words.view(np.int16))[: input.numel()].view(input.shape)
         kept = levels.ge_(dropped - _LEVELS // 2)
         scale = torch.tensor(_LEVELS / (_LEVELS - dropped), dtype=input.dtype)
-        if input.element_size() == 2:  # write the scale's bits, and convert nothing
+        if input.element_size() == 2:  # Writing the scale's bits saves a conversion.
             return input * kept.mul_(int(scale.view(torch.int16))).view(input.dtype)
         return input * kept.to(input.dtype).mul_(scale)

@@ -9,11 +9,11 @@ from prectr.modules.settings import CommaList
 
 
 class MLP(nn.Sequential):
-    """Linear, batch norm, ReLU and dropout, for each hidden size."""
+    """An MLP has a linear layer, batch norm, ReLU and dropout for each hidden size."""
 
     class Config(Interaction.Config):
         hidden: CommaList[PositiveInt] = Field((256, 256, 256), min_length=1)
-        """The layers of the MLP."""
+        """The width of each hidden layer of the MLP."""
 
     def __init__(self, config: Config, input_dim: int) -> None:
         super().__init__()

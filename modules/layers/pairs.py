@@ -7,7 +7,7 @@ from prectr.modules.errors import Unsuitable
 
 
 def bi_interaction(embeddings: Tensor) -> Tensor:
-    """[B, F, D] -> [B, D]: the sum of v_i * v_j over pairs, in linear time (Rendle, 2010)."""
+    """Sum v_i * v_j over all pairs in linear time, from [B, F, D] to [B, D] (Rendle, 2010)."""
     # The difference would lose most of bf16's digits.
     wide = embeddings.to(torch.promote_types(embeddings.dtype, torch.float32))
     return ((wide.sum(1).square() - wide.square().sum(1)) / 2).to(embeddings.dtype)
@@ -20,7 +20,7 @@ def count_pairs(fields: int) -> int:
 
 
 class Pairs(nn.Module):
-    """Lists the pairs in the order (0, 1), (0, 2), ..., (1, 2), ..."""
+    """This module lists the pairs of fields in the order (0, 1), (0, 2), ..., (1, 2), ..."""
 
     left: Tensor
     right: Tensor
@@ -34,22 +34,25 @@ class Pairs(nn.Module):
         self.register_buffer("right", right, persistent=False)
 
     def forward(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        """Two [B, F, D] -> two [P, B, D]: each pair's i of the first and j of the second."""
-        first, second = (own.transpose(0, 1).contiguous() for own in (first, second))
+        """Gather each pair's i from `first` and j from `second`, from [B, F, D] to [P, B, D]."""
+        first, second = (side.transpose(0, 1).contiguous() for side in (first, second))
         return first.index_select(0, self.left), second.index_select(0, self.right)
 
     def inner(self, first: Tensor, second: Tensor) -> Tensor:
-        """Two [B, F, D] -> [B, P] inner products."""
+        """Return the [B, P] inner products between the fields of two [B, F, D] tensors."""
         return (first @ second.mT).flatten(1).index_select(1, self.left * self.fields + self.right)
 
     def square(self, per_pair: Tensor) -> Tensor:
-        """[P, ...] -> [F, F, ...], zero where i >= j."""
+        """Lay [P, ...] values out as [F, F, ...], with zeros where i >= j."""
         zeros = per_pair.new_zeros(self.fields, self.fields, *per_pair.shape[1:])
         return zeros.index_put((self.left, self.right), per_pair)
 
 
 class Bilinear(nn.Module):
-    """[B, F, D] -> [B, P, D]: (v_i W) * v_j, with one W for `all`, `each` i, or each `pair`."""
+    """This layer maps [B, F, D] to the [B, P, D] products (v_i W) * v_j.
+
+    There is one W for `all` fields, for `each` field i, or for each `pair`.
+    """
 
     def __init__(self, fields: int, width: int, kind: str = "pair") -> None:
         super().__init__()

@@ -7,7 +7,7 @@ from prectr.modules.layers.dropout import Dropout
 
 
 class EncoderLayer(nn.Module):
-    """torch's TransformerEncoderLayer, whose attention is slow on a CPU for so few positions."""
+    """This replaces nn.TransformerEncoderLayer, which is slow on a CPU for so few positions."""
 
     def __init__(self, width: int, heads: int, hidden: int, dropout: float, pre: bool) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class EncoderLayer(nn.Module):
 
 
 class TransformerStack(nn.Sequential):
-    """[B, F, D] -> [B, F, D]. No positions are added: an embedding already tells its field."""
+    """The stack encodes [B, F, D]. It adds no positions, since an embedding tells its field."""
 
     def __init__(
         self, width: int, layers: int, heads: int, hidden: int, dropout: float, pre: bool = False

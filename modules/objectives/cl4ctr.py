@@ -28,29 +28,34 @@ class CL4CTR(Click):
 
     class Config(Objective.Config):
         alpha: NonNegativeFloat = 1.0
-        """The contrastive term's weight. 0 leaves it out, with its cost."""
+        """The weight of the contrastive loss. 0 leaves that loss out, and saves its cost."""
         beta: NonNegativeFloat = 0.01
-        """The weight of alignment and uniformity."""
+        """The weight of the feature alignment and field uniformity losses."""
         alignment: bool = True
-        """False leaves this term out."""
+        """Whether the loss includes feature alignment."""
         uniformity: bool = True
-        """False leaves this term out."""
+        """Whether the loss includes field uniformity."""
         scope: Literal["batch", "table"] = "batch"
-        """`batch` follows the authors' code. `table` is the paper's mean over the whole table,
-        estimated without bias from ids that are drawn uniformly from each field."""
+        """The features over which alignment and uniformity are measured. `batch` follows the
+        authors' code. `table` is the paper's mean over the whole table, estimated without bias from
+        ids that are drawn uniformly from each field.
+        """
         mask: MaskKind = "random"
-        """`random` is dropout of elements. The others zero whole fields or columns, and do not
-        rescale."""
+        """How the two contrastive views are perturbed. `random` is dropout of elements. The others
+        zero whole fields or columns, and do not rescale.
+        """
         mask_ratio: float = Field(0.5, gt=0, lt=1)
-        """The share that is zeroed."""
+        """The share of the embeddings that is zeroed in each contrastive view."""
         encoder: Literal["transformer", "crossnet2", "dnn"] = "transformer"
-        """The Transformer has one head. The others are several times faster."""
+        """The network that encodes the contrastive views. The Transformer has one head, and the
+        others are several times faster.
+        """
         encoder_layers: PositiveInt = 3
-        """Of any encoder."""
+        """The number of layers of the contrastive encoder."""
         encoder_hidden: PositiveInt = 128
-        """Not used by `crossnet2`."""
+        """The hidden width of the contrastive encoder. `crossnet2` does not use it."""
         encoder_dropout: float = Field(0.2, ge=0, lt=1)
-        """Not used by `crossnet2`."""
+        """The dropout rate of the contrastive encoder. `crossnet2` does not use it."""
 
     sizes: Tensor
 
@@ -78,7 +83,7 @@ class CL4CTR(Click):
         if self.auxiliary is not None:
             distances = self.auxiliary(encoding.embeddings[:rows])
             losses["contrastive"] = config.alpha * batch.mean(distances)
-        spread = encoding.embeddings[-rows:]  # the table's sample, or else the batch itself
+        spread = encoding.embeddings[-rows:]  # These are the table's sample, or else the batch.
         if config.beta and config.alignment:
             distance = alignment(spread, batch.weights > 0, self.sizes)
             losses["alignment"] = config.beta * batch.mean(distance)
@@ -88,7 +93,10 @@ class CL4CTR(Click):
 
 
 class Contrast(nn.Module):
-    """[B, F, D] -> [B] squared distances between two perturbed, encoded and projected views."""
+    """This module gives the [B] squared distances between two views of [B, F, D] embeddings.
+
+    Each view is perturbed, encoded and projected.
+    """
 
     def __init__(self, config: CL4CTR.Config, fields: int, width: int) -> None:
         super().__init__()
@@ -100,7 +108,7 @@ class Contrast(nn.Module):
             self.encoder = nn.Sequential(stack, nn.Flatten())
         elif config.encoder == "crossnet2":
             self.encoder = nn.Sequential(nn.Flatten(), CrossNetV2(size, layers))
-        else:  # batch norm would let one row's mask change another's output
+        else:  # Batch norm would let one row's mask change another's output.
             shape = MLP.Config(hidden=(hidden,) * layers, dropout=dropout, batch_norm=False)
             self.encoder, size = nn.Sequential(nn.Flatten(), MLP(shape, size)), hidden
         self.first, self.second = nn.Linear(size, width), nn.Linear(size, width)
@@ -113,7 +121,7 @@ class Contrast(nn.Module):
 
 
 class TableSample(nn.Module):
-    """Adds B rows of ids drawn uniformly from each field, which stand for the whole table."""
+    """This layer adds B rows of ids, drawn uniformly from each field, to stand for the table."""
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()

@@ -13,7 +13,7 @@ from prectr.modules.schema import Schema
 class Click(Objective):
     """A linear head and binary cross-entropy (Lin et al., 2023, equation 3).
 
-    In an ensemble each member has a loss of its own. Under one loss on their mean, they would
+    In an ensemble each member has a separate loss. Under one loss on their mean, they would
     cover for each other's errors, and be no better than one wide model.
     """
 
@@ -29,6 +29,6 @@ class Click(Objective):
         return ObjectiveOutput({"click": batch.mean(losses.mean(1))}, logits.mean(1))
 
     def _logits(self, q: Tensor) -> Tensor:
-        """[B, members], whose mean is the head's output."""
+        """Return [B, members] logits, whose mean is the head's output."""
         rows = self.head.weight.view(self.members, 1, -1) * self.members
         return linear(q, torch.block_diag(*rows), self.head.bias)

@@ -16,11 +16,11 @@ from prectr.modules.schema import Schema
 
 
 class Joint(Objective):
-    """A weighted sum of MFP and RFD, each on its own view (Lin et al., 2023, equation 12)."""
+    """A weighted sum of MFP and RFD, on separate views (Lin et al., 2023, equation 12)."""
 
     class Config(ReplacedFeatureDetection.Config, MaskedFeaturePrediction.Config):
         mfp_weight: float = Field(0.1, gt=0, lt=1)
-        """RFD has the rest."""
+        """The weight of MFP's loss. RFD's loss has 1 minus this weight."""
 
     masks = True
 
@@ -45,6 +45,8 @@ class Joint(Objective):
 
 
 class MaskedThenReplaced(nn.Module):
+    """This layer stacks MFP's masked view and RFD's replaced view into one batch."""
+
     def __init__(self, masking: nn.Module, replacement: nn.Module) -> None:
         super().__init__()
         self.masking = masking

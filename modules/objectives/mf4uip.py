@@ -13,11 +13,11 @@ from prectr.modules.schema import Schema
 
 
 class MF4UIP(Objective):
-    """Recovers masked features by a softmax over all M (Lin et al., 2023, equation 6)."""
+    """MF4UIP recovers masked features by a full softmax (Lin et al., 2023, equation 6)."""
 
     class Config(Objective.Config, Corruption.Config):
         head_dim: PositiveInt = 32
-        """The head's width for each field."""
+        """The hidden width of the pretraining head, for each field."""
 
     masks = True
 

@@ -22,16 +22,18 @@ CANDIDATE = "candidate"
 
 
 class MaskedFeaturePrediction(Objective):
-    """Recovers masked features from among all M, by NCE (Lin et al., 2023, equation 7)."""
+    """MFP recovers masked features from among all, by NCE (Lin et al., 2023, equation 7)."""
 
     class Config(Objective.Config, Corruption.Config):
         head_dim: PositiveInt = 32
-        """The head's width for each field."""
+        """The hidden width of the pretraining head, for each field."""
         noise_samples: PositiveInt = 25
-        """Drawn from all fields, by frequency."""
+        """The number of noise features for each masked field, drawn from all fields by frequency.
+        """
         noise_group: PositiveInt = 64
-        """Masked fields that share one draw of noise. 1 is the paper's. Sharing keeps the expected
-        loss, and is faster."""
+        """The number of masked fields that share one draw of noise. The paper has 1. Sharing keeps
+        the expected loss, and is faster.
+        """
 
     masks = True
 
@@ -61,7 +63,7 @@ class MaskedFeaturePrediction(Objective):
 
 
 class MaskingWithNoise(FeatureMasking):
-    """Also lists the candidates: the B x m true features, then K of noise for each group."""
+    """This masking also lists the candidates: B x m true features, then K of noise a group."""
 
     def __init__(self, config: MaskedFeaturePrediction.Config, schema: Schema) -> None:
         super().__init__(schema, config.corrupt_ratio)
@@ -77,7 +79,7 @@ class MaskingWithNoise(FeatureMasking):
 
 
 def of_masked_fields(hidden: Tensor, batch: Batch, width: int) -> Tensor:
-    """[B, F * width] -> [B * m, width].
+    """Pick the masked fields' vectors, from [B, F * width] to [B * m, width].
 
     Projecting only the masked fields takes a gather of q for each, which costs about as much.
     """
@@ -89,7 +91,7 @@ def of_masked_fields(hidden: Tensor, batch: Batch, width: int) -> Tensor:
 
 
 class _DistinctRows(torch.autograd.Function):
-    """index_select, whose own backward adds rows up, and in bf16 is ten times slower for it."""
+    """This is index_select for distinct rows. torch's backward adds, ten times slower in bf16."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, places: Tensor) -> Tensor:
@@ -102,7 +104,7 @@ class _DistinctRows(torch.autograd.Function):
 
 
 class NoiseContrast(nn.Module):
-    """Scores each masked field's true feature against its group's noise.
+    """This head scores each masked field's true feature against its group's noise.
 
     NCE's logit is h.v + b - ln(K p), for a feature of frequency p whose bias b starts at ln p.
     The table holds b - ln p, which starts at 0 and leaves only ln K to subtract.

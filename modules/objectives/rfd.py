@@ -13,14 +13,15 @@ from prectr.modules.schema import Schema
 
 
 class ReplacedFeatureDetection(Objective):
-    """Tells for each field whether its value was replaced (Lin et al., 2023, equation 9)."""
+    """RFD tells for each field whether its value was replaced (Lin et al., 2023, equation 9)."""
 
     class Config(Objective.Config, Corruption.Config):
         head_dim: PositiveInt = 32
-        """The head's width for each field."""
+        """The hidden width of the pretraining head, for each field."""
         replacement: Strategy = "field_frequency"
-        """A global draw may come from any field, and turns `tables.shared` on. A uniform one is
-        over the features of the training rows."""
+        """How a replacement is drawn. A global draw may come from any field, and turns
+        `tables.shared` on. A uniform draw is over the features of the training rows.
+        """
 
         @property
         def mixes_fields(self) -> bool:
@@ -55,4 +56,4 @@ class ReplacedFeatureDetection(Objective):
 
 def _rates(flagged: Tensor, replaced: Tensor, real: Tensor) -> dict[str, Tensor]:
     cases = {"detected": replaced & real[:, None], "false_alarms": ~replaced & real[:, None]}
-    return {name: torch.stack([own & flagged, own]).sum(1) for name, own in cases.items()}
+    return {name: torch.stack([case & flagged, case]).sum(1) for name, case in cases.items()}

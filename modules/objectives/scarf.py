@@ -16,13 +16,13 @@ from prectr.modules.schema import Schema
 
 
 class SCARF(Objective):
-    """Finds each row's corrupted copy among its rank's, by InfoNCE (Bahri et al., 2021)."""
+    """SCARF finds each row's corrupted copy on its rank, by InfoNCE (Bahri et al., 2021)."""
 
     class Config(Objective.Config, Corruption.Config):
         head_dim: PositiveInt = 32
-        """The head's whole width."""
+        """The whole width of the projection head."""
         temperature: PositiveFloat = 1.0
-        """It divides the cosines."""
+        """The temperature by which InfoNCE divides the cosine similarities."""
 
     def __init__(self, config: Config, schema: Schema, sizes: Sizes) -> None:
         super().__init__()
@@ -44,11 +44,13 @@ class SCARF(Objective):
         clean, corrupted = normalize(self.head(encoding.q).float(), dim=1).chunk(2)
         logits = (clean / self.config.temperature @ corrupted.T).float()
         # Padding repeats real rows, and must not stand against them.
-        own = torch.eye(len(logits), dtype=torch.bool, device=logits.device)
-        logits = logits.masked_fill(~own & (batch.weights == 0), -torch.inf)
+        diagonal = torch.eye(len(logits), dtype=torch.bool, device=logits.device)
+        logits = logits.masked_fill(~diagonal & (batch.weights == 0), -torch.inf)
         return ObjectiveOutput({"scarf": batch.mean(logits.logsumexp(1) - logits.diagonal())})
 
 
 class CleanThenReplaced(FeatureReplacement):
+    """This layer stacks the clean rows and their corrupted copies into one batch."""
+
     def forward(self, batch: Batch) -> Batch:
         return replace(batch, features=bags.stack(batch.features, super().forward(batch).features))

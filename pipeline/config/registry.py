@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 
 def choose(key: str, name: str, table: Mapping[str, T], *other_choices: str) -> T:
+    """Return the table's entry for a name, or refuse the name and list the choices."""
     if name not in table:
         choices = ", ".join([*table, *other_choices])
         raise UserError(f"Setting {key} cannot be {quoted(name)}. Choose from {choices}.")
@@ -50,13 +51,14 @@ def find_interaction(name: str) -> type[Interaction]:
 def build_interaction(config: Config, schema: Schema, stage: Stage = PRETRAIN) -> Interaction:
     """Build the dense part of the model. The stage decides only its dropout rate."""
     model, options = config.model, config.model.options
-    kind: Any = find_interaction(model.name)
+    model_class: Any = find_interaction(model.name)
     if stage.supervised and config.finetune.dropout is not None:
         options["dropout"] = config.finetune.dropout
-    settings = validate(kind.Config, options, "model.")
+    settings = validate(model_class.Config, options, "model.")
     try:
         members: list[Interaction] = [
-            kind(settings, len(schema.fields), model.embedding_dim) for _ in range(model.members)
+            model_class(settings, len(schema.fields), model.embedding_dim)
+            for _ in range(model.members)
         ]
     except Unsuitable as reason:
         raise UserError(f"model.name={model.name} cannot be used: {reason}.") from reason

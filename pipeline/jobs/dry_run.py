@@ -26,7 +26,7 @@ _MANY_ROWS = 1 << 40
 
 
 def described_cluster(j: str, device: str, host_gib: float | None) -> Cluster:
-    """Of an elastic job, the smallest."""
+    """Return the cluster that the flags describe. An elastic job counts at its smallest."""
     nodes, _, per_node = job_shape(j)
     if nodes * per_node > MAX_RANKS:
         raise UserError(f"-j {j} is more than the {MAX_RANKS:,} ranks that can be planned.")
@@ -44,6 +44,7 @@ def described_cluster(j: str, device: str, host_gib: float | None) -> Cluster:
 
 
 def described_schema(folders: Sequence[str], features: int | None, fields: int) -> Schema:
+    """Load a prepared folder's schema, or make one up with so many features and fields."""
     if len(folders) + (features is not None) != 1:
         raise UserError("Give either one prepared folder or --features. See `prectr plan --help`.")
     if features is None:
@@ -55,7 +56,9 @@ def described_schema(folders: Sequence[str], features: int | None, fields: int) 
     # As in a click log, a few fields hold nearly all features: each has half of the last one's.
     sizes = [2 + ((features - 2 * fields) >> (index + 1)) for index in range(1, fields)]
     counts = (np.broadcast_to(np.int32(1), size) for size in (features - sum(sizes), *sizes))
-    return Schema(tuple(Field(f"f{i}", own) for i, own in enumerate(counts)), "", rows=_MANY_ROWS)
+    return Schema(
+        tuple(Field(f"f{i}", count) for i, count in enumerate(counts)), "", rows=_MANY_ROWS
+    )
 
 
 def described_size(folders: Sequence[str]) -> DataSize:
@@ -63,7 +66,7 @@ def described_size(folders: Sequence[str]) -> DataSize:
 
 
 def plan_job(config: Config, schema: Schema, cluster: Cluster) -> dict[str, Any]:
-    """By the planner that training uses, which refuses what does not fit. Sizes are in bytes."""
+    """Plan each stage as training would, and refuse what does not fit. Sizes are in bytes."""
     quiet_libraries()
     described = {}
     for stage in config.stages:
@@ -100,13 +103,13 @@ def as_text(planned: dict[str, Any]) -> Iterator[str]:
         f" {cluster.ranks // cluster.ranks_per_node} x {cluster.ranks_per_node}"
         f" {'GPUs' if cluster.device == 'cuda' else 'CPU ranks'} of {gib(cluster.memory)}."
     )
-    for stage, own in planned["stages"].items():
-        yield f"\n{stage}: {own['objective']}\n"
-        yield from _tables(own["tables"], planned["fields"])
+    for stage, stage_plan in planned["stages"].items():
+        yield f"\n{stage}: {stage_plan['objective']}\n"
+        yield from _tables(stage_plan["tables"], planned["fields"])
         columns = ["tables", "dense", "sampling", "device", "host"]
         columns = columns if cluster.device == "cuda" else columns[:-1]
         yield f"\n{'rank':>5}" + "".join(f"{name:>13}" for name in columns) + "  of the device"
-        for rank, sizes in enumerate(own["ranks"]):
+        for rank, sizes in enumerate(stage_plan["ranks"]):
             shown = "".join(f"{gib(sizes[name]):>13}" for name in columns)
             yield f"{rank:>5}{shown}{sizes['device'] / cluster.memory:>15.0%}"
 
@@ -114,8 +117,8 @@ def as_text(planned: dict[str, Any]) -> Iterator[str]:
 def _tables(plan: dict[str, Any], fields: dict[str, str]) -> Iterator[str]:
     tables = [
         (f"{path.removesuffix('.bags')} {fields.get(name, name)}", table)
-        for path, own in plan.items()
-        for name, table in own.items()
+        for path, module_plan in plan.items()
+        for name, table in module_plan.items()
     ]
     tables.sort(key=lambda named: -_rows(named[1]))
     shown = [named for named in tables[:_SHOWN_TABLES] if _rows(named[1])]
@@ -129,5 +132,5 @@ def _tables(plan: dict[str, Any], fields: dict[str, str]) -> Iterator[str]:
 
 
 def _rows(table: dict[str, Any]) -> int:
-    """0 for a replicated table, which has no shards."""
+    """Return the rows in a table's shards, or 0 for a replicated table, which has none."""
     return sum(shard["rows"] for shard in table["shards"])

@@ -1,4 +1,4 @@
-"""Diagnostics -> SVG. Each chart takes one or more named runs."""
+"""Drawing diagnostics as SVG charts. Each chart takes one or more named runs."""
 
 import io
 import warnings
@@ -14,7 +14,7 @@ Runs = Mapping[str, Mapping[str, Any]]
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "prectr",
-    "text.parse_math": False,  # a field may be named $x$
+    "text.parse_math": False,  # A field may be named $x$.
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -33,7 +33,7 @@ class Chart(NamedTuple):
 
 def _svg(draw: Callable[[Axes], None], height: float = 3.2, left: float = 0.14) -> str:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
+        warnings.filterwarnings("ignore", "Glyph")  # The browser's fonts draw the text.
         figure = Figure(figsize=(5, height))
         figure.subplots_adjust(left, 0.5 / height, 0.97, 1 - 0.3 / height)
         axes = figure.subplots()
@@ -46,15 +46,15 @@ def _svg(draw: Callable[[Axes], None], height: float = 3.2, left: float = 0.14) 
 
 
 def _curves(runs: Runs, stage: str, names: Mapping[str, str], label: str) -> str:
-    """One colour for each run. `names` gives the curves, with what each adds to the run's name."""
+    """Draw each run in one colour. `names` maps each curve to its suffix in the legend."""
 
     def draw(axes: Axes) -> None:
-        for number, (run, own) in enumerate(runs.items()):
-            for place, (name, more) in enumerate(names.items()):
-                if points := own["curves"].get(stage, {}).get(name):
+        for number, (run, diagnostics) in enumerate(runs.items()):
+            for place, (name, suffix) in enumerate(names.items()):
+                if points := diagnostics["curves"].get(stage, {}).get(name):
                     style = "-o" if name.startswith("valid") or len(points) == 1 else "-"
                     x, y = zip(*points, strict=True)
-                    axes.plot(x, y, style, c=f"C{number + place}", label=f"{run} {more}".strip())
+                    axes.plot(x, y, style, c=f"C{number + place}", label=f"{run} {suffix}".strip())
         axes.set(xlabel="Epoch", ylabel=label)
 
     return _svg(draw)
@@ -62,8 +62,11 @@ def _curves(runs: Runs, stage: str, names: Mapping[str, str], label: str) -> str
 
 def _calibration(runs: Runs) -> str:
     def draw(axes: Axes) -> None:
-        for run, own in runs.items():
-            x, y = ([bin[key] for bin in own["calibration"]] for key in ("predicted", "observed"))
+        for run, diagnostics in runs.items():
+            x, y = (
+                [bin[key] for bin in diagnostics["calibration"]]
+                for key in ("predicted", "observed")
+            )
             axes.plot(x, y, "-o", label=run or None)
         axes.axline((x[0], x[0]), slope=1, color="grey", linestyle=":")
         axes.set(xlabel="Predicted click rate", ylabel="Observed click rate")
@@ -73,12 +76,12 @@ def _calibration(runs: Runs) -> str:
 
 def _rarity(runs: Runs) -> str:
     def draw(axes: Axes) -> None:
-        for run, own in runs.items():
+        for run, diagnostics in runs.items():
             ticks = [
                 (f"{bin['from']:,}+" if bin["to"] else "unknown") + f"\n({bin['rows']:,})"
-                for bin in own["rarity"]
+                for bin in diagnostics["rarity"]
             ]
-            axes.plot([bin["auc"] for bin in own["rarity"]], "-o", label=run or None)
+            axes.plot([bin["auc"] for bin in diagnostics["rarity"]], "-o", label=run or None)
         axes.set_xticks(range(len(ticks)), ticks, fontsize=7)
         axes.set(ylabel="Test AUC")
 
@@ -89,8 +92,8 @@ def _detection(fields: Sequence[Mapping[str, Any]]) -> str:
     def draw(axes: Axes) -> None:
         for shift, key, label in ((-0.2, "detected", "Detected"), (0.2, "false_alarms", "False")):
             places = [number + shift for number in range(len(fields))]
-            axes.barh(places, [own[key] for own in fields], 0.4, label=label)
-        axes.set_yticks(range(len(fields)), [_short(own["field"]) for own in fields])
+            axes.barh(places, [field[key] for field in fields], 0.4, label=label)
+        axes.set_yticks(range(len(fields)), [_short(field["field"]) for field in fields])
         axes.set(xlim=(0, 1), ylim=(len(fields) - 0.5, -0.5), xlabel="Share flagged as replaced")
 
     return _svg(draw, max(3.2, 0.8 + 0.17 * len(fields)), left=0.28)
@@ -102,7 +105,8 @@ def _short(name: str) -> str:
 
 
 def of_runs(runs: Runs) -> Iterator[Chart]:
-    trained = any("finetune" in own["curves"] for own in runs.values())
+    """Yield the charts of the runs' learning curves, calibration, rarity and detection."""
+    trained = any("finetune" in diagnostics["curves"] for diagnostics in runs.values())
     if trained:
         curves = _curves(runs, "finetune", {"valid_auc": ""}, "Validation AUC")
         yield Chart("Finetuning: AUC", "On the validation rows. The best epoch is kept.", curves)
@@ -110,7 +114,7 @@ def of_runs(runs: Runs) -> Iterator[Chart]:
         names = {"loss": "training", "valid_logloss": "validation"}
         caption = "The training loss includes any contrastive terms."
         yield Chart("Finetuning: loss", caption, _curves(runs, "finetune", names, "Loss"))
-    if any("pretrain" in own["curves"] for own in runs.values()):
+    if any("pretrain" in diagnostics["curves"] for diagnostics in runs.values()):
         names = {"loss": "training", "valid_loss": "validation"} if len(runs) == 1 else {"loss": ""}
         caption = "Each objective has a scale of its own."
         yield Chart("Pretraining", caption, _curves(runs, "pretrain", names, "Loss"))
@@ -120,19 +124,23 @@ def of_runs(runs: Runs) -> Iterator[Chart]:
     if first["rarity"]:
         caption = "Test rows by the training count of their rarest feature, with their number."
         yield Chart("AUC by feature rarity", caption, _rarity(runs))
-    for run, own in runs.items():
-        if own["detection"]:
-            fields = sorted(own["detection"], key=lambda field: -field["detected"])[:_MOST_FIELDS]
+    for run, diagnostics in runs.items():
+        if diagnostics["detection"]:
+            fields = sorted(diagnostics["detection"], key=lambda field: -field["detected"])[
+                :_MOST_FIELDS
+            ]
             caption = (
                 "Validation values that the model found likelier than chance to be replaced,"
                 " rightly and falsely. The gap is wide for a field that follows from its row."
-            ) + f" These are the first {_MOST_FIELDS}." * (len(own["detection"]) > _MOST_FIELDS)
+            ) + f" These are the first {_MOST_FIELDS}." * (
+                len(diagnostics["detection"]) > _MOST_FIELDS
+            )
             title = "Detection by field" + f": {run}" * bool(run)
             yield Chart(title, caption, _detection(fields))
 
 
 def of_arms(arms: Sequence[Mapping[str, Any]]) -> Iterator[Chart]:
-    """The first arm is training from scratch."""
+    """Yield the charts that compare the arms, of which the first is training from scratch."""
 
     def label(axes: Axes, text: str) -> None:
         axes.set_yticks(range(len(arms)), [arm["objective"] for arm in arms])

@@ -14,7 +14,10 @@ Figures = Mapping[str, Any]
 
 
 def verdict(arms: Sequence[Figures]) -> str:
-    """On arms that share a model and their labels, of which the first is training from scratch."""
+    """Say whether pretraining pays, among arms that share a model and their labels.
+
+    The first arm is training from scratch.
+    """
     scratch, *others = arms
     winners = [arm for arm in others if arm["verdict"] == "gain"]
     losers = [arm["objective"] for arm in others if arm["verdict"] == "loss"]
@@ -65,6 +68,7 @@ def as_text(comparison: Figures) -> Iterator[str]:
 
 
 def report_comparison(folder: str, comparison: Figures) -> None:
+    """Write a comparison's report, with a section for each model and share of the labels."""
     sections = []
     for group in comparison["groups"]:
         arms = group["arms"]

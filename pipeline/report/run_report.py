@@ -21,7 +21,7 @@ _METRICS = {
 
 
 def report_run(folder: str, pretrained: str | None) -> None:
-    """Unless the run has its report."""
+    """Write a finished run's report, unless it has one already."""
     run = RunDir(folder)
     if all(storage.exists(run.path(name)) for name in REPORTS):
         return

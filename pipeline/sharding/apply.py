@@ -31,7 +31,7 @@ def shard(
     """Plan, place and initialise the model's tables, and replicate its dense layers."""
     cluster = Cluster.of(context)
     plan = context.on_rank0(lambda: plan_tables(model, schema, settings, batch_size, cluster).plan)
-    for table in (table for own in plan.plan.values() for table in own.values()):
+    for table in (table for module_plan in plan.plan.values() for table in module_plan.values()):
         # The planner takes a rank's GPU to be its number within its node.
         for part in table.sharding_spec.shards if table.sharding_spec else []:
             rank = part.placement.rank()
@@ -49,7 +49,8 @@ def shard(
         plan=plan,
         sharders=[Sharder(settings, batch_size, cluster.device)],
         data_parallel_wrapper=replicas,
-        init_data_parallel=context.size > 1,  # alone, DDP would only copy the gradients about
+        # On one rank, DDP would only copy the gradients about.
+        init_data_parallel=context.size > 1,
     )
     if context.size == 1:
         sharded.module.to(context.device)
@@ -59,7 +60,7 @@ def shard(
 
 
 def _initialise(model: nn.Module, seed: int) -> None:
-    """Draw each block of rows from its own seed, so that no plan or rank count changes a row."""
+    """Draw each block of rows from a separate seed, so that no plan or rank count changes it."""
     for path, tables in named_tables(model).items():
         for name, rows, first, _, _ in local_shards(tables):
             rows.zero_()

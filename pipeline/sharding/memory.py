@@ -7,9 +7,9 @@ from prectr.modules.schema import Schema
 from prectr.modules.tables import named_tables
 
 BYTES_PER_WEIGHT = 20
-"""In fp32, with its gradient, the copy that ranks exchange, and AdamW's two moments."""
+"""A weight is held in fp32, with its gradient, the copy that ranks exchange and two moments."""
 _BYTES_PER_SCORE = 16
-"""In fp32, before and after its softmax, each with a gradient."""
+"""A score is held in fp32, before and after its softmax, each time with a gradient."""
 
 
 def gib(size: float) -> str:
@@ -17,18 +17,20 @@ def gib(size: float) -> str:
 
 
 class MemoryEstimate(NamedTuple):
-    """In bytes. Activations are left to `tables.reserve`."""
+    """The estimate is in bytes. It leaves activations to `tables.reserve`."""
 
     dense: int
     scores: int
     samplers: int
     counts: int
-    """These stay in the host's memory."""
+    """The features' counts, which stay in the host's memory."""
 
     @classmethod
     def of(cls, model: Model, schema: Schema, rows: int) -> "MemoryEstimate":
-        """For so many rows on a rank in a step."""
-        in_tables = sum(p.numel() for own in named_tables(model).values() for p in own.parameters())
+        """Estimate the memory of a rank that takes `rows` rows in a step."""
+        in_tables = sum(
+            p.numel() for tables in named_tables(model).values() for p in tables.parameters()
+        )
         return cls(
             dense=(sum(p.numel() for p in model.parameters()) - in_tables) * BYTES_PER_WEIGHT,
             scores=model.objective.scores(rows)[0] * _BYTES_PER_SCORE,

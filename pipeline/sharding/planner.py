@@ -42,14 +42,16 @@ _LARGE_BYTES = 1 << 30
 
 
 class Cluster(NamedTuple):
+    """A cluster describes the ranks for which the tables are planned."""
+
     ranks: int
     ranks_per_node: int
     device: str
-    """`cpu` or `cuda`."""
+    """The kind of device, which is `cpu` or `cuda`."""
     memory: int
-    """Of each rank's device."""
+    """The memory of each rank's device, in bytes."""
     host_memory: int
-    """Each rank's share."""
+    """Each rank's share of its host's memory, in bytes."""
 
     @classmethod
     def of(cls, context: DistributedContext) -> "Cluster":
@@ -61,15 +63,19 @@ class Cluster(NamedTuple):
 
 
 class Planned(NamedTuple):
+    """This is a sharding plan, with the memory that it takes on each rank."""
+
     plan: ShardingPlan
     footprint: MemoryEstimate
     device_bytes: list[int]
-    """Of each rank's tables, with their optimizer's state and the buffers of their exchange."""
+    """The size of each rank's tables, with their optimizer state and exchange buffers."""
     host_bytes: list[int]
-    """The same for tables that a GPU only caches."""
+    """The size in host memory of each rank's tables that a GPU only caches."""
 
 
 class Sharder(EmbeddingBagCollectionSharder):  # type: ignore[misc]
+    """The sharder tells TorchRec the tables' optimizer, wire precision and allowed shardings."""
+
     def __init__(self, settings: TableSettings, batch_size: int, device: str) -> None:
         # Without an optimizer, fused tables would silently train by SGD.
         is_adam = settings.optimizer == "fused_adam"
@@ -86,7 +92,7 @@ class Sharder(EmbeddingBagCollectionSharder):  # type: ignore[misc]
         self._kernels = ["fused", CACHED] if settings.host_cache else ["fused"]
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        # TorchRec's own list lacks row-wise on a CPU. Column-wise is left out, since it changes
+        # TorchRec's list lacks row-wise on a CPU. Column-wise is left out, since it changes
         # row-wise Adagrad's arithmetic.
         return ["data_parallel", "table_wise", "row_wise", "table_row_wise"]
 
@@ -95,6 +101,7 @@ class Sharder(EmbeddingBagCollectionSharder):  # type: ignore[misc]
 
 
 def check_device(settings: TableSettings, device: str) -> None:
+    """Refuse the settings that need GPUs, on a job that has none."""
     for needs_gpu, setting in (
         (settings.optimizer == "fused_adam", "tables.optimizer=fused_adam"),
         (settings.host_cache is not None, "tables.host_cache"),
@@ -105,7 +112,7 @@ def check_device(settings: TableSettings, device: str) -> None:
 
 
 def wanted_shardings(settings: TableSettings, schema: Schema) -> dict[str, str]:
-    """`tables.placement`, by table name."""
+    """Return the shardings that `tables.placement` asks for, by table name."""
     keys = {same_name(f.name): key for f, key in zip(schema.fields, schema.keys, strict=True)}
     for name in settings.placement:
         if settings.shared or same_name(name) not in keys:
@@ -122,6 +129,8 @@ def _bytes(table: EmbeddingBagConfig) -> int:
 def _allowed(
     rows: int, is_large: bool, wanted: str, settings: TableSettings, cluster: Cluster
 ) -> list[str]:
+    """Return the sharding types among which the planner may choose for one table."""
+
     def splits(ranks: int) -> bool:
         # FBGEMM fails on a rank whose row-wise shards are all empty.
         return math.ceil(rows / ranks) * (ranks - 1) < rows
@@ -148,9 +157,9 @@ def _allowed(
 
 @contextmanager
 def _declaring_optimizer(model: nn.Module, rule: str) -> Iterator[None]:
-    """The planner counts an optimizer's state only if the weights name its class."""
+    """Name the optimizer's class on the weights, since only then is its state planned for."""
     kind = {"rowwise_adagrad": RowWiseAdagrad, "fused_adam": torch.optim.Adam}.get(rule)
-    weights = [weight for own in named_tables(model).values() for weight in own.parameters()]
+    weights = [weight for tables in named_tables(model).values() for weight in tables.parameters()]
     for weight in weights:
         vars(weight)["_optimizer_classes"] = [kind]
     try:
@@ -163,9 +172,12 @@ def _declaring_optimizer(model: nn.Module, rule: str) -> Iterator[None]:
 def plan_tables(
     model: Model, schema: Schema, settings: TableSettings, batch_size: int, cluster: Cluster
 ) -> Planned:
+    """Choose each table's sharding, or refuse tables that do not fit on the cluster."""
     check_device(settings, cluster.device)
     wanted, rows = wanted_shardings(settings, schema), math.ceil(batch_size / cluster.ranks)
-    tables = [t for own in named_tables(model).values() for t in own.bags.embedding_bag_configs()]
+    tables = [
+        t for group in named_tables(model).values() for t in group.bags.embedding_bag_configs()
+    ]
     weights = sum(map(_bytes, tables))
     # The planner evens out lookups. Alone, it would fill one rank and leave the others empty.
     large = max(_LARGE_BYTES, weights // cluster.ranks // 4)
@@ -188,14 +200,14 @@ def plan_tables(
         model, schema, math.ceil(min(batch_size, schema.rows) / cluster.ranks)
     )
     dense = settings.optimizer == "adamw"
-    copies = 4 if dense else 1  # AdamW keeps a gradient and two moments
+    copies = 4 if dense else 1  # AdamW keeps a gradient and two moments.
     room = int(cluster.memory * (1 - settings.reserve)) - footprint.on_device
     host_room = int(cluster.host_memory * (1 - settings.reserve)) - footprint.counts
     if cluster.device == "cpu":
         room = host_room = room - footprint.counts
     chosen: list[ShardingOption] = []
 
-    def note(options: list[ShardingOption]) -> list[ShardingOption]:
+    def record_choice(options: list[ShardingOption]) -> list[ShardingOption]:
         chosen.extend(options)
         return options
 
@@ -217,7 +229,7 @@ def plan_tables(
             UniformProposer(),
         ],
         storage_reservation=FixedPercentageStorageReservation(0),
-        callbacks=[note],
+        callbacks=[record_choice],
         stats=[],
     )
     try:
@@ -231,7 +243,7 @@ def plan_tables(
             f" Add nodes, {'set tables.host_cache, ' * caches}raise data.min_count, use data.hash"
             " or lower model.embedding_dim."
         ) from error
-    if dense:  # the planner offers the dense kernel only to replicated tables
+    if dense:  # The planner offers the dense kernel only to replicated tables.
         for module_plan in plan.plan.values():
             for table in module_plan.values():
                 table.compute_kernel = "dense"
@@ -245,6 +257,7 @@ def plan_tables(
 
 
 def describe_plan(plan: ShardingPlan) -> dict[str, Any]:
+    """Return each table's sharding, kernel, ranks and shards as plain values."""
     return {
         path: {
             name: {
