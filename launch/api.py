@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from prectr.pipeline.errors import UserError, system_refusals
-from prectr.pipeline.observability.console import logging_to_console
+from prectr.launch.isolation import library_call, torch_defaults
+from prectr.pipeline.errors import UserError
 
 if TYPE_CHECKING:
     from prectr.pipeline.serving.encoding import RowEncoder
@@ -46,25 +46,17 @@ def fit(
     `data`, `valid` and `test` are paths, or rows as `Model.predict` takes them. `settings` has
     dotted keys, as {"finetune.epochs": 2}, and lies over the `config` file.
     """
-    from prectr.launch import doctor
-    from prectr.pipeline.config.keys import flatten
-    from prectr.pipeline.config.loading import read_settings
+    with library_call(), tempfile.TemporaryDirectory(prefix="prectr-") as scratch:
+        from prectr.launch import doctor
+        from prectr.pipeline.config.keys import flatten
+        from prectr.pipeline.config.loading import read_settings
 
-    with (
-        logging_to_console(),
-        system_refusals(),
-        tempfile.TemporaryDirectory(prefix="prectr-") as scratch,
-    ):
-        overrides = read_settings(os.fspath(config) if config else None, []) | flatten(
-            settings or {}
-        )
-        overrides |= {
-            k: v for k, v in (("data.label", label), ("data.preset", preset)) if v is not None
-        }
+        flags = {"data.label": label, "data.preset": preset}
+        overrides = read_settings(os.fspath(config) if config else None, [])
+        overrides |= flatten(settings or {})
+        overrides |= {key: value for key, value in flags.items() if value is not None}
         splits = {"train": data, "valid": valid, "test": test}
-        paths = {
-            split: _paths(source, os.path.join(scratch, split)) for split, source in splits.items()
-        }
+        paths = {name: _paths(rows, os.path.join(scratch, name)) for name, rows in splits.items()}
         if not paths["train"]:
             raise UserError("No data was given.")
         doctor.require()
@@ -73,7 +65,7 @@ def fit(
         from prectr.pipeline.report.run_report import report_run
 
         folder = os.fspath(out)
-        with init_distributed() as context:
+        with torch_defaults(), init_distributed(owns_process=False) as context:
             if init_from is None:
                 result = train.fit(paths, overrides, folder, context)
             else:
@@ -95,15 +87,15 @@ def _paths(data: Any, scratch_file: str) -> list[str]:
 
 def load(folder: Path, *, allow_import: bool = False) -> "Model":
     """Load a run's or an export's model. An export's custom class is imported only if allowed."""
-    from prectr.pipeline.serving.model import Model
+    with library_call(), torch_defaults():
+        from prectr.pipeline.serving.model import Model
 
-    with system_refusals():
         return Model(folder, allow_import)
 
 
 def load_encoder(folder: Path) -> "RowEncoder":
     """Load only the encoding rules and the vocabulary of a run or an export, without torch."""
-    from prectr.pipeline.serving.encoding import RowEncoder
+    with library_call():
+        from prectr.pipeline.serving.encoding import RowEncoder
 
-    with system_refusals():
         return RowEncoder(folder)

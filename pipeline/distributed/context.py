@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -104,28 +104,39 @@ def _connect(backend: str, seconds: float) -> None:
 
 
 @contextmanager
-def init_distributed(use_gpus: bool = True) -> Iterator[DistributedContext]:
-    """Join the ranks that torchx or torchrun started: NCCL where there is a GPU, else gloo."""
-    quiet_libraries()
-    keep_freed_memory()
-    # Rows that are never looked up decay towards denormal numbers, which are slow on a CPU.
-    torch.set_flush_denormal(True)
+def init_distributed(
+    use_gpus: bool = True, owns_process: bool = True
+) -> Iterator[DistributedContext]:
+    """Join the ranks that torchx or torchrun started: NCCL where there is a GPU, else gloo.
+
+    Only a job that owns its process tunes the allocator and the floating-point mode. Neither can
+    be undone: glibc does not tell its old values, and the libraries' threads inherit the mode.
+    """
+    if owns_process:
+        keep_freed_memory()
+        # Rows that are never looked up decay towards denormal numbers, which are slow on a CPU.
+        torch.set_flush_denormal(True)
     count, seconds = torch.cuda.device_count() if use_gpus else 0, peer_timeout()
     gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
-    hook = sys.excepthook  # torch adds a prefix to this hook for each new process group.
-    _connect("nccl" if gpus else "gloo", seconds)
-    try:
-        with watching(seconds) if dist.get_world_size() > 1 else nullcontext():
-            control, saving = (dist.new_group(backend="gloo", timeout=_WAIT_FOR_WORK) for _ in "ab")
-            hosts = _gather(socket.gethostname(), control)
-            devices = assign_gpus(hosts, _gather(gpus, control))
-            context = DistributedContext(dist.get_rank(), hosts, devices, control, saving)
-            if gpus:
-                torch.cuda.set_device(context.device)
-            if "OMP_NUM_THREADS" not in os.environ:
-                cores = min(usable_cores(), torch.get_num_threads())
-                torch.set_num_threads(max(1, cores // context.ranks_on_host))
-            yield context
-    finally:
-        dist.destroy_process_group()
+    with ExitStack() as stack:
+        stack.enter_context(quiet_libraries())
+        hook = sys.excepthook  # torch makes this hook name the rank, for each new process group.
+        if not owns_process:
+            stack.callback(setattr, sys, "excepthook", hook)
+        _connect("nccl" if gpus else "gloo", seconds)
+        stack.callback(dist.destroy_process_group)
+        if dist.get_world_size() > 1:
+            stack.enter_context(watching(seconds))
+        control, saving = (dist.new_group(backend="gloo", timeout=_WAIT_FOR_WORK) for _ in "ab")
+        hosts = _gather(socket.gethostname(), control)
+        devices = assign_gpus(hosts, _gather(gpus, control))
+        context = DistributedContext(dist.get_rank(), hosts, devices, control, saving)
+        if gpus:
+            stack.enter_context(torch.cuda.device(context.device))
+            torch.cuda.set_device(context.device)
+        if "OMP_NUM_THREADS" not in os.environ:
+            threads = torch.get_num_threads()
+            stack.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(max(1, min(usable_cores(), threads) // context.ranks_on_host))
+        yield context
     sys.excepthook = hook

@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 _WARNINGS = (
     # Each rank loads its shards by itself.
@@ -27,8 +29,14 @@ def _is_news(record: logging.LogRecord) -> bool:
     return _LOG_LINES[record.name] not in record.getMessage()
 
 
-def quiet_libraries() -> None:
-    for message in _WARNINGS:
-        warnings.filterwarnings("ignore", message)
-    for name in _LOG_LINES:
-        logging.getLogger(name).addFilter(_is_news)
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Hide the notices during the block, and then put the program's filters back."""
+    with warnings.catch_warnings(), ExitStack() as undo:
+        for message in _WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        for logger in map(logging.getLogger, _LOG_LINES):
+            if _is_news not in logger.filters:
+                logger.addFilter(_is_news)
+                undo.callback(logger.removeFilter, _is_news)
+        yield

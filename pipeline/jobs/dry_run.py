@@ -65,9 +65,9 @@ def described_size(folders: Sequence[str]) -> DataSize:
     return DataSize.of(open_splits(folders[0])) if folders else DataSize(_MANY_ROWS)
 
 
+@quiet_libraries()
 def plan_job(config: Config, schema: Schema, cluster: Cluster) -> dict[str, Any]:
     """Plan each stage as training would, and refuse what does not fit. Sizes are in bytes."""
-    quiet_libraries()
     described = {}
     for stage in config.stages:
         plan, footprint, device_bytes, host_bytes = plan_stage(config, stage, schema, cluster)
