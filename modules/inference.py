@@ -60,11 +60,18 @@ class InferenceModel(nn.Module):
 
     offsets: Tensor
     order: Tensor
+    calibration: Tensor | None
+    """The slope and the intercept that correct the head's logits, in float64."""
 
     def __init__(
-        self, schema: Schema, tables: Mapping[str, WholeTable], interaction: Interaction
+        self,
+        schema: Schema,
+        tables: Mapping[str, WholeTable],
+        interaction: Interaction,
+        calibration: Tensor | None = None,
     ) -> None:
         super().__init__()
+        self.register_buffer("calibration", calibration)
         self.tables = nn.ModuleDict(tables)
         self.interaction = interaction
         self.head = nn.Linear(interaction.output_dim, 1)
@@ -78,7 +85,10 @@ class InferenceModel(nn.Module):
         """Map [B, one-hot fields] ids and the multi-hot fields to [B] logits and q [B, Q]."""
         main, *extras = (self._look_up(table, ids, bags) for table in self.tables.values())
         q = self.interaction(main, **dict(zip(self.interaction.table_widths, extras, strict=True)))
-        return self.head(q)[:, 0], q
+        logits = self.head(q)[:, 0]
+        if self.calibration is not None:  # In float32, a small slope would round logits into ties.
+            logits = logits.double() * self.calibration[0] + self.calibration[1]
+        return logits, q
 
     def _look_up(self, table: nn.Module, ids: Tensor, bags: Sequence[Bag]) -> Tensor:
         assert isinstance(table, WholeTable)

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, PositiveFloat
 
 from prectr.pipeline.checkpoint.tensor_files import TensorIndex
 from prectr.pipeline.io import storage
@@ -11,12 +11,22 @@ from prectr.pipeline.io.manifest import Manifest
 EPOCH = "epoch-"
 
 
+class Calibration(BaseModel, allow_inf_nan=False):
+    """A strictly increasing line through the click logits, which so keeps the order of rows."""
+
+    slope: PositiveFloat
+    intercept: float
+
+
 class Weights(Manifest, TensorIndex):
     """This manifest lists the weights that a stage keeps, with their vocabulary and epoch."""
 
     FILE: ClassVar[str] = "weights.json"
+    VERSION: ClassVar[int] = 2
     fingerprint: str
     epoch: int
+    calibration: Calibration | None = Field(default=None, exclude_if=lambda value: value is None)
+    """The correction that every way of scoring applies, if validation showed a need for one."""
 
 
 CHECKPOINTS = "checkpoints"

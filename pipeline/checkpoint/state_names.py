@@ -12,7 +12,8 @@ A training model's state dict has these names, which are part of the stored form
     statistics.N                                              each rank's batch-norm statistics
 
 KEY is `fN` for the N-th field, or `all` for a shared table. An export holds the state dict of an
-`InferenceModel`: `interaction.*`, `head.*`, `tables.TABLE.rows` and `tables.TABLE.scales`.
+`InferenceModel`: `interaction.*`, `head.*`, `tables.TABLE.rows`, `tables.TABLE.scales` and
+`calibration`.
 """
 
 import re
@@ -20,6 +21,7 @@ import re
 from prectr.modules.inference import MAIN
 
 SHARED_TABLE = "all"
+CALIBRATION = "calibration"
 _OPTIMIZER = "optimizer."
 _CLICK_HEAD = "objective.head."
 _FIELD_TABLE = re.compile(

@@ -50,7 +50,8 @@ def verify(folder: str, index: TensorIndex, group: RankGroup) -> None:
 
     def check(name: str) -> None:
         path = storage.join(folder, name)
-        if not storage.exists(path) or storage.digest(path) != index.digests[name]:
+        if not storage.exists(path) or storage.digest(path) != index.digests.get(name):
             raise Damaged(f"{path} is damaged or missing.")
 
-    group.map_sharded(check, list(index.digests))
+    in_use = {name for tensor in index.tensors.values() for name in tensor.files}
+    group.map_sharded(check, sorted(in_use.union(index.digests)))

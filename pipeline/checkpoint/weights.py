@@ -8,6 +8,7 @@ from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.dcp_storage import read_shards, write_shards
 from prectr.pipeline.checkpoint.local_shards import Shard, drop_cached_rows, local_shards
 from prectr.pipeline.checkpoint.manifests import EPOCH, Weights
+from prectr.pipeline.checkpoint.tensor_files import verify
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError
 
@@ -21,10 +22,15 @@ def save_weights(
     return context.on_rank0(lambda: Weights(fingerprint=fingerprint, epoch=epoch, **dict(index)))
 
 
-def load_weights(model: nn.Module, folder: str, fingerprint: str) -> None:
-    """Load a stage's weights into the model, unless they belong to another vocabulary."""
-    weights = Weights.load(folder)
+def load_weights(
+    model: nn.Module, folder: str, weights: Weights, fingerprint: str, context: DistributedContext
+) -> None:
+    """Check a stage's files, and load them into the model. Every rank must call this."""
     if weights.fingerprint != fingerprint:
         raise UserError(f"{folder} was trained with another vocabulary than this data's.")
-    read_shards(local_shards(model), folder, weights)
+    verify(folder, weights, context)
+    shards = [
+        shard for shard in local_shards(model) if not state_names.is_training_only(shard.name)
+    ]
+    context.on_all_ranks(lambda: read_shards(shards, folder, weights))
     drop_cached_rows(model)

@@ -66,16 +66,19 @@ class ScoreSampler:
                 ScoreSample(numbers[kept], clicked[kept], logits[kept], rarity[kept])
             )
 
+    def gathered(self, context: DistributedContext) -> ScoreSample:
+        """Return the sample of all ranks, on every rank."""
+        parts = [part for rank_parts in context.all_gather(self._parts) for part in rank_parts]
+        columns: list[Any] = list(map(np.concatenate, zip(*parts, strict=True)))
+        order = columns[0].argsort()
+        return ScoreSample(*(column[order] for column in columns))
+
     def save(self, path: str, context: DistributedContext) -> None:
         """Gather all ranks' samples, and write them as Parquet on rank 0."""
-        parts = [part for rank_parts in context.all_gather(self._parts) for part in rank_parts]
+        columns, metadata = list(self.gathered(context)), {"format_version": str(_VERSION)}
 
         def write() -> None:
-            columns: list[Any] = list(map(np.concatenate, zip(*parts, strict=True)))
-            table = pa.table(
-                columns, ScoreSample._fields, metadata={"format_version": str(_VERSION)}
-            )
             with storage.writing(path) as draft:
-                pq.write_table(table.sort_by("number"), draft)
+                pq.write_table(pa.table(columns, ScoreSample._fields, metadata=metadata), draft)
 
         context.on_rank0(write)

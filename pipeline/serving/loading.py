@@ -14,11 +14,12 @@ from prectr.modules.schema import Schema
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest
-from prectr.pipeline.checkpoint.tensor_files import FILE_BYTES, read_rows
+from prectr.pipeline.checkpoint.tensor_files import FILE_BYTES, read_rows, verify
 from prectr.pipeline.config.registry import build_interaction
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.config.validation import make_config
+from prectr.pipeline.distributed.group import SINGLE_PROCESS
 from prectr.pipeline.errors import Damaged, UserError, quoted
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.manifest import Manifest
@@ -30,6 +31,7 @@ class Export(Manifest):
     """This is the manifest of an exported model."""
 
     FILE: ClassVar[str] = "export.json"
+    VERSION: ClassVar[int] = 2
     settings: dict[str, Any]
     """The settings that build the model and read its input files."""
     fingerprint: str
@@ -69,14 +71,19 @@ class RunTensors:
         self._keys = [state_names.SHARED_TABLE] if config.tables.shared else schema.keys
         if self.weights.fingerprint != schema.fingerprint:
             raise UserError(f"{self.folder} was trained with another vocabulary than its run's.")
+        verify(self.folder, self.weights, SINGLE_PROCESS)
 
     def dense(self) -> dict[str, Tensor]:
         """Read every tensor but the tables. A scalar comes as one row."""
-        return {
+        tensors = {
             renamed: read_rows(self.folder, self.weights, name, 0, stored.shape[0])
             for name, stored in self.weights.tensors.items()
             if (renamed := state_names.inference_name(name))
         }
+        if calibration := self.weights.calibration:
+            line = [calibration.slope, calibration.intercept]
+            tensors[state_names.CALIBRATION] = torch.tensor(line, dtype=torch.float64)
+        return tensors
 
     def blocks(self, table: str, width: int) -> Iterator[Tensor]:
         """Yield a whole table in order, in blocks of a bounded size, without its padding."""
@@ -115,7 +122,7 @@ def assemble(
         for name in table_widths(width, interaction)
     }
     with torch.random.fork_rng(devices=[]):
-        network = InferenceModel(schema, tables, interaction)
+        network = InferenceModel(schema, tables, interaction, tensors.get(state_names.CALIBRATION))
     network.load_state_dict(tensors)  # This skips the copy of a tensor onto itself.
     return network.eval().requires_grad_(False)
 

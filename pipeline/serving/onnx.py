@@ -25,7 +25,7 @@ class _Scores(nn.Module):
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
         logits, q = self.network(*inputs)
-        return logits.sigmoid(), q
+        return logits.sigmoid().float(), q
 
 
 def require() -> None:

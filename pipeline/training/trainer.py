@@ -13,6 +13,7 @@ from prectr.modules.batch import Batch
 from prectr.modules.objective import ObjectiveOutput
 from prectr.modules.sampling import derive_seed
 from prectr.modules.schema import Schema
+from prectr.pipeline.checkpoint.manifests import Calibration
 from prectr.pipeline.config.defaults import table_decay
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import Stage
@@ -94,7 +95,10 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(
-        self, rows: Dataset, after_batch: Callable[[Batch, ObjectiveOutput], None] = lambda *_: None
+        self,
+        rows: Dataset,
+        after_batch: Callable[[Batch, ObjectiveOutput], None] = lambda *_: None,
+        calibration: Calibration | None = None,
     ) -> dict[str, float]:
         """Return AUC and logloss if the objective predicts clicks, and else its loss and rates."""
         self.sharded.eval()
@@ -103,6 +107,9 @@ class Trainer:
         with closing(ClickMetrics()) as clicks:
             for loss, output, batch in self._run(self.loader(rows).epoch(0)):
                 total += loss * batch.position.total / self.context.size
+                if calibration and output.logits is not None:
+                    corrected = output.logits.double() * calibration.slope + calibration.intercept
+                    output = output._replace(logits=corrected.float())
                 if output.logits is not None:
                     real = batch.weights > 0
                     logits, labels = output.logits[real].cpu(), batch.labels[real].bool().cpu()

@@ -14,6 +14,7 @@ from support import EVERY_OBJECTIVE, make_rows, on_ranks, reference, settings, s
 
 from prectr.modules.interactions import INTERACTIONS
 from prectr.pipeline.checkpoint.local_shards import local_shards
+from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.checkpoint.weights import load_weights, save_weights
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN
 from prectr.pipeline.data.loader import BatchLoader
@@ -193,10 +194,15 @@ def test_any_width_and_folding_the_decay_in_mid_epoch(tmp_path, context, monkeyp
     compare(train_sharded(context, config, stage, rows, tmp_path), config, stage, rows, tmp_path)
 
 
+def load(trainer, folder, fingerprint="test"):
+    weights = Weights.load(str(folder))
+    load_weights(trainer.model, str(folder), weights, fingerprint, trainer.context)
+
+
 def initial_weights(context, config, rows, folder, source=None):
     trainer = Trainer(config, PRETRAIN, rows.schema, len(rows), context)
     if source:
-        load_weights(trainer.model, str(source), "test")
+        load(trainer, source)
     save(trainer, folder)
     return sum(shard.tensor.numel() for shard in local_shards(trainer.model.backbone.tables))
 
@@ -228,9 +234,9 @@ def test_loading_skips_nothing(tmp_path, context):
     initial_weights(context, settings(), rows, tmp_path / "saved")
     trainer = Trainer(settings(model__hidden="8"), PRETRAIN, rows.schema, ROWS, context)
     with pytest.raises(UserError, match="does not fit"):
-        load_weights(trainer.model, str(tmp_path / "saved"), "test")
+        load(trainer, tmp_path / "saved")
     with pytest.raises(UserError, match="another vocabulary"):
-        load_weights(trainer.model, str(tmp_path / "saved"), "other")
+        load(trainer, tmp_path / "saved", "other")
 
 
 @pytest.mark.parametrize("objective", EVERY_OBJECTIVE)
