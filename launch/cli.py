@@ -15,7 +15,15 @@ from prectr.pipeline.observability.console import logging_to_console
 from prectr.pipeline.study.space import GRIDS
 
 _NEED_DATA = ("fit", "prepare", "pretrain", "compare", "tune", "predict")
-_ENCODING_HELP = "For text that is not UTF-8, add a setting such as data.encoding=cp1252."
+_READING_SETTINGS = {
+    "predict": ("data.encoding=", "data.header="),
+    "evaluate": ("data.encoding=", "data.header=", "data.positive="),
+}
+_READING_HELP = (
+    "Files are read as in training. For others, add a setting such as data.encoding=cp1252, or"
+    " data.header=click,user,item for files without a header."
+)
+_OUT_HELP = ".csv, .tsv, .jsonl or .parquet; text may add .gz, .bz2, .zst or .lz4"
 _SETTINGS_HELP = "Settings follow as key=value, for example finetune.epochs=2 model.name=dnn."
 
 
@@ -88,7 +96,10 @@ def _parser() -> _Parser:
     def data_verb(name: str, summary: str, out: str) -> _Parser:
         command = verb(name, summary, _SETTINGS_HELP)
         command.add_argument(
-            "data", nargs="*", metavar="DATA", help="CSV, TSV or Parquet files, or a folder"
+            "data",
+            nargs="*",
+            metavar="DATA",
+            help="CSV, TSV, JSON Lines or Parquet files, or a folder",
         )
         command.add_argument("--out", required=True, metavar=out, help="the folder to write")
         command.add_argument("--label", metavar="COL", help="the column that holds the click")
@@ -135,7 +146,8 @@ def _parser() -> _Parser:
         f"{command.epilog} To vary one: search.finetune.lr=0.001..0.01 search.model.name=dnn,fm"
     )
 
-    command = verb("evaluate", "print a run's AUC and logloss as JSON", _ENCODING_HELP)
+    command = verb("evaluate", "print a run's AUC and logloss as JSON", _READING_HELP)
+    command.epilog = f"{command.epilog} data.positive=4,5 names the labels that mean a click."
     command.add_argument("run", metavar="RUN")
     command.add_argument("data", nargs="*", metavar="DATA", help="default: the run's own splits")
     command.add_argument("--label", metavar="COL", help="default: the run's")
@@ -149,20 +161,20 @@ def _parser() -> _Parser:
     )
     command.add_argument("--onnx", action="store_true", help="also write model.onnx")
 
-    command = verb("predict", "score raw rows", _ENCODING_HELP)
+    command = verb("predict", "score raw rows", _READING_HELP)
     command.add_argument("run", metavar="RUN_OR_EXPORT")
     command.add_argument("--keep", type=names, default=[], metavar="A,B", help="columns to copy")
     command.add_argument("--allow-import", action="store_true", help="of an export's own class")
     command.add_argument(
         "data", nargs="*", metavar="DATA", help="rows to score; labels are ignored"
     )
-    command.add_argument("--out", required=True, metavar="FILE", help=".csv or .parquet")
+    command.add_argument("--out", required=True, metavar="FILE", help=_OUT_HELP)
 
     command = verb("synth", "write a synthetic click log")
     command.add_argument("--rows", type=int, default=100_000, metavar="N")
     command.add_argument("--features", type=int, default=10_000, metavar="M", help="distinct ids")
     command.add_argument("--seed", type=int, default=0)
-    command.add_argument("--out", required=True, metavar="FILE", help=".csv or .parquet")
+    command.add_argument("--out", required=True, metavar="FILE", help=_OUT_HELP)
 
     _bench_flags(verb("bench", "time the trainer against the papers' recipe", _SETTINGS_HELP))
 
@@ -202,7 +214,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     arguments.settings = [word for word in words if _is_setting(word)]
     unknown = [word for word in words if word.startswith("-") or "data" not in arguments]
     if "config" not in arguments:
-        unknown += [word for word in arguments.settings if not word.startswith("data.encoding=")]
+        allowed = _READING_SETTINGS.get(arguments.verb, ())
+        unknown += [word for word in arguments.settings if not word.startswith(allowed)]
     if unknown:
         raise UserError(f"Unknown argument {unknown[0]}. See `prectr {arguments.verb} --help`.")
     arguments.data = [word for word in words if not _is_setting(word)]

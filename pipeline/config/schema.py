@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from prectr.modules.settings import CommaList, Settings
-from prectr.pipeline.config.keys import flatten
+from prectr.pipeline.config.keys import flatten, typed
 from prectr.pipeline.config.presets import PresetName
 from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
 
@@ -43,6 +43,23 @@ def _text_encoding(name: str) -> str:
 TextEncoding = Annotated[str, AfterValidator(_text_encoding)]
 
 
+def _as_words(value: Any) -> Any:
+    """Take TOML's numbers and booleans, as in `positive = [4, 5]`, for the text that they spell."""
+    if isinstance(value, int | float):
+        return [typed(value)]
+    return list(map(typed, value)) if isinstance(value, list | tuple) else value
+
+
+def _unset_if_empty(words: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    return words or None
+
+
+Words = Annotated[
+    CommaList[str] | None, BeforeValidator(_as_words), AfterValidator(_unset_if_empty)
+]
+"""An empty list is the same as none, so `data.positive=` takes back what an earlier run set."""
+
+
 class OnResume(Enum):
     """Whether a setting may change when a run is resumed. One without this mark may not."""
 
@@ -66,6 +83,12 @@ class OnWarmStart(Enum):
 class DataSettings(Settings):
     label: Annotated[str | None, OnWarmStart.FREE] = None
     """The column that holds the click. This is the same as `--label`."""
+    positive: Annotated[Words, OnWarmStart.FREE] = None
+    """The labels that mean a click, such as `4,5` or `>50K`. Any other label then means no click.
+    If unset, labels must be 0/1, -1/1, true/false or yes/no."""
+    header: Annotated[Words, OnWarmStart.FREE] = None
+    """The names of all columns, in order, for files that have no header. Such a file may lack the
+    label's column. A file that has a header is still read by it."""
     preset: Annotated[PresetName, BeforeValidator(normal_name)] | None = None
     """The public data set whose columns and roles to assume. This is the same as `--preset`."""
     drop: CommaList[str] = ()

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from prectr.pipeline.data.table_writer import table_writer
+from prectr.pipeline.data.table_writer import check_format, table_writer
 from prectr.pipeline.errors import UserError
 
 Ints = NDArray[np.int64]
@@ -120,6 +120,7 @@ def synthesise(out: str, rows: int, features: int, seed: int) -> float | None:
             f"--rows must be positive, --seed not negative, and --features from {MIN_FEATURES}"
             f" to {MAX_FEATURES:,}."
         )
+    check_format(out)
     chunks = map(_Log(rows, features, seed).chunk, range(0, rows, _CHUNK_ROWS))
     first = next(chunks)
     histogram = np.zeros((2, _AUC_BINS))

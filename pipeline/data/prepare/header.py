@@ -1,17 +1,25 @@
 """This module opens a request's files, and decides from their headers what each column is for."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data.features.cells import same_name
 from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.prepare.staging import StagedFile
+from prectr.pipeline.data.readers import libfm
+from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import RawFile
-from prectr.pipeline.data.readers.formats import open_file
+from prectr.pipeline.data.readers.formats import TextFile, open_file
 from prectr.pipeline.data.readers.listing import partitions
+from prectr.pipeline.data.readers.text import NAME_THE_COLUMNS
 from prectr.pipeline.data.sql import Database
 from prectr.pipeline.errors import UserError, quoted
+
+logger = logging.getLogger(__name__)
 
 _PANDAS_INDEX = "__index_level_0__"
 
@@ -25,6 +33,23 @@ class Header(NamedTuple):
     hashed: dict[str, int]
     role_of_moments: str | None
     """This role was set for the column that `data.split_by` names."""
+    path: str
+    names: Sequence[str]
+    """These are all the columns of the file at `path`, and those to drop."""
+
+    def warn_of_other_columns(self, files: Iterable[StagedFile]) -> None:
+        """Name the columns that are left out because only other files have them."""
+        known = set(map(same_name, ("", _PANDAS_INDEX, *self.names)))
+        for file in files:
+            if file.pieces and (
+                others := [name for name in file.names if same_name(name) not in known]
+            ):
+                known.update(map(same_name, others))
+                logger.warning(
+                    f"{file.pieces[0].file} has columns that {self.path} lacks, which are left out:"
+                    f" {', '.join(map(quoted, others))}. To use one, add it to every file, if only"
+                    " with empty cells."
+                )
 
 
 class Reader:
@@ -35,18 +60,42 @@ class Reader:
         self._preset = PRESETS[settings.preset]
         self._label = settings.label or self._preset.label
 
+    @property
+    def layouts(self) -> Sequence[Sequence[str]]:
+        """A file without a header has one of these lists of columns."""
+        if header := self._settings.header:
+            inputs = tuple(
+                name for name in header if same_name(name) != same_name(self._label or "")
+            )
+            return (header, inputs) if inputs and inputs != header else (header,)
+        return self._encoder.layouts if self._encoder else self._preset.layouts
+
     def open(self, path: str) -> RawFile:
+        """Open a file, or raise `NoRows` if it has none."""
         encoder, settings = self._encoder, self._settings
-        layouts = encoder.layouts if encoder else self._preset.layouts
         known = encoder.names if encoder else [*self._preset.roles, *settings.columns]
         known = [*known, self._label] if self._label else known
-        return open_file(self._database, path, known, layouts, settings.encoding)
+        file = open_file(self._database, path, known, self.layouts, settings.encoding)
+        if encoder and isinstance(file, TextFile) and libfm.is_libfm(file.text.start()):
+            libfm.check_fields(file.text, file.names, encoder)
+        return file
+
+    def _with_rows(self, paths: Sequence[str]) -> Iterator[RawFile]:
+        for path in paths:
+            with suppress(NoRows):
+                yield self.open(path)
 
     def header(self, paths: Sequence[str], needs_label: bool) -> Header:
-        settings, label, file = self._settings, self._label, self.open(paths[0])
+        settings, label, files = self._settings, self._label, self._with_rows(paths)
+        file = next(files, None) or self.open(paths[0])
+        if label and file.find(label) is None:
+            file = next((later for later in files if later.find(label) is not None), file)
+        if isinstance(file, TextFile) and file.dialect and file.dialect.header_looks_like_data:
+            logger.warning(
+                f"The first row of {file.path} looks like data, and is taken for its header."
+                f" {NAME_THE_COLUMNS}."
+            )
         if label:
-            labelled = (each for each in map(self.open, paths) if each.find(label) is not None)
-            file = next(labelled, file)
             if needs_label or settings.label:
                 file.index(label, "label column")
             label = None if file.find(label) is None else label
@@ -58,9 +107,12 @@ class Reader:
                     f"The label {quoted(label)} is one of the model's inputs."
                     " Pretrain again with --label or data.drop naming it."
                 )
-            return Header(label, dict.fromkeys(self._encoder.names), {}, of_moments)
+            return Header(
+                label, dict.fromkeys(self._encoder.names), {}, of_moments, file.path, file.names
+            )
         for name in (*settings.drop, *([label] if label else [])):
-            chosen[file.index(name)] = "drop"
+            if file.find(name) is not None or not self._any_has(paths, name):
+                chosen[file.index(name)] = "drop"
         roles = {
             name: chosen.get(index)
             for index, name in enumerate(file.names)
@@ -70,7 +122,10 @@ class Reader:
         if not roles:
             raise UserError(f"{file.path} has no column left to learn from.")
         hashed = {file.names[file.index(name)]: size for name, size in settings.hash.items()}
-        return Header(label, roles, hashed, of_moments)
+        return Header(label, roles, hashed, of_moments, file.path, [*file.names, *settings.drop])
+
+    def _any_has(self, paths: Sequence[str], name: str) -> bool:
+        return any(file.find(name) is not None for file in self._with_rows(paths))
 
     def _chosen(self, file: RawFile) -> dict[int, str]:
         """Return the roles that the preset and the user have set, by the column's position."""

@@ -1,7 +1,7 @@
 """Preparation turns raw files into a prepared folder."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,9 +14,11 @@ from prectr.pipeline.data.features.encoder import Encoder, owners
 from prectr.pipeline.data.prepare import review
 from prectr.pipeline.data.prepare.fitting import Fitting
 from prectr.pipeline.data.prepare.header import Header, Reader
+from prectr.pipeline.data.prepare.labels import Labels
 from prectr.pipeline.data.prepare.parts import write_splits
 from prectr.pipeline.data.prepare.splitting import lay_out
 from prectr.pipeline.data.prepare.staging import Piece, Staging, numbered
+from prectr.pipeline.data.prepare.stratifying import stratified
 from prectr.pipeline.data.prepare.time_split import split_by_time
 from prectr.pipeline.data.readers.files import MAX_COLUMNS
 from prectr.pipeline.data.readers.listing import list_files, partitions
@@ -88,11 +90,12 @@ class Preparation:
             pieces, sources = numbered(self._stage(database, scratch, reader, header))
             shares = self.preset.shares if header.label else None
             layout = lay_out(sources, shares, self.settings.split_seed, part_rows, self._files[0])
+            layout = stratified(layout, pieces, group)
             fitting = Fitting(database, scratch, pieces, layout, group)
-            encoder = self._fit(fitting, header)
+            encoder = self._fit(fitting, header, reader.layouts)
             splits = write_splits(folder, fitting, encoder, part_rows)
         if header.label:
-            _check_classes(splits)
+            _check_classes(splits, self._way_to_both_classes)
         prepared = Prepared(
             fingerprint=encoder.schema.fingerprint,
             labelled=header.label is not None,
@@ -118,37 +121,41 @@ class Preparation:
     def _files(self) -> list[str]:
         return [path for paths in self.paths.values() for path in paths]
 
+    def _way_to_both_classes(self, split: str) -> str:
+        if split != "train" and split in self.paths:
+            return "Give a file that has both"
+        if self.settings.split_by:
+            return "Leave out data.split_by for a stratified split, or give --valid and --test"
+        return (
+            "A split takes 20 rows, with 3 of each class: give more rows, or --valid and --test, or"
+            " check --label and data.positive"
+        )
+
     def _stage(
         self, database: Database, scratch: str, reader: Reader, header: Header
     ) -> list[Piece]:
         split_by = self.settings.split_by if header.label else None
+        labels = Labels(self.settings.positive)
         staging = Staging(
-            database, scratch, list(header.roles), header.label, split_by, reader.open
+            database, scratch, list(header.roles), header.label, labels, split_by, reader.open
         )
-        # Headers are checked before hours of reading. A remote one is once it has been fetched.
-        files = [
-            (path, split)
-            for split, paths in self.paths.items()
-            for path in paths
-            if not storage.is_remote(path)
-        ]
-        self.group.map_sharded(
-            lambda file: staging.has_labels(reader.open(file[0]), file[1]), files
-        )
-        pieces = staging.run(self.paths, self.group)
+        files = staging.run(self.paths, self.group)
+        if not self.encoder:
+            header.warn_of_other_columns(files)
+        pieces = [piece for file in files for piece in file.pieces]
         if not split_by:
             return pieces
         role, shares = header.role_of_moments, self.preset.shares
         return split_by_time(database, pieces, split_by, role, shares, self.group)
 
-    def _fit(self, fitting: Fitting, header: Header) -> Encoder:
+    def _fit(self, fitting: Fitting, header: Header, layouts: Sequence[Sequence[str]]) -> Encoder:
         old, min_count = self.encoder, self.settings.min_count or self.preset.min_count
         if old and not self.grows:
             return old
         rows = sum(len(fitting.layout.places.get(split, ())) for split in ("train", "unlabelled"))
         if old:
             vocabularies = fitting.vocabularies(old.columns, min_count, old.vocabularies)
-            encoder = Encoder(old.columns, vocabularies, old.layouts, max(rows, old.rows))
+            encoder = Encoder(old.columns, vocabularies, layouts, max(rows, old.rows))
             added = encoder.schema.features - old.schema.features
             logger.info(
                 f"The vocabulary grows by {added:,} features, to {encoder.schema.features:,}."
@@ -158,7 +165,7 @@ class Preparation:
         if (fields := len(owners(columns))) > MAX_COLUMNS:
             raise UserError(f"The columns make {fields:,} fields. The limit is {MAX_COLUMNS:,}.")
         vocabularies = fitting.vocabularies(columns, min_count)
-        encoder = Encoder(columns, vocabularies, self.preset.layouts, rows)
+        encoder = Encoder(columns, vocabularies, layouts, rows)
         review.describe(encoder, header.roles)
         return encoder
 
@@ -168,10 +175,11 @@ def _digests(path: str) -> list[str]:
     return [*digests, *map("=".join, partitions(path).items())]
 
 
-def _check_classes(splits: Mapping[str, Split]) -> None:
+def _check_classes(splits: Mapping[str, Split], way_out: Callable[[str], str]) -> None:
     for name, split in splits.items():
         if name != "unlabelled" and split.positives in (0, split.rows):
             raise UserError(
                 f"The {name} split has one class: all its {split.rows:,} labels are"
                 f" {min(split.positives, 1)}. It needs both clicked and unclicked rows."
+                f" {way_out(name)}."
             )

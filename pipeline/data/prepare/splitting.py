@@ -46,6 +46,8 @@ class Layout(NamedTuple):
     cut: Sequence[str]
     """These splits have no files, and take the first of the shuffled training rows."""
     seed: int
+    moves: tuple[Numbers, Numbers] | None = None
+    """A stratified split moves the shuffled rows at the first, sorted, numbers to the second."""
 
     def among_first(self, places: Numbers, count: float = math.inf) -> NDArray[np.bool_]:
         """Say which places are among the first `count` training or unlabelled rows."""
@@ -61,6 +63,10 @@ class Layout(NamedTuple):
                 within = permute(within, self.sources[source], self.seed)
             return within + self.places[source].start
         shuffled = permute(within, self.sources[source], self.seed)
+        if self.moves:
+            old, new = self.moves
+            moved = np.isin(shuffled, old)
+            shuffled[moved] = new[old.searchsorted(shuffled[moved])]
         targets = [self.places[split] for split in (*self.cut, "train")]
         starts = np.cumsum([0, *map(len, targets[:-1])])
         shifts = np.array([target.start for target in targets]) - starts
@@ -82,7 +88,10 @@ def lay_out(
         unit = sizes["train"] // (shares[0] + sum(parts))
         if cut and not unit:
             ratio = ":".join(map(str, shares))
-            raise UserError(f"{path}: {sizes['train']} rows are too few to split {ratio}.")
+            raise UserError(
+                f"{path}: {sizes['train']} rows are too few to split {ratio}."
+                " Give more rows, or --valid and --test."
+            )
         sizes |= {split: part * unit for split, part in zip(cut, parts, strict=True)}
         sizes["train"] -= sum(parts) * unit
     places, start = {}, 0

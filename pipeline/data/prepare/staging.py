@@ -4,6 +4,7 @@ A piece holds each column's text as a dictionary, so later steps parse only its 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,21 +13,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from prectr.pipeline.data import scratch
-from prectr.pipeline.data.features.columns import present
+from prectr.pipeline.data.prepare.labels import Labels
 from prectr.pipeline.data.prepare.splitting import SPLITS, UNLABELLED, Layout, Numbers
+from prectr.pipeline.data.readers.diagnosis import NoRows, warn_of_empty
 from prectr.pipeline.data.readers.files import RawFile
-from prectr.pipeline.data.sql import Database, Rule, evaluate
+from prectr.pipeline.data.sql import Database
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
-
-_POSITIVE = "'true', 'yes', 't', 'y'"
-_NEGATIVE = "'false', 'no', 'f', 'n'"
-_NUMBER = "try_cast(v AS DOUBLE)"
-_LABEL = (
-    f"(CASE WHEN {_NUMBER} = 1 THEN 1 WHEN {_NUMBER} IN (0, -1) THEN 0"
-    f" WHEN lower(v) IN ({_POSITIVE}) THEN 1 WHEN lower(v) IN ({_NEGATIVE}) THEN 0 END)::TINYINT"
-)
 
 
 class Piece(NamedTuple):
@@ -44,6 +38,7 @@ class Piece(NamedTuple):
     """The piece has this many rows in each of the SPLITS, before any random cut."""
     starts: tuple[int, ...] = ()
     """The pieces before this one have this many rows in each of the SPLITS."""
+    positives: int = 0
 
     @property
     def rows(self) -> Numbers:
@@ -85,6 +80,14 @@ class Piece(NamedTuple):
         return f"{self.file}, row {self.in_file[row] + 1}", quoted(cells[row].as_py() or "")
 
 
+class StagedFile(NamedTuple):
+    """A staged file has the pieces of its rows, or else the reason why it has none."""
+
+    pieces: list[Piece]
+    names: Sequence[str] = ()
+    why_empty: str = ""
+
+
 class Staging(NamedTuple):
     """Staging reads the named columns and the label of raw files, and writes them as pieces."""
 
@@ -92,55 +95,66 @@ class Staging(NamedTuple):
     folder: str
     names: Sequence[str]
     label: str | None
+    labels: Labels
     split_by: str | None
     open_file: Callable[[str], RawFile]
 
-    def run(self, paths: Mapping[str, Sequence[str]], group: RankGroup) -> list[Piece]:
-        """Stage all files, each on one rank, and return their pieces on every rank."""
+    def run(self, paths: Mapping[str, Sequence[str]], group: RankGroup) -> list[StagedFile]:
+        """Stage all files, each on one rank, and return them on every rank."""
         files = [(split, path) for split, of_split in paths.items() for path in of_split]
-        spellings: dict[int, str] = {}
+        # Headers are checked before hours of reading. A remote one is once it has been fetched.
+        local = [(split, path) for split, path in files if not storage.is_remote(path)]
+        group.map_sharded(lambda file: self._check(*file), local)
         staged = group.map_sharded(
-            lambda index: list(self._pieces(index, *files[index], spellings)), range(len(files))
+            lambda index: self._stage(index, *files[index]), range(len(files))
         )
-        first = {n: at for seen in group.all_gather(spellings)[::-1] for n, at in seen.items()}
-        if len(first) == 2:
-            raise UserError(f"{first[-1]}: the label is not binary: it has both -1 and 0.")
-        pieces, total = [], 0
-        for of_file in staged:
-            pieces += [piece._replace(file_start=total) for piece in of_file]
-            total += sum(len(piece.in_file) for piece in of_file)
-        for split, of_split in paths.items():
-            sizes = [piece.sizes[SPLITS.index(split)] for piece in pieces if piece.split == split]
-            if not any(sizes):
-                cause = "no row with a label" if sizes else "a header but no rows"
-                raise UserError(f"{of_split[0]} has {cause}.")
-        return pieces
+        self.labels.check(group.all_gather(self.labels.seen), trains="train" in paths)
+        total = 0
+        for file in staged:
+            file.pieces[:] = [piece._replace(file_start=total) for piece in file.pieces]
+            total += sum(len(piece.in_file) for piece in file.pieces)
+        for split in paths:
+            of_split = [
+                file for (name, _), file in zip(files, staged, strict=True) if name == split
+            ]
+            pieces = [piece for file in of_split for piece in file.pieces]
+            if not pieces:
+                raise UserError(of_split[0].why_empty)
+            if not any(piece.sizes[SPLITS.index(split)] for piece in pieces):
+                raise UserError(f"{pieces[0].file} has no row with a label.")
+        warn_of_empty([file.why_empty for file in staged if not file.pieces])
+        return staged
 
-    def _pieces(
-        self, index: int, split: str, path: str, spellings: dict[int, str]
-    ) -> Iterator[Piece]:
-        done = 0
+    def _check(self, split: str, path: str) -> None:
+        with suppress(NoRows):
+            self.has_labels(self.open_file(path), split)
+
+    def _stage(self, index: int, split: str, path: str) -> StagedFile:
         with storage.borrowed(path):
-            file = self.open_file(path)
-            label = self.label if self.has_labels(file, split) else None
-            split_by = self.split_by if split == "train" else None
-            for cells in file.chunks(
-                self.database, [*self.names, *filter(None, (split_by, label))]
-            ):
-                rows = range(done, done + len(cells[0]))
-                piece = Piece(storage.join(self.folder, f"raw-{index}-{done}"), split, path, rows)
-                labels = pa.nulls(len(rows), pa.int8())
-                if label:
-                    labels = self._labels(piece, cells.pop(), spellings)
-                if split_by:
-                    scratch.write(f"{piece.path}-moments", pa.record_batch({"v": cells.pop()}))
-                columns = {f"c{i}": _narrowed(column) for i, column in enumerate(cells)}
-                scratch.write(piece.path, pa.record_batch(columns | {"label": labels}))
-                done = rows.stop
-                splits = np.full(len(rows), SPLITS.index(split), np.int8)
-                if self.label:
-                    splits[np.asarray(labels.is_null())] = UNLABELLED
-                yield piece.with_splits(splits)
+            try:
+                file = self.open_file(path)
+            except NoRows as error:
+                return StagedFile([], why_empty=str(error))
+            pieces = list(self._pieces(index, split, file))
+        return StagedFile(pieces, file.names, f"{path} has a header but no rows.")
+
+    def _pieces(self, index: int, split: str, file: RawFile) -> Iterator[Piece]:
+        done = 0
+        label = self.label if self.has_labels(file, split) else None
+        split_by = self.split_by if split == "train" else None
+        for cells in file.chunks(self.database, [*self.names, *filter(None, (split_by, label))]):
+            rows = range(done, done + len(cells[0]))
+            piece = Piece(storage.join(self.folder, f"raw-{index}-{done}"), split, file.path, rows)
+            labels = self._labels(piece, cells.pop()) if label else pa.nulls(len(rows), pa.int8())
+            if split_by:
+                scratch.write(f"{piece.path}-moments", pa.record_batch({"v": cells.pop()}))
+            columns = {f"c{i}": _narrowed(column) for i, column in enumerate(cells)}
+            scratch.write(piece.path, pa.record_batch(columns | {"label": labels}))
+            done = rows.stop
+            splits = np.full(len(rows), SPLITS.index(split), np.int8)
+            if self.label:
+                splits[np.asarray(labels.is_null())] = UNLABELLED
+            yield piece.with_splits(splits)._replace(positives=pc.sum(labels).as_py() or 0)
 
     def has_labels(self, file: RawFile, split: str) -> bool:
         """Check a file's columns, and say whether it has labels. Only a training file may not."""
@@ -150,21 +164,13 @@ class Staging(NamedTuple):
             file.index(name)
         return self.label is not None and file.find(self.label) is not None
 
-    def _labels(
-        self, piece: Piece, cells: pa.DictionaryArray, spellings: dict[int, str]
-    ) -> pa.Array:
-        """Parse a piece's labels, and note in `spellings` where -1 and 0 first stand."""
-        labels, numbers, written = evaluate(
-            self.database, Rule((_LABEL, _NUMBER, present("v"))), cells.dictionary
-        )
-        if bad := piece.first(cells, pc.and_(labels.is_null(), written)):
-            raise UserError(
-                f"{bad[0]}: label {bad[1]} is not binary. Use 0/1, -1/1, true/false or yes/no."
-            )
-        for number in {-1, 0}.difference(spellings):
-            if found := piece.first(cells, pc.equal(numbers, number)):
-                spellings[number] = found[0]
-        return labels.take(cells.indices)
+    def _labels(self, piece: Piece, cells: pa.DictionaryArray) -> pa.Array:
+        def place_of(value: int) -> str:
+            row = pc.index(cells.indices, value).as_py()
+            return f"{piece.file}, row {piece.in_file[row] + 1}"
+
+        labels = self.labels.parse(cells.dictionary.to_pylist(), place_of)
+        return pa.array(labels, pa.int8()).take(cells.indices)
 
 
 def _narrowed(cells: pa.DictionaryArray) -> pa.DictionaryArray:

@@ -1,10 +1,12 @@
 """The reader of MovieLens 1M joins ratings with the users and movies that lie beside them."""
 
+import codecs
 import os
 import re
 from collections.abc import Sequence
 
-from prectr.pipeline.data.sql import Source, file_literal
+from prectr.pipeline.data.readers.lines import Text
+from prectr.pipeline.data.sql import Source, literal
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 
@@ -32,14 +34,15 @@ def without_companions(files: Sequence[str]) -> list[str]:
     return [file for file in files if file not in others]
 
 
-def read_ratings(path: str) -> Source:
+def read_ratings(text: Text) -> Source:
     """The label is a rating above 3. The rating itself is no column, since it tells the label."""
-    beside = companions(path)
+    path, beside = text.path, companions(text.path)
     if len(beside) < len(_COMPANIONS):
         raise UserError(f"{path} holds MovieLens ratings. Put users.dat and movies.dat beside it.")
-    rows = f"(SELECT *, row_number() OVER () AS place FROM {_read(path, _RATINGS)})"
+    rows = f"(SELECT *, row_number() OVER () AS place FROM {_read(text, _RATINGS)})"
     for file, names in zip(beside, _COMPANIONS.values(), strict=True):
-        table = f"SELECT DISTINCT ON ({names[0]}) * FROM {_read(file, names)} ORDER BY ALL"
+        companion = Text(file, storage.absolute(storage.local(file)), None)
+        table = f"SELECT DISTINCT ON ({names[0]}) * FROM {_read(companion, names)} ORDER BY ALL"
         rows += f" LEFT JOIN ({table}) USING ({names[0]})"
     described = (name for names in _COMPANIONS.values() for name in names[1:])
     columns = ["user_id", "movie_id", "timestamp", *described]
@@ -48,10 +51,11 @@ def read_ratings(path: str) -> Source:
     return Source(["label", *columns], [label, *cells], f"{rows} ORDER BY place")
 
 
-def _read(path: str, names: Sequence[str]) -> str:
+def _read(text: Text, names: Sequence[str]) -> str:
     columns = ", ".join(f"'{name}': 'VARCHAR'" for name in names)
+    bom = literal(codecs.BOM_UTF8.decode("latin-1"))
     return (
-        f"read_csv({file_literal(storage.absolute(storage.local(path)))}, auto_detect = false,"
-        " header = false, hive_partitioning = false, delim = '::', quote = '',"
-        f" encoding = 'latin-1', columns = {{{columns}}})"
+        f"(SELECT * REPLACE (ltrim({names[0]}, {bom}) AS {names[0]}) FROM"
+        f" read_csv({text.sql}, auto_detect = false, header = false, delim = '::', quote = '',"
+        f" encoding = 'latin-1', columns = {{{columns}}}))"
     )

@@ -105,7 +105,7 @@ def movielens(tmp_path):
     folder.mkdir()
     ratings = (f"{i % 3 + 1}::{i % 2 + 1}::{i % 5 + 1}::978300760\n" for i in range(300))
     (folder / "ratings.dat").write_text("".join(ratings))
-    (folder / "users.dat").write_text("1::F::1::10::01234\n2::M::56::16::70072\n")
+    (folder / "users.dat").write_text("\ufeff1::F::1::10::01234\n2::M::56::16::70072\n")
     (folder / "movies.dat").write_text(
         '2::"Café": A (1999)::War|Drama\n1::B (1990)::War\n', "latin-1"
     )
