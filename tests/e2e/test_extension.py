@@ -78,7 +78,8 @@ def test_list_shows_settings_as_they_can_be_typed(prectr):
             typed = re.findall(r"\w+\.\w+=[^\s|]*", prectr("list", name).out)[1:]
             assert len(typed) == len(entries[name]["settings"])
             given, defaults = (
-                resolve(read_settings(None, [f"{key}={name}", *more])) for more in (typed, [])
+                resolve(read_settings(None, [f"{key}={name}", *more])).config
+                for more in (typed, [])
             )
             assert given == defaults
 

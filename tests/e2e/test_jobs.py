@@ -31,7 +31,7 @@ from prectr.benchmarks import models
 from prectr.benchmarks.workload import avazu_shape
 from prectr.pipeline.config.stage import PRETRAIN
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.jobs import train as jobs
+from prectr.pipeline.jobs import evaluate as evaluation
 from prectr.pipeline.sharding.planner import Cluster
 from prectr.pipeline.training.lr_scheduler import LRScheduler
 from prectr.pipeline.training.preflight import check_suitable
@@ -173,7 +173,7 @@ def test_label_fraction_shortens_only_finetuning(prectr, log, tmp_path):
 
 
 def evaluate(context, run, files):
-    return jobs.evaluate(str(run), files, {}, context)
+    return evaluation.evaluate(str(run), files, {}, context)
 
 
 def test_evaluate(prectr, log, run, tmp_path):

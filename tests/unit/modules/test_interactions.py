@@ -170,7 +170,7 @@ def tfnet(m, v, first_order):
 
 
 def finalmlp(m, v, first_context=()):
-    def loader(own, fields):
+    def stream(own, fields):
         context = cat([v[i] for i in fields]) if fields else own.vector
         gate = affine(own.gate[2], affine(own.gate[0], context).clamp(min=0))
         return mlp(own.mlp, 2 * gate.sigmoid() * v.flatten())
