@@ -1,6 +1,7 @@
 """The reader of delimited text finds its separator and its header."""
 
 import re
+import statistics
 from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -16,7 +17,8 @@ NAME_THE_COLUMNS = (
     "If it has no header, name its columns in order, as in data.header=click,user,item"
 )
 _HEAD_LINES = 2 * HEADER_WITHIN_LINES
-_SEPARATORS = ",\t;|"
+_SEPARATORS = "\t;|,"
+"""A tie goes to the first, since a comma is the likeliest to stand inside values."""
 _NUMBER_OR_TIME = re.compile(r"[-+]?[0-9][-+0-9.,:/ TZ]*|(?i:true|false)")
 
 Rows = list[list[str]]
@@ -81,7 +83,7 @@ def find_dialect(text: Text, expected: Sequence[str], layouts: Sequence[Sequence
     if is_data and expected and named is None:
         shown = ", ".join(map(quoted, names[:30]))
         raise UserError(
-            f"{path} has no column {quoted(expected[-1])}, and its first row looks like data:"
+            f"{path} has no column {quoted(expected[0])}, and its first row looks like data:"
             f" {shown}. {NAME_THE_COLUMNS}."
         )
     breaks = [len(re.findall("\r\n?|\n", record.rstrip("\r\n"))) for record in raw]
@@ -116,12 +118,11 @@ def _fitness(
     matches = 0 if named is None else _matches(header, wanted)
     fits = named is None and len(header) in map(len, layouts)
     if named is None:  # A title may have taken the header's place.
-        header = max(below, key=lambda row: _even(row, below))
-    return matches, fits, _even(header, below) * (len(header) > 1), len(header)
-
-
-def _even(header: list[str], rows: Rows) -> int:
-    return sum(len(row) == len(header) for row in rows)
+        width = statistics.mode(map(len, below))
+        header = next(row for row in below if len(row) == width)
+    even = sum(1 if len(row) == len(header) else -1 for row in below)
+    even -= 2 * _looks_like_data(header, below)
+    return matches, fits, even * (len(header) > 1), len(header)
 
 
 def _filled(row: list[str]) -> int:

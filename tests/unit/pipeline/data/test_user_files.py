@@ -141,6 +141,21 @@ def test_line_endings_and_blank_lines_change_no_cell(saved, monkeypatch, seed):
     assert sorted(found, key=lambda row: int(row[0])) == rows
 
 
+@pytest.mark.parametrize(
+    ("title", "separator", "names", "row"),
+    [
+        ("Clicks, of today\n", ";", ["site", "price"], ["x", "1,5"]),
+        ("", ";", ["site", "price, net"], ["x", "1,5"]),
+        ("", ",", ["site", "key"], ["x", "a|b|c|d"]),
+        ("", "\t", ["site", "words"], ["x", "a, b, c"]),
+    ],
+)
+def test_the_separator_is_found_without_a_known_name(saved, title, separator, names, row):
+    path = saved("a.csv", title.encode() + as_csv([names, *[row] * 50], delimiter=separator))
+    with scratch_database() as database:
+        assert open_file(database, str(path), []).names == names
+
+
 def test_a_bad_row_keeps_its_line_number_among_untidy_ones(refuse_clicks, saved):
     path = saved("a.csv", CSV + b"   \r\n\r\n1,u1\n")
     assert "line 304: ragged row: expected 4 cells, found 2" in refuse_clicks(path)
