@@ -17,7 +17,7 @@ from prectr.pipeline.data.readers.json_lines import is_json, read_json_lines
 from prectr.pipeline.data.readers.lines import Text
 from prectr.pipeline.data.readers.listing import partitions
 from prectr.pipeline.data.readers.parquet import read_parquet
-from prectr.pipeline.data.readers.text import Dialect, find_dialect
+from prectr.pipeline.data.readers.text import HEADER_WITHIN_LINES, Dialect, find_dialect
 from prectr.pipeline.data.sql import Database, Source, file_literal
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
@@ -95,6 +95,16 @@ def _open_parquet(database: Database, stored: Text) -> RawFile:
     return RawFile(path, read_parquet(database, local, partitions(path)))
 
 
+def _is_json_below_remarks(text: Text, first: str) -> bool:
+    """Tell JSON Lines under a comment or a code fence, whose reader then names that line."""
+    marks = ("#", "//", "```")
+    if not first.startswith(marks):
+        return False
+    lines = (line.strip() for line in islice(text.lines(), HEADER_WITHIN_LINES))
+    row = next((line for line in lines if line and not line.startswith(marks)), "")
+    return is_json(row) and row.endswith("}")
+
+
 def _open_text(
     database: Database, text: Text, expected: Sequence[str], layouts: Sequence[Sequence[str]]
 ) -> RawFile:
@@ -104,7 +114,7 @@ def _open_text(
     if "\0" in first:
         raise UnicodeError  # This is how UTF-16 without a BOM reads as UTF-8.
     foreign.check_line(path, first)
-    if is_json(first):
+    if is_json(first) or _is_json_below_remarks(text, first):
         return read_json_lines(database, text)
     if libfm.is_libfm(first):
         read = partial(libfm.read_libfm, layouts=layouts)

@@ -68,3 +68,17 @@ def test_late_keys_mixed_types_and_long_ids_read_as_csv(prepare_clicks, saved):
 def test_a_bad_line_is_named(refuse_clicks, saved, before, line):
     path = saved("a.jsonl", as_lines(events(before), "\n\n") + line + b"\n" + as_lines(events(5)))
     assert f"a.jsonl, line {2 * before + 1}: not a JSON object" in refuse_clicks(path)
+
+
+@pytest.mark.parametrize("line", [b"# Exported today", b"```json"])
+def test_a_remark_above_the_objects_is_named(refuse_clicks, saved, line):
+    path = saved("a.jsonl", line + b"\n" + as_lines(events(5)))
+    assert "a.jsonl, line 1: not a JSON object" in refuse_clicks(path)
+
+
+def test_a_nested_value_is_one_category_however_it_is_spaced(prepare_clicks, saved):
+    rows = [{"click": i % 2, "device": {"os": f"os{i % 3}", "screen": [1.5]}} for i in range(90)]
+    tight = "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows[45:]).encode()
+    found = decoded(prepare_clicks(saved("a.jsonl", as_lines(rows[:45]) + tight))[0])["device"]
+    assert len(set(found)) == 3
+    assert found == found[:3] * 30
