@@ -11,7 +11,8 @@ from prectr.benchmarks.workload import Workload
 from prectr.pipeline.config.loading import read_settings
 from prectr.pipeline.config.schema import normal_name
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.io import storage
+from prectr.pipeline.io import outputs, storage
+from prectr.pipeline.jobs.inputs import config_files
 from prectr.pipeline.observability.console import is_rank0
 
 MAX_PROCESSES = 64
@@ -42,7 +43,14 @@ def _check(flags: Namespace, points: list[sweep.Point]) -> None:
         raise UserError("--trace takes one point, and not a sweep.")
     if flags.plot and not flags.plot.lower().endswith((".png", ".svg", ".pdf")):
         raise UserError("--plot must end in .png, .svg or .pdf.")
-    for path in filter(None, (flags.plot, flags.trace)):
+    inputs = [
+        file for folder in flags.data for file in storage.files_under(storage.join(folder, ""))
+    ]
+    inputs += config_files(read_settings(flags.config, []))
+    for flag, path in (("--plot", flags.plot), ("--trace", flags.trace)):
+        if not path:
+            continue
+        outputs.check_not_an_input(path, filter(None, (*inputs, flags.config)), flag)
         with storage.writable(os.path.dirname(path) or "."):
             pass
 

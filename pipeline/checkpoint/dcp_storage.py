@@ -5,6 +5,7 @@ which pieces a rank needs under another sharding. The storage is ours, since tor
 in a pickle. No rank handles another's rows, nor more than one file's worth at a time.
 """
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -149,11 +150,17 @@ class _Writer(_Plain, dcp.StorageWriter):
             files[-1][item.index.fqn] = item
             room -= size
         results = []
-        for number, items in enumerate(files):
-            name = f"{self._stem}-{number:04d}.safetensors"
+        for items, name in zip(files, self._free_names(), strict=False):
             digest = self._write(name, {k: planner.resolve_data(v) for k, v in items.items()})
             results += [WriteResult(item.index, 0, (name, digest)) for item in items.values()]
         return _done(results)
+
+    def _free_names(self) -> Iterator[str]:
+        """Yield this rank's file names in turn, but for any that a user's file has."""
+        for number in itertools.count():
+            name = f"{self._stem}-{number:04d}.safetensors"
+            if not storage.is_foreign(storage.join(self._folder, name)):
+                yield name
 
     def _write(self, name: str, tensors: dict[str, Tensor]) -> str:
         # The tensors are copied, since safetensors refuses tied weights.

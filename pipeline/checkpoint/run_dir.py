@@ -10,6 +10,8 @@ from prectr.pipeline.config.stage import STAGES, Stage
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.manifest import Manifest
+from prectr.pipeline.io.outputs import FolderKind
+from prectr.pipeline.observability.metrics_file import EVENTS, METRICS
 
 DATA = "data"
 RESULT = "result.json"
@@ -30,6 +32,15 @@ class RunManifest(Manifest):
     versions: dict[str, str]
     defaults: dict[str, Any] = Field(default_factory=dict)
     """These defaults followed from the data's size. They include those that the user overruled."""
+
+
+RUN = FolderKind(
+    ".prectr-run",
+    (
+        *(stage.name for stage in STAGES),
+        *(RESULT, SAMPLE, *REPORTS, DATA, SETTINGS, EVENTS, METRICS, "encoder", RunManifest.FILE),
+    ),
+)
 
 
 @dataclass(frozen=True)

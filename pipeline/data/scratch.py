@@ -1,32 +1,107 @@
 """Arrow files through which the steps of preparing, and its ranks, hand rows on."""
 
+import os
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import pyarrow as pa
 
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.io import storage
+from prectr.pipeline.io import drafts, storage
+from prectr.pipeline.io.lock import locked
+from prectr.pipeline.io.record import RECORD, Record, numbered, recording
 
 SCRATCH = ".scratch"
 
 
 @contextmanager
+def private_scratch() -> Iterator[str]:
+    """Yield a temporary folder on this machine, in which `storage.remove` works."""
+    with tempfile.TemporaryDirectory(prefix="prectr-") as folder, recording(folder):
+        yield folder
+
+
+@contextmanager
 def shared_scratch(scratch: str, group: RankGroup) -> Iterator[str]:
-    """Yield a folder that all ranks see, and in which the next try finds what a kill left."""
+    """Yield a folder that all ranks see, inside one that is locked.
+
+    It is `scratch`, cleared of what a kill left there. If the user has something of that name,
+    a number is added to it.
+    """
     if storage.is_remote(scratch) and group.size == 1:
-        with tempfile.TemporaryDirectory(prefix="prectr-") as local:
-            yield local
+        group.on_rank0(lambda: _first_free(scratch, _clear))
+        with private_scratch() as folder:
+            yield folder
         return
-    group.on_rank0(lambda: storage.remove(scratch))
+    folder = group.on_rank0(lambda: _begin(_first_free(scratch, _clear)))
     try:
-        yield scratch
+        with recording(folder):
+            yield folder
     finally:
         if group.rank == 0:
-            with suppress(OSError, UserError):  # It would hide the error that ended the work.
-                storage.remove(scratch)
+            _clear(folder)
+
+
+@contextmanager
+def scratch_beside(out: str, group: RankGroup) -> Iterator[str]:
+    """Yield a folder that all ranks see beside the file `out`. Its lock shows that it is in use."""
+    folder = group.on_rank0(lambda: _begin(_first_free(_beside(out), _clear_if_abandoned)))
+    try:
+        with ExitStack() as lock, recording(folder):
+            group.on_rank0(lambda: lock.enter_context(locked(folder)))
+            yield folder
+    finally:
+        if group.rank == 0:
+            _clear_if_abandoned(folder)
+
+
+def sweep_beside(out: str) -> None:
+    """Clear the folders that `scratch_beside` made for jobs that were then killed."""
+    parent = os.path.dirname(out) or "."
+    with suppress(OSError):
+        # A remote folder may be too large to list.
+        names = [os.path.basename(_beside(out))] if storage.is_remote(out) else os.listdir(parent)
+        for name in names:
+            if name.startswith(drafts.PARTIAL):
+                _clear_if_abandoned(storage.join(parent, name))
+
+
+def _beside(out: str) -> str:
+    return storage.join(os.path.dirname(out), drafts.PARTIAL + os.path.basename(out))
+
+
+def _first_free(scratch: str, clear: Callable[[str], None]) -> str:
+    def is_free(folder: str) -> bool:
+        if not storage.is_taken(folder):
+            return True
+        clear(folder)
+        return not storage.is_taken(folder)
+
+    return next(filter(is_free, numbered(scratch)))
+
+
+def _begin(folder: str) -> str:
+    Record(folder).begin()
+    return folder
+
+
+def _clear(folder: str) -> None:
+    """Delete prectr's files in a scratch folder. A failure would hide why the work ended."""
+    record = Record(folder)
+    with suppress(OSError, UserError):
+        if not os.path.islink(folder) and storage.exists(storage.join(folder, RECORD)):
+            record.remove(folder)
+            record.erase()
+
+
+def _clear_if_abandoned(folder: str) -> None:
+    with suppress(OSError, UserError):
+        if not os.path.islink(folder) and storage.exists(storage.join(folder, RECORD)):
+            with locked(folder):
+                Record(folder).remove(folder)
+            Record(folder).erase()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import socket
 import threading
 import time
@@ -10,16 +11,19 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from prectr.pipeline.errors import Interruption, UserError, abort
-from prectr.pipeline.io import s3, storage
+from prectr.pipeline.io import access, deletion, storage
+from prectr.pipeline.io.record import Record
 
 LOCK = ".lock"
 RENEW_SECONDS = 2.0
 LEASE_SECONDS = 30.0
+_CONTENT = re.compile(rb"process \d+ on \S+(\n[0-9a-f-]{36})?")
+"""A lock comes before the folder's record, so prectr knows its lock files by this content."""
 
 
 def locked(folder: str) -> AbstractContextManager[None]:
     """Lock a local or S3 folder. Other iopath handlers offer nothing to build a lock on."""
-    if folder.startswith(s3.PREFIX):
+    if access.is_s3(folder):
         return _leased(folder)
     return nullcontext() if storage.is_remote(folder) else _flocked(folder)
 
@@ -34,26 +38,38 @@ def _in_use(folder: str, holder: str) -> UserError:
     )
 
 
+def _is_ours(path: str) -> bool:
+    found = access.read_start(path, 1024)
+    return found is not None and _CONTENT.fullmatch(found[1]) is not None
+
+
 @contextmanager
 def _flocked(folder: str) -> Iterator[None]:
+    """Lock the file. One that the user made serves as well, and is neither changed nor deleted."""
     path = storage.join(folder, LOCK)
+    if os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path)):
+        raise Record(folder).in_the_way(path)
     with storage.writable(folder):
-        file = open(path, "a+", encoding="utf-8")  # noqa: SIM115
-    with file:
+        try:
+            descriptor, is_new = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), True
+        except FileExistsError:
+            descriptor, is_new = os.open(path, os.O_RDWR | os.O_CREAT, 0o666), False
+    with open(descriptor, "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # A job that ended just now has removed the file that we hold.
-            if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+            if not os.path.samestat(os.fstat(descriptor), os.stat(path)):
                 raise BlockingIOError
         except (BlockingIOError, FileNotFoundError):
-            file.seek(0)
-            raise _in_use(folder, file.read()) from None
+            holder = file.read().decode() if _is_ours(path) else f"it holds {LOCK}"
+            raise _in_use(folder, holder) from None
         try:
-            file.truncate(0)
-            os.write(file.fileno(), _holder().encode())
+            if is_new or _is_ours(path):
+                os.ftruncate(descriptor, os.write(descriptor, _holder().encode()))
             yield
         finally:
-            storage.remove(path)
+            if _is_ours(path) or (is_new and not os.fstat(descriptor).st_size):
+                deletion.delete_file(path)
 
 
 @contextmanager
@@ -71,6 +87,8 @@ def _leased(folder: str) -> Iterator[None]:
         return (handler.head(path) or {}).get("ETag")
 
     seen, deadline = current(), time.monotonic() + LEASE_SECONDS
+    if seen and not _is_ours(path) and current():
+        raise Record(folder).in_the_way(path)
     while seen and time.monotonic() < deadline and current() == seen:
         time.sleep(RENEW_SECONDS / 2)
     version = renew(seen) or renew(None)
@@ -92,4 +110,5 @@ def _leased(folder: str) -> Iterator[None]:
     finally:
         released.set()
         keeper.join()
-        storage.remove(path)
+        if _is_ours(path):
+            deletion.delete_file(path)

@@ -123,6 +123,29 @@ class S3Handler(PathHandler):  # type: ignore[misc]
             content: bytes = answer["Body"].read()
         return content
 
+    def read_start(self, path: str, count: int) -> tuple[int, bytes] | None:
+        """Return an object's size and its first bytes in one request, or None if it is absent."""
+        with self._asking(path, _ABSENT) as client:
+            try:
+                answer = client.get_object(Range=f"bytes=0-{count - 1}", **_address(path))
+            except client.exceptions.ClientError as error:
+                if error.response["Error"].get("Code") != "InvalidRange":
+                    raise
+                return 0, b""  # S3 refuses any range of an empty object.
+            size = answer.get("ContentRange", f"/{answer['ContentLength']}").rpartition("/")[2]
+            return int(size), answer["Body"].read(count)
+        return None
+
+    def files_under(self, path: str) -> Iterator[str]:
+        """Yield the object at the path, and all below it."""
+        bucket, key = _address(path.rstrip("/")).values()
+        with self._asking(path) as client:
+            for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key):
+                for name in (entry["Key"] for entry in page.get("Contents", [])):
+                    is_below = not key or f"{name}/".startswith(f"{key}/")
+                    if is_below and not name.endswith("/"):
+                        yield f"{PREFIX}{bucket}/{name}"
+
     def swap(self, path: str, text: str, version: str | None) -> str | None:
         """Write only if the object is at this version, or absent, and return the new version."""
         condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}

@@ -1,13 +1,16 @@
 """The data that a job was given: raw files or a prepared folder, and the checks that it passes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.config.changes import first_difference
+from prectr.pipeline.config.loading import Overrides
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.dataset import Dataset, Prepared
+from prectr.pipeline.data.prepare.preparation import Preparation
 from prectr.pipeline.errors import UserError
+from prectr.pipeline.io import outputs
 
 Paths = Mapping[str, Sequence[str]]
 """Files by split, or one prepared folder as the `train` entry."""
@@ -21,6 +24,23 @@ def prepared_folder(paths: Paths) -> str | None:
     if prepared and len(every) > 1:
         raise UserError(f"{prepared[0]} is a prepared folder, with its own splits. Give it alone.")
     return prepared[0] if prepared else None
+
+
+def raw_inputs(
+    paths: Paths, preparation: Preparation, out: str, written: Collection[str]
+) -> list[str]:
+    """Return the raw files, unless writing the names `written` in `out` would harm any of them."""
+    files = [file for of_split in preparation.paths.values() for file in of_split]
+    named = {path for of_split in paths.values() for path in of_split}
+    outputs.check_not_replaced(files, out, written)
+    outputs.check_still_found(named, files, out)
+    return files
+
+
+def config_files(overrides: Mapping[str, Any]) -> set[str]:
+    """Return the files that any of the settings were read from."""
+    origins = Overrides(overrides).origins.values()
+    return {origin.name for origin in origins if origin.is_stored}
 
 
 def data_settings(flat: Mapping[str, Any]) -> dict[str, Any]:

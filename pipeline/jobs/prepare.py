@@ -4,17 +4,22 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
+from prectr.pipeline.checkpoint.adoption import adopt
 from prectr.pipeline.config.changes import first_difference
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data.dataset import Prepared
-from prectr.pipeline.data.prepare.parts import CONTENTS
+from prectr.pipeline.data.prepare.parts import CONTENTS, PREPARED_FILES
 from prectr.pipeline.data.prepare.preparation import Preparation
 from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.io import storage
+from prectr.pipeline.io import outputs, storage
 from prectr.pipeline.io.lock import locked
+from prectr.pipeline.io.record import recording
+from prectr.pipeline.jobs.inputs import raw_inputs
 
 logger = logging.getLogger(__name__)
+
+_PREPARED = outputs.FolderKind(".preparing", CONTENTS)
 
 
 def prepare(
@@ -30,13 +35,15 @@ def prepare(
         return
 
     def claim() -> None:
+        files = raw_inputs(paths, preparation, out, _PREPARED.names)
         stack.enter_context(locked(out))
         if Prepared.is_in(out):
             changed = first_difference(Prepared.load(out).request, preparation.request)
             raise UserError(f"{out} holds other prepared data ({changed}). Choose another --out.")
-        storage.claim(out, CONTENTS, marker=".preparing")
+        outputs.claim(out, _PREPARED, adopt, files)
+        outputs.check_free(record, out, PREPARED_FILES)
 
-    with ExitStack() as stack:
+    with recording(out) as record, ExitStack() as stack:
         group.on_rank0(claim)
         preparation.write(out)
-        group.on_rank0(lambda: storage.remove(storage.join(out, ".preparing")))
+        group.on_rank0(lambda: storage.remove(storage.join(out, _PREPARED.marker)))

@@ -1,19 +1,22 @@
 """Taking a run folder for a command, which goes on from whatever work the folder has saved."""
 
 import json
+import logging
+import os
 import platform
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from typing import Any
 
 import tomli_w
 
-from prectr.pipeline.checkpoint.manifests import checkpoints_in
+from prectr.pipeline.checkpoint.adoption import adopt
+from prectr.pipeline.checkpoint.manifests import CHECKPOINTS, EPOCH, Weights, checkpoints_in
 from prectr.pipeline.checkpoint.run_dir import (
-    DATA,
     REPORTS,
     RESULT,
+    RUN,
     SAMPLE,
     SETTINGS,
     RunDir,
@@ -23,11 +26,16 @@ from prectr.pipeline.config.changes import first_difference, on_resume
 from prectr.pipeline.config.resolver import Resolution, resolve
 from prectr.pipeline.config.schema import OnResume
 from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
+from prectr.pipeline.data.prepare.parts import ENCODER_FILES
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.io import storage
+from prectr.pipeline.io import outputs, storage
 from prectr.pipeline.io.lock import locked
+from prectr.pipeline.io.record import Record
 from prectr.pipeline.observability.metrics_file import EVENTS, METRICS, logged_lines
 
+logger = logging.getLogger(__name__)
+
+_STAGE_FILES = ("plan.json", f"{EPOCH}*[0-9]/", f"{CHECKPOINTS}/step-*[0-9]/")
 _PACKAGES = ("prectr", "torch", "torchrec", "fbgemm-gpu", "duckdb", "pyarrow")
 
 
@@ -45,19 +53,38 @@ def kept_defaults(run: RunDir) -> dict[str, Any]:
 
 
 def begin_run(
-    run: RunDir, settings: Resolution, inputs: dict[str, Any], data: str, locks: ExitStack
+    run: RunDir,
+    settings: Resolution,
+    inputs: dict[str, Any],
+    data: str,
+    locks: ExitStack,
+    raw_files: Sequence[str],
 ) -> None:
     """Lock the folder for this command, and clear what no checkpoint accounts for."""
-    if not (run.finished(FINETUNE) and storage.exists(run.path(RESULT))):
+    is_complete = run.finished(FINETUNE) and storage.exists(run.path(RESULT))
+    if not is_complete:
         locks.enter_context(locked(run.folder))
     begun = run.begun_stages()
-    if begun:
+    if begun and RunManifest.is_in(run.folder):
         _check_unchanged(run, begun, settings.config.flat() | inputs)
+    elif begun:
+        raise Record(run.folder).in_the_way(run.stage_path(begun[0]))
+    for stage in filter(run.finished, begun):
+        Weights.load(run.stage_path(stage))  # A user's file of that name finishes no stage.
+    if is_complete:
+        _check_result(run)
+        return
+    outputs.claim(run.folder, RUN, adopt, raw_files)
+    _check_free(run)
+    for stage in filter(run.finished, begun):
+        storage.remove(storage.join(run.stage_path(stage), CHECKPOINTS))
     if not run.finished(FINETUNE):
         _clear_unsaved_work(run, begun)
         versions = {name: version(name) for name in _PACKAGES}
         versions["python"] = platform.python_version()
         _save(run, RunManifest(settings={}, inputs=inputs, data=data, versions=versions), settings)
+        if storage.is_foreign(path := run.path(SETTINGS)):
+            logger.warning(f"{path} is not as prectr wrote it, so it is left as it is.")
 
 
 def record_settings(run: RunDir, settings: Resolution) -> None:
@@ -85,17 +112,45 @@ def _check_unchanged(run: RunDir, begun: Sequence[Stage], request: dict[str, Any
         )
 
 
+def _check_result(run: RunDir) -> None:
+    """Refuse a result.json that is no result, which a user may have put beside the weights."""
+    with suppress(ValueError, KeyError, TypeError):
+        result = json.loads(storage.read_text(run.path(RESULT)))
+        if result["valid"]["rows"] and result["test"]["rows"]:
+            return
+    raise Record(run.folder).in_the_way(run.path(RESULT))
+
+
+def _check_free(run: RunDir) -> None:
+    """Refuse a user's file that lies where the rest of the run will write."""
+    record, result = Record(run.folder), run.path(RESULT)
+    patterns = [RESULT, SAMPLE, *REPORTS, "profile.json", f"{FINETUNE.name}/calibration.json"]
+    if not run.finished(FINETUNE):
+        patterns += [RunManifest.FILE, METRICS]
+    if not any(map(run.finished, STAGES)):
+        patterns += ENCODER_FILES
+    for stage in () if run.finished(FINETUNE) else STAGES:
+        if not run.finished(stage):
+            patterns += [f"{EVENTS}/{stage.name}/", *(f"{stage.name}/{p}" for p in _STAGE_FILES)]
+    # The result of weights that are gone must not pass for that of the new ones.
+    if storage.is_foreign(result) and not os.path.islink(result) and record.lists(result):
+        outputs.check_free(record, run.folder, [name for name in patterns if name != RESULT])
+        logger.warning(f"{result} was changed, and is kept as {record.set_aside(result)}.")
+    outputs.check_free(record, run.folder, patterns)
+
+
 def _clear_unsaved_work(run: RunDir, begun: Sequence[Stage]) -> None:
-    results = (RESULT, SAMPLE, *REPORTS)
-    stages = [stage.name for stage in STAGES]
-    contents = (*stages, *results, DATA, SETTINGS, EVENTS, METRICS, "encoder", RunManifest.FILE)
-    storage.claim(run.folder, contents, marker=".prectr-run")
-    for name in results:
-        storage.remove(run.path(name))
-    storage.sweep(run.folder)
-    for stage in set(STAGES).difference(begun):
-        storage.remove(run.stage_path(stage))
-        storage.remove(storage.join(run.path(EVENTS), stage.name))
+    unbegun = [stage.name for stage in STAGES if stage not in begun]
+    kept_names = {*RUN.names}.difference(unbegun, (RESULT, SAMPLE, *REPORTS))
+    record = Record(run.folder)
+    for name in storage.names_in(run.folder):
+        if name in kept_names or name.startswith("."):
+            continue
+        # The user's folders here may be of any size, so they are not searched.
+        if name in unbegun or record.lists(run.path(name)):
+            storage.remove(run.path(name))
+    for name in unbegun:
+        storage.remove(storage.join(run.path(EVENTS), name))
     names = [stage.name for stage in begun]
     kept = (line for line in logged_lines(run.folder) if line["stage"] in names)
     storage.write_text(run.path(METRICS), "".join(json.dumps(line) + "\n" for line in kept))
@@ -104,5 +159,6 @@ def _clear_unsaved_work(run: RunDir, begun: Sequence[Stage]) -> None:
 def _save(run: RunDir, manifest: RunManifest, settings: Resolution) -> None:
     manifest.settings, manifest.defaults = settings.config.flat(), dict(settings.data_defaults)
     nested = settings.config.model_dump(mode="json", exclude_none=True)
-    storage.write_text(run.path(SETTINGS), tomli_w.dumps(nested))
+    if not storage.is_foreign(run.path(SETTINGS)):  # A user may edit it, to give it as --config.
+        storage.write_text(run.path(SETTINGS), tomli_w.dumps(nested))
     manifest.save(run.folder)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from prectr.pipeline.checkpoint.manifests import Weights
-from prectr.pipeline.checkpoint.run_dir import DATA, RunDir
+from prectr.pipeline.checkpoint.run_dir import DATA, RUN, RunDir
 from prectr.pipeline.config.defaults import DataSize
 from prectr.pipeline.config.keys import typed
 from prectr.pipeline.config.loading import FROM_DATA, Overrides
@@ -15,10 +15,13 @@ from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
 from prectr.pipeline.data.dataset import open_splits
 from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.prepare.parts import PREPARED_FILES
 from prectr.pipeline.data.prepare.preparation import Preparation
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
+from prectr.pipeline.io.outputs import check_apart, check_free
+from prectr.pipeline.io.record import recording
 from prectr.pipeline.jobs.inputs import (
     Paths,
     Splits,
@@ -27,6 +30,7 @@ from prectr.pipeline.jobs.inputs import (
     data_settings,
     load_prepared,
     prepared_folder,
+    raw_inputs,
 )
 from prectr.pipeline.jobs.resume import begin_run, fixed_stages, kept_defaults, record_settings
 from prectr.pipeline.metrics.gauc import grouping_field
@@ -57,6 +61,8 @@ def set_up(
 ) -> Iterator[Job]:
     """Make `out` ready to run those of the `stages` that the settings ask for."""
     run = RunDir(out)
+    if source:
+        context.on_rank0(lambda: check_apart(out, source.run.folder))
     start = context.on_rank0(lambda: Weights.load(source.folder)) if source else None
     inputs = {"starting weights": sorted(start.digests.values())} if start else {}
     if data := context.on_rank0(lambda: prepared_folder(paths)):
@@ -67,17 +73,20 @@ def set_up(
     if not settings.config.finetune.epochs and not (source and source.continues):
         raise UserError("finetune.epochs=0 needs --init-from, and a finished model of this label.")
     stages = [stage for stage in stages if stage in settings.config.stages]
-    with ExitStack() as locks:
+    with recording(out) as record, ExitStack() as locks:
 
-        def begin(request: Mapping[str, Any], place: str) -> None:
-            context.on_rank0(lambda: begin_run(run, settings, {**inputs, **request}, place, locks))
+        def begin(request: Mapping[str, Any], place: str, files: Sequence[str]) -> None:
+            request = {**inputs, **request}
+            context.on_rank0(lambda: begin_run(run, settings, request, place, locks, files))
 
         if data:
-            begin(request, storage.absolute(data))
+            begin(request, storage.absolute(data), [])
         else:
             preparation = _preparation(paths, settings.config, FINETUNE in stages, source, context)
-            begin(preparation.request, DATA)
+            files = context.on_rank0(lambda: raw_inputs(paths, preparation, out, RUN.names))
+            begin(preparation.request, DATA, files)
             if not preparation.is_in(run.path(DATA)):
+                context.on_rank0(lambda: check_free(record, run.path(DATA), PREPARED_FILES))
                 preparation.write(run.path(DATA))
         folder = data or run.path(DATA)
         splits = open_splits(folder)

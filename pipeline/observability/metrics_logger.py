@@ -15,6 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.io import storage
+from prectr.pipeline.io.record import numbered
 from prectr.pipeline.observability.console import shows_progress_bar
 from prectr.pipeline.observability.metrics_file import EVENTS, METRICS, logged_lines
 
@@ -52,12 +53,11 @@ class MetricsLogger:
         folder = storage.join(run, EVENTS, self._stage)
         storage.remove(folder)
         events = [Event(file_version="brain.Event:2"), *map(_event, kept)]
+        names = numbered(storage.join(folder, f"events.out.tfevents.{int(time.time())}"))
+        events_file = next(path for path in names if not storage.is_taken(path))
         self._files = [
             storage.GrowingFile(storage.join(run, METRICS), b"".join(map(_json, lines))),
-            storage.GrowingFile(
-                storage.join(folder, f"events.out.tfevents.{int(time.time())}"),
-                b"".join(map(_record, events)),
-            ),
+            storage.GrowingFile(events_file, b"".join(map(_record, events))),
         ]
 
     def __enter__(self) -> "MetricsLogger":

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from prectr.pipeline.checkpoint.adoption import adopt
 from prectr.pipeline.checkpoint.run_dir import REPORTS
-from prectr.pipeline.io import storage
+from prectr.pipeline.io import drafts, storage
+from prectr.pipeline.io.outputs import check_free
+from prectr.pipeline.io.record import recording
 from prectr.pipeline.report.charts import Chart
 
 logger = logging.getLogger(__name__)
@@ -34,8 +37,14 @@ def write_report(
     environment.filters["base64"] = lambda text: base64.b64encode(text.encode()).decode()
     template = files("prectr.pipeline.report").joinpath("page.html").read_text("utf-8")
     page, data = (storage.join(folder, name) for name in REPORTS)
-    storage.write_json(data, {"format_version": 1, **figures})
-    storage.write_text(
-        page, environment.from_string(template).render(title=title, sections=sections)
-    )
+    with recording(folder) as record:
+        if record.header() is None:
+            adopt(record)
+            record.begin()
+        drafts.sweep(folder)
+        check_free(record, folder, REPORTS)
+        storage.write_json(data, {"format_version": 1, **figures})
+        storage.write_text(
+            page, environment.from_string(template).render(title=title, sections=sections)
+        )
     logger.info(f"The report is {page}.")

@@ -3,6 +3,7 @@
 import json
 import logging
 import struct
+import tempfile
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
@@ -14,20 +15,25 @@ from torch import Tensor
 
 from prectr.modules.inference import table_widths
 from prectr.pipeline.checkpoint import state_names
-from prectr.pipeline.checkpoint.run_dir import RunDir
+from prectr.pipeline.checkpoint.adoption import adopt
+from prectr.pipeline.checkpoint.run_dir import RUN, RunDir
 from prectr.pipeline.checkpoint.tensor_files import verify
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.features.encoder import Encoder, load_schema
+from prectr.pipeline.data.prepare.parts import ENCODER_FILES
 from prectr.pipeline.distributed.group import SINGLE_PROCESS
-from prectr.pipeline.io import storage
+from prectr.pipeline.errors import UserError
+from prectr.pipeline.io import outputs, storage
 from prectr.pipeline.io.lock import locked
+from prectr.pipeline.io.record import Record, recording
 from prectr.pipeline.serving import onnx
 from prectr.pipeline.serving.loading import TENSORS, Export, RunTensors, assemble, new_interaction
 
 logger = logging.getLogger(__name__)
 
 ONNX = "model.onnx"
+EXPORT = outputs.FolderKind(".prectr-export", ("encoder", TENSORS, ONNX, Export.FILE))
 _KEPT_SETTINGS = ("model.", "data.label", "data.encoding")
 _NARROWEST_INT8 = 4
 """A row's scale takes 4 bytes, so a narrower table would not shrink by half."""
@@ -51,6 +57,7 @@ class _Streamed(NamedTuple):
 def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -> None:
     run = RunDir(folder)
     run.require(FINETUNE)
+    _check_out(folder, out)
     if with_onnx:
         onnx.require()
     config, schema = make_config(run.settings), load_schema(folder)
@@ -63,19 +70,21 @@ def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -
     }
     for table, table_width in table_widths(width, interaction).items():
         tensors |= _table(source, table, table_width, int8 and table_width >= _NARROWEST_INT8)
-    with locked(out):
-        storage.claim(out, ("encoder", TENSORS, ONNX, Export.FILE), marker=".prectr-export")
-        storage.sweep(out)
+    with recording(out) as record, locked(out):
+        outputs.claim(out, EXPORT, adopt)
+        outputs.check_free(
+            record, out, (Export.FILE, TENSORS, ONNX, "profile.json", *ENCODER_FILES)
+        )
         # An earlier export stays whole until all of this one has been made.
         with storage.writing(storage.join(out, TENSORS)) as draft:
             places = _write_safetensors(draft, tensors)
-            digest, graph = storage.digest(draft), Path(draft).with_name(ONNX)
+            digest, content = storage.digest(draft), None
             if with_onnx:
                 network = assemble(schema, interaction, load_file(draft), width)
-                onnx.write(str(graph), network, schema, draft, places)
-            content = graph.read_bytes() if with_onnx else None
-            for name in (Export.FILE, ONNX):
-                storage.remove(storage.join(out, name))
+                with tempfile.TemporaryDirectory(prefix="prectr-") as scratch:
+                    onnx.write(storage.join(scratch, ONNX), network, schema, draft, places)
+                    content = Path(scratch, ONNX).read_bytes()
+            _clear(record)
         if content:
             with storage.writing(storage.join(out, ONNX)) as draft:
                 Path(draft).write_bytes(content)
@@ -87,6 +96,24 @@ def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -
             versions={name: version(name) for name in ("prectr", "torch")},
         ).save(out)
     logger.info(f"Wrote {sum(map(len, places.values())) / 2**20:,.1f} MiB of weights to {out}.")
+
+
+def _check_out(run: str, out: str) -> None:
+    """An export may have a folder inside its run, but none that the run itself writes."""
+    written = [storage.join(run, name) for name in RUN.names]
+    if storage.is_same_file(out, run) or any(storage.lies_in(out, path) for path in written):
+        raise UserError(f"--out {out} is part of the run {run}. Choose another --out.")
+    outputs.check_not_replaced([run], out, EXPORT.names)
+
+
+def _clear(record: Record) -> None:
+    """Delete an earlier export's manifest, and then each file that the new one may not have."""
+    record.remove(storage.join(record.folder, Export.FILE))
+    names = storage.names_in(record.folder)
+    for name in names:
+        path = storage.join(record.folder, name)
+        if name != TENSORS and not name.startswith(".") and record.lists(path):
+            record.remove(path)
 
 
 def _table(source: RunTensors, table: str, width: int, int8: bool) -> dict[str, _Streamed]:

@@ -8,16 +8,19 @@ from itertools import chain
 
 import pyarrow as pa
 
+from prectr.pipeline.checkpoint.run_dir import RUN
 from prectr.pipeline.data import scratch
 from prectr.pipeline.data.features.cells import same_name
 from prectr.pipeline.data.readers.listing import list_files
+from prectr.pipeline.data.readers.movielens import companions
 from prectr.pipeline.data.sql import scratch_database
 from prectr.pipeline.data.table_writer import table_writer
 from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
 from prectr.pipeline.distributed.hardware import keep_freed_memory
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.io import storage
+from prectr.pipeline.io import outputs, storage
 from prectr.pipeline.observability.console import format_table
+from prectr.pipeline.serving.export import EXPORT
 from prectr.pipeline.serving.file_scorer import SCORE, FileScorer, Request
 
 logger = logging.getLogger(__name__)
@@ -34,8 +37,7 @@ def predict(request: Request, group: RankGroup = SINGLE_PROCESS) -> None:
         if group.size == 1:
             batches = (batch for path in paths for batch in scoring.batches(path, (0, 1)))
         else:
-            folder = storage.join(os.path.dirname(out), f".partial-{os.path.basename(out)}")
-            stack.enter_context(scratch.shared_scratch(folder, group))
+            folder = stack.enter_context(scratch.scratch_beside(out, group))
             parts = group.on_all_ranks(lambda: list(_score_share(scoring, paths, folder, group)))
             ordered = sorted(part for of_rank in parts for part in of_rank)
             batches = (batch for part in ordered for batch in scratch.read(part))
@@ -58,11 +60,14 @@ def predict(request: Request, group: RankGroup = SINGLE_PROCESS) -> None:
 
 def _checked_paths(request: Request) -> list[str]:
     paths, names = list_files(request.paths), list(map(same_name, [*request.keep, SCORE]))
-    if storage.absolute(request.out) in map(storage.absolute, paths):
-        raise UserError(f"--out {request.out} is also an input. Choose another --out.")
+    out, model = request.out, request.folder
+    outputs.check_not_an_input(out, chain(paths, *map(companions, paths)))
+    if os.path.exists(os.path.realpath(out)) or storage.lies_in(out, model):
+        outputs.check_not_an_input(out, outputs.files_of(model, {*RUN.names, *EXPORT.names}))
     if len(set(names)) < len(names):
         raise UserError(f"--keep may name each column once, and none that is called {SCORE}.")
-    with storage.writable(os.path.dirname(request.out) or "."):
+    with storage.writable(os.path.dirname(out) or "."):
+        scratch.sweep_beside(out)
         return paths
 
 

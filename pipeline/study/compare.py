@@ -63,7 +63,7 @@ def compare(
     first = make_config(fixed).seed
     seeds = range(first, first + design.seeds)
     with Study(out, context) as study:
-        study.begin(paths, arms[0].overrides)
+        study.begin(paths, arms[0].overrides, REPORTS)
         _check_test_rows(study)
         spaces = {arm.name: _space(study, arm, searched) for arm in arms}
         trials = min(count_trials(space, design.trials)[0] for space in spaces.values())

@@ -10,12 +10,13 @@ import logging
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
+from prectr.pipeline.checkpoint.adoption import adopt
 from prectr.pipeline.checkpoint.manifests import Weights
-from prectr.pipeline.checkpoint.run_dir import DATA, REPORTS, RESULT, RunDir, RunManifest
+from prectr.pipeline.checkpoint.run_dir import DATA, REPORTS, RESULT, RUN, RunDir, RunManifest
 from prectr.pipeline.config.changes import first_difference, is_finetuning_only, on_resume
 from prectr.pipeline.config.defaults import DataSize
 from prectr.pipeline.config.resolver import resolve
@@ -23,12 +24,14 @@ from prectr.pipeline.config.schema import Config, OnResume
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.dataset import Prepared, open_splits
+from prectr.pipeline.data.prepare.parts import PREPARED_FILES
 from prectr.pipeline.data.prepare.preparation import Preparation
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import Diverged, UserError
-from prectr.pipeline.io import storage
+from prectr.pipeline.io import drafts, outputs, storage
 from prectr.pipeline.io.lock import locked
 from prectr.pipeline.io.manifest import Manifest
+from prectr.pipeline.io.record import RECORD, recording
 from prectr.pipeline.jobs import train
 from prectr.pipeline.jobs.evaluate import Result
 from prectr.pipeline.jobs.inputs import (
@@ -37,6 +40,7 @@ from prectr.pipeline.jobs.inputs import (
     check_labelled,
     load_prepared,
     prepared_folder,
+    raw_inputs,
 )
 from prectr.pipeline.metrics.gauc import grouping_field
 from prectr.pipeline.report.diagnostics import stage_lines
@@ -53,6 +57,22 @@ _BACKBONES, _RUNS, _SCORES = "backbones", "runs", "scores"
 class _StudyManifest(Manifest):
     FILE: ClassVar[str] = "study.json"
     inputs: dict[str, Any]
+
+
+_STUDY = outputs.FolderKind(
+    ".prectr-study",
+    (
+        DATA,
+        _BACKBONES,
+        _RUNS,
+        _SCORES,
+        BEST,
+        TRIALS,
+        *REPORTS,
+        _StudyManifest.FILE,
+        RunManifest.FILE,
+    ),
+)
 
 
 class Score(Manifest):
@@ -79,18 +99,26 @@ class Study(ExitStack):
     def path(self, *names: str) -> str:
         return storage.join(self.folder, *names)
 
-    def begin(self, paths: Paths, overrides: Mapping[str, Any]) -> None:
+    def begin(self, paths: Paths, overrides: Mapping[str, Any], results: Sequence[str]) -> None:
+        """Take the folder and prepare the data, for a command that will write `results` in it."""
+        self._record = self.enter_context(recording(self.folder))
         context, config = self.context, resolve(overrides).config
         ready = context.on_rank0(lambda: prepared_folder(paths) or "")
         self.data = ready or self.path(DATA)
         if ready:
             inputs = context.on_rank0(lambda: load_prepared(ready, overrides)).request
-            context.on_rank0(lambda: self._take(inputs))
+            context.on_rank0(lambda: self._take(inputs, [], results))
         else:
             preparation = Preparation(paths, config.data, True, group=context)
             inputs = preparation.request
-            context.on_rank0(lambda: self._take(inputs))
+            files = context.on_rank0(
+                lambda: raw_inputs(paths, preparation, self.folder, _STUDY.names)
+            )
+            context.on_rank0(lambda: self._take(inputs, files, results))
             if not preparation.is_in(self.data):
+                context.on_rank0(
+                    lambda: outputs.check_free(self._record, self.data, PREPARED_FILES)
+                )
                 preparation.write(self.data)
         context.on_rank0(lambda: check_labelled(self.data))
         self.prepared, splits = Prepared.load(self.data), open_splits(self.data)
@@ -103,7 +131,9 @@ class Study(ExitStack):
     def config(self, overrides: Mapping[str, Any]) -> Config:
         return resolve(overrides).with_data(self._size).config
 
-    def _take(self, inputs: dict[str, Any]) -> None:
+    def _take(
+        self, inputs: dict[str, Any], raw_files: Sequence[str], results: Sequence[str]
+    ) -> None:
         self.enter_context(locked(self.folder))
         if storage.names_in(self.path(_RUNS)) or storage.names_in(self.path(_BACKBONES)):
             old = (
@@ -115,8 +145,9 @@ class Study(ExitStack):
                 raise UserError(
                     f"{self.folder} holds a study of other data ({changed}). Choose another --out."
                 )
-        names = (DATA, _BACKBONES, _RUNS, _SCORES, BEST, TRIALS, *REPORTS, _StudyManifest.FILE)
-        storage.claim(self.folder, (*names, RunManifest.FILE), marker=".prectr-study")
+        outputs.claim(self.folder, _STUDY, adopt, raw_files)
+        folders = (f"{name}/" for name in (_BACKBONES, _RUNS, _SCORES))
+        outputs.check_free(self._record, self.folder, (_StudyManifest.FILE, *folders, *results))
         _StudyManifest(inputs=inputs).save(self.folder)
 
     def check(self, overrides: Mapping[str, Any]) -> None:
@@ -162,10 +193,11 @@ class Study(ExitStack):
         run = RunDir(self.path(_RUNS, score.run))
 
         def remove() -> None:
-            if not storage.exists(run.path(RESULT)):
-                # Without its manifest, what a crash leaves is an unfinished run.
-                storage.remove(storage.join(run.stage_path(FINETUNE), Weights.FILE))
-                storage.remove(run.folder)
+            if score.run not in storage.names_in(self.path(_RUNS)):
+                return
+            is_linked = self._record.link_on_way_to(run.folder)
+            if not is_linked and not storage.exists(run.path(RESULT)):
+                _delete_run(run)
 
         self.context.on_rank0(remove)
 
@@ -197,6 +229,25 @@ class Study(ExitStack):
     def _finished(self, kind: str, run: RunDir, stage: Stage, seconds: float) -> None:
         """Tell the clock of a finished job, which took longer than `seconds` if it was resumed."""
         self.clock.finish(kind, max(seconds, self.context.on_rank0(lambda: seconds_of(run, stage))))
+
+
+def _delete_run(run: RunDir) -> None:
+    """Delete prectr's files in a run. If a user's files stay, so do the marker and the record."""
+    with recording(run.folder) as record:
+        if record.header() is None and storage.exists(run.path(RUN.marker)):
+            adopt(record)
+            record.begin()
+        # Without its manifest, what a crash leaves is an unfinished run.
+        record.remove(storage.join(run.stage_path(FINETUNE), Weights.FILE))
+        drafts.sweep(run.folder)
+        # The run's manifest goes after its stages, which cannot be resumed without it.
+        names = sorted(storage.names_in(run.folder), key=lambda name: name == RunManifest.FILE)
+        for name in names:
+            if name not in (RUN.marker, RECORD):
+                record.remove(run.path(name))
+        if set(storage.names_in(run.folder)) <= {RUN.marker, RECORD}:
+            record.remove(run.path(RUN.marker))
+            record.erase()
 
 
 def pretraining_kind(overrides: Mapping[str, Any]) -> str:

@@ -8,8 +8,8 @@ import tomli_w
 from prectr.pipeline.config.keys import nest, typed
 from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.distributed.context import DistributedContext
-from prectr.pipeline.io import storage
-from prectr.pipeline.jobs.inputs import Paths
+from prectr.pipeline.io import outputs, storage
+from prectr.pipeline.jobs.inputs import Paths, config_files
 from prectr.pipeline.observability.console import aligned, duration
 from prectr.pipeline.study.search import check_space, count_trials, search
 from prectr.pipeline.study.space import (
@@ -37,8 +37,9 @@ def tune(
     if space and combinations(space) <= MAX_TRIALS:
         trials = trials or int(combinations(space))
     trials = check_trials(trials or DEFAULT_TRIALS)
+    outputs.check_not_replaced(config_files(overrides), out, (BEST, TRIALS))
     with Study(out, context) as study:
-        study.begin(paths, fixed)
+        study.begin(paths, fixed, (BEST, TRIALS))
         space = space or default_space(study.config(fixed).flat(), list(fixed), pretraining=True)
         count, whole = count_trials(space, trials)
         check_space(study, fixed, space)

@@ -16,6 +16,7 @@ from prectr.pipeline.checkpoint.manifests import (
 from prectr.pipeline.checkpoint.tensor_files import TensorIndex, verify
 from prectr.pipeline.errors import Damaged, system_refusals
 from prectr.pipeline.io import storage
+from prectr.pipeline.io.record import numbered
 from prectr.pipeline.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Checkpointer:
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
         self._saved_step = 0
+        self._foreign: list[str] = []
 
     def resume(self) -> Progress:
         """Load the newest checkpoint that is whole, if there is one, and delete all newer ones."""
@@ -52,6 +54,7 @@ class Checkpointer:
             progress, self._saved_step = saved.progress, saved.step
             break
         context.on_rank0(lambda: self._keep_only(paths))
+        self._foreign = context.on_rank0(self._foreign_checkpoints)
         return progress
 
     def save(self, progress: Progress) -> None:
@@ -90,7 +93,7 @@ class Checkpointer:
         """Delete the epochs' weights that no checkpoint counts on."""
 
         def drop() -> None:
-            kept = (Checkpoint.load(path).progress.kept for path in checkpoints_in(self._folder))
+            kept = (Checkpoint.load(path).progress.kept for path in self._checkpoints())
             needed = {f"{EPOCH}{weights.epoch}" for weights in (but, *kept) if weights}
             for name in storage.names_in(self._folder):
                 if name.startswith(EPOCH) and name not in needed:
@@ -116,14 +119,15 @@ class Checkpointer:
         trainer.step, trainer.schedule.level = saved.step, saved.plateau_level
 
     def _write(self, checkpoint: Checkpoint, shards: list[Shard]) -> None:
-        path = storage.join(self._folder, CHECKPOINTS, f"step-{checkpoint.step:012d}")
+        usual = storage.join(self._folder, CHECKPOINTS, f"step-{checkpoint.step:012d}")
+        path = next(path for path in numbered(usual) if path not in self._foreign)
         index = write_shards(shards, path, self._context.saving)
         shards.clear()
         if self._context.rank == 0:
             with system_refusals():
                 checkpoint.model_copy(update=dict(index)).save(path)
                 keep = self._trainer.config.checkpoint.keep
-                for old in checkpoints_in(self._folder)[keep:]:
+                for old in self._checkpoints()[keep:]:
                     _delete(old)
 
     def _keep_only(self, paths: list[str]) -> None:
@@ -131,9 +135,17 @@ class Checkpointer:
         for name in storage.names_in(folder):
             if storage.join(folder, name) not in paths:
                 _delete(storage.join(folder, name))
-        for name in storage.names_in(self._folder):
-            storage.sweep(storage.join(self._folder, name))
-        storage.sweep(self._folder)
+
+    def _checkpoints(self) -> list[str]:
+        """List the checkpoints that prectr wrote, newest first."""
+        paths = checkpoints_in(self._folder)
+        return [path for path in paths if storage.is_ours(storage.join(path, Checkpoint.FILE))]
+
+    def _foreign_checkpoints(self) -> list[str]:
+        """List the folders whose checkpoint.json is a user's, or is no longer as it was written."""
+        folder = storage.join(self._folder, CHECKPOINTS)
+        paths = (storage.join(folder, name) for name in storage.names_in(folder))
+        return [path for path in paths if storage.is_foreign(storage.join(path, Checkpoint.FILE))]
 
 
 def _delete(checkpoint: str) -> None:

@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from prectr.pipeline.checkpoint import dcp_storage as tensor_files
 from prectr.pipeline.metrics.binary import ClickMetrics
+from prectr.pipeline.observability.console import logging_to_console
 from prectr.pipeline.observability.metrics_logger import MetricsLogger
 from prectr.pipeline.training import checkpointer as checkpoint
 
@@ -85,7 +86,8 @@ def again(context, capsys, log, tmp_path):
 
     def run(*more):
         capsys.readouterr()
-        fit_until(context, log, tmp_path, [*JOB, *more], (None, 0))
+        with logging_to_console(always=True):
+            fit_until(context, log, tmp_path, [*JOB, *more], (None, 0))
         return capsys.readouterr().err
 
     return run

@@ -86,7 +86,7 @@ def test_a_live_lease_is_refused_and_a_dead_one_taken_over(bucket, monkeypatch):
         lock.locked(bucket).__enter__()
     assert not storage.exists(f"{bucket}/.lock")
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0.3)
-    storage.write_text(f"{bucket}/.lock", "a job that was killed")
+    storage.write_text(f"{bucket}/.lock", "process 7 on killed-host")
     with lock.locked(bucket):
         assert f"process {os.getpid()}" in storage.read_text(f"{bucket}/.lock")
 

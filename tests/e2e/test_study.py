@@ -166,8 +166,8 @@ def test_arms_keep_only_the_settings_that_suit_them():
     given = {"model.hidden": "8", "finetune.freeze": "embeddings", "pretrain.objective": "MFP"}
     (fm_scratch, fm_mfp), (dnn_scratch, _) = make_groups(given, ["FM", "dnn", "fm"], [], [])
     assert (fm_scratch.name, fm_mfp.name) == ("fm scratch", "fm mfp")
-    assert set(given) & set(fm_mfp.given) == {"finetune.freeze", "pretrain.objective"}
-    assert set(given) & set(dnn_scratch.given) == {"model.hidden", "pretrain.objective"}
+    assert set(given) & set(fm_mfp.overrides) == {"finetune.freeze", "pretrain.objective"}
+    assert set(given) & set(dnn_scratch.overrides) == {"model.hidden", "pretrain.objective"}
 
 
 def test_the_time_left_follows_each_kind_of_job():

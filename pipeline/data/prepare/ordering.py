@@ -4,7 +4,6 @@ Rows are dealt into buckets of neighbouring parts, and a bucket of several parts
 """
 
 import math
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
@@ -55,7 +54,7 @@ def in_order(paths: Sequence[str], bucket: range, part_rows: int) -> Iterator[pa
         yield part
         return
     smaller = buckets_of(bucket)
-    with tempfile.TemporaryDirectory(prefix="prectr-") as folder:
+    with scratch.private_scratch() as folder:
         dealt = deal(batches, smaller, part_rows, storage.join(folder, "bucket"))
         for index, parts in enumerate(smaller):
             yield from in_order([dealt[index]], parts, part_rows)

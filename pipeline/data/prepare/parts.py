@@ -15,6 +15,13 @@ from prectr.pipeline.io import storage
 from prectr.pipeline.io.threads import in_threads
 
 CONTENTS = ("encoder", *SPLITS)
+ENCODER_FILES = ("encoder/encoder.json", "encoder/vocabulary.parquet")
+PREPARED_FILES = (
+    Prepared.FILE,
+    *ENCODER_FILES,
+    *(f"{split}/part-{'[0-9]' * 5}.parquet" for split in SPLITS),
+)
+"""These patterns match the files that preparing writes."""
 
 
 def write_splits(folder: str, work: Fitting, encoder: Encoder, part_rows: int) -> dict[str, Split]:
@@ -32,7 +39,6 @@ def write_splits(folder: str, work: Fitting, encoder: Encoder, part_rows: int) -
     def clear() -> None:
         for name in (Prepared.FILE, *CONTENTS):
             storage.remove(storage.join(folder, name))
-        storage.sweep(folder)
 
     def write(index: int) -> list[tuple[str, Split]]:
         written, paths = [], [files[index] for files in dealt if index in files]
