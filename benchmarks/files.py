@@ -1,18 +1,23 @@
 """This benchmark times whole commands: prepare against pandas, predict against the bare model."""
 
+import csv
 import shutil
 import statistics
 import sys
 import time
 import timeit
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow.csv import CSVWriter, WriteOptions
 
+from prectr import load_encoder
 from prectr.benchmarks.drills.processes import PRECTR, Job, peaks
 from prectr.benchmarks.drills.rehearsal import new_folder
 from prectr.benchmarks.workload import AVAZU_FEATURES, avazu_shape
@@ -20,7 +25,8 @@ from prectr.pipeline.checkpoint.run_dir import RunDir
 from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.data.dataset import open_splits
-from prectr.pipeline.data.synth import long_tail
+from prectr.pipeline.data.features.encoder import Ids
+from prectr.pipeline.data.synth import long_tail, synthesise
 from prectr.pipeline.distributed.hardware import keep_freed_memory
 from prectr.pipeline.serving.loading import load_network
 from prectr.pipeline.serving.model import Model, scores
@@ -31,6 +37,7 @@ _CRITEO_SIZES = (
     *(1460, 583, 10_131_227, 2_202_608, 305, 24, 12_517, 633, 3, 93_145, 5683, 8_351_593, 3194),
     *(27, 14_992, 5_461_306, 10, 5652, 2173, 4, 7_046_547, 18, 15, 286_181, 105, 142_572),
 )
+_FRAPPE_SIZES = (957, 4082, 7, 7, 2, 3, 2, 9, 80, 233)
 _DIGITS = np.frombuffer(b"0123456789abcdef", "S1")
 
 
@@ -87,7 +94,7 @@ def time_predict(folder: Path) -> str:
         scores, load_network(str(run), resolve(RunDir(str(run)).settings).config, valid.schema)
     )
     keep_freed_memory()
-    ids = pa.concat_batches(map(valid.read, valid.groups)).columns[:-1]
+    ids = Ids.from_columns(pa.concat_batches(map(valid.read, valid.groups)).columns[:-1])
     score(ids)
     for _ in range(ROUNDS):
         seconds, _ = _timed(*PRECTR, "predict", run, log, "--out", folder / "scores.csv")
@@ -136,7 +143,52 @@ def time_one_row(folder: Path) -> str:
     return f"one row: {', and '.join(said)}"
 
 
+def time_encoding(folder: Path) -> str:
+    """Time the encoding of one row against ONNX Runtime's scoring of it, on three shapes of log."""
+    import onnxruntime
+
+    random, rows, said = np.random.default_rng(0), 50_000, []
+    frappe = {
+        name: long_tail(random.random(rows), size)
+        for name, size in zip(PRESETS["frappe"].layouts[1], _FRAPPE_SIZES, strict=True)
+    }
+    with CSVWriter(
+        folder / "frappe",
+        (table := pa.table({"label": random.integers(2, size=rows)} | frappe)).schema,
+    ) as writer:
+        writer.write_table(table)
+    synthesise(str(folder / "synth.csv"), rows=rows, features=10_000, seed=0)
+    write_criteo_shape(folder / "criteo", rows)
+    for log, *options in (
+        ("frappe", "--preset", "frappe"),
+        ("synth.csv", "--label", "click"),
+        ("criteo", "--preset", "criteo", "data.min_count=1"),
+    ):
+        run, export = folder / f"{log}-run", folder / f"{log}-export"
+        briefly = "pretrain.objective=none", "finetune.epochs=1", "finetune.label_fraction=0.01"
+        peaks(*PRECTR, "fit", folder / log, "--out", run, *options, *briefly)
+        peaks(*PRECTR, "export", run, "--out", export, "--onnx")
+        with (folder / log).open() as file:
+            header, mark = (PRESETS["criteo"].layouts[0], "\t") if log == "criteo" else (None, ",")
+            requests = [[row] for row in islice(csv.DictReader(file, header, delimiter=mark), 1000)]
+        encode, session = (
+            load_encoder(export).encode,
+            onnxruntime.InferenceSession(export / "model.onnx"),
+        )
+        inputs = list(map(encode, requests))
+        ours = [_each(encode, requests) for _ in range(ROUNDS)]
+        theirs = [_each(partial(session.run, ["score"]), inputs) for _ in range(ROUNDS)]
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        said.append(f"{log} {_spread(ratios)}, {min(ours):.0f} against {min(theirs):.0f} µs")
+    return f"encoding one row, in times ONNX Runtime's scoring: {'; '.join(said)}"
+
+
+def _each(work: Callable[[Any], object], items: Sequence[Any]) -> float:
+    """Return the median microseconds of one call."""
+    return 1e6 * statistics.median(timeit.timeit(partial(work, item), number=1) for item in items)
+
+
 if __name__ == "__main__":
     work = new_folder(__doc__)
-    for measure in (time_prepare, time_predict, time_start, time_one_row):
+    for measure in (time_prepare, time_predict, time_start, time_one_row, time_encoding):
         print(measure(work), flush=True)

@@ -2,8 +2,7 @@
 
 import glob
 import tempfile
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import NamedTuple
@@ -16,21 +15,19 @@ from prectr.pipeline.errors import UserError
 
 Database = duckdb.DuckDBPyConnection
 
-FEW_VALUES = 64
-LIST_MARK = "chr(31)"
-"""In the text of a cell that was a Parquet list, this stands before each value."""
-
 
 class Source(NamedTuple):
-    """A source says how SQL reads a file's columns as text."""
+    """A source says how SQL reads a file's columns."""
 
     names: list[str]
     cells: list[str]
-    """This is the SQL for each column's text."""
+    """This is the SQL for each column's values, which are text unless it has one of the `kinds`."""
     rows: str
     """This is the SQL for what follows FROM."""
     kinds: Mapping[str, str] = MappingProxyType({})
     """These are the SQL types of the columns that the file stores with one."""
+    durations: Mapping[str, pa.DataType] = MappingProxyType({})
+    """These columns hold durations, which SQL reads as bare counts, and have these Arrow types."""
 
 
 def connect(threads: int, folder: str = "") -> Database:
@@ -75,52 +72,6 @@ def own_connection(database: Database) -> Database:
     connection = database.cursor()
     connection.execute("SET enable_progress_bar = false")
     return connection
-
-
-class Rule(NamedTuple):
-    """A rule is SQL expressions of the text `v`, and of `x`, which is worked out from it once."""
-
-    results: tuple[str, ...]
-    x: str = "NULL"
-
-
-def evaluate(database: Database, rule: Rule, text: pa.Array) -> list[pa.Array]:
-    """Evaluate the rule for each value of `text`."""
-    named = ", ".join(f"{expression} AS e{i}" for i, expression in enumerate(rule.results))
-    with own_connection(database) as connection:
-        rows = connection.from_arrow(pa.table({"v": text})).project(f"v, {rule.x} AS x")
-        table = rows.project(named).to_arrow_table()
-    return [column.combine_chunks() for column in table.columns]
-
-
-Evaluator = Callable[[Rule, pa.Array], list[pa.Array]]
-
-
-class PlannedRules:
-    """This `Evaluator` keeps its plans, since on a few values planning takes most of the time."""
-
-    def __init__(self, database: Database) -> None:
-        self._database, self._connection = database, own_connection(database)
-        self._lock = threading.Lock()
-        self._planned: dict[Rule, tuple[int, list[pa.DataType]]] = {}
-
-    def __call__(self, rule: Rule, text: pa.Array) -> list[pa.Array]:
-        if len(text) > FEW_VALUES:
-            return evaluate(self._database, rule, text)
-        # EXECUTE takes no parameters, and in hexadecimal no text can be taken for SQL.
-        values = ("NULL" if v is None else f"'{v.encode().hex()}'" for v in text.to_pylist())
-        with self._lock:
-            if rule not in self._planned:
-                self._plan(rule, text)
-            number, kinds = self._planned[rule]
-            rows = self._connection.execute(f"EXECUTE r{number}([{','.join(values)}])").fetchall()
-        return list(map(pa.array, zip(*rows, strict=True), kinds))
-
-    def _plan(self, rule: Rule, text: pa.Array) -> None:
-        values, number = "SELECT decode(from_hex(unnest($1::VARCHAR[]))) AS v", len(self._planned)
-        query = f"SELECT {', '.join(rule.results)} FROM (SELECT v, {rule.x} AS x FROM ({values}))"
-        self._connection.execute(f"PREPARE r{number} AS {query}")
-        self._planned[rule] = number, [array.type for array in evaluate(self._database, rule, text)]
 
 
 def literal(text: str) -> str:

@@ -1,4 +1,4 @@
-"""New rows are encoded here, without torch."""
+"""New rows are encoded here, without torch, a database or a lock."""
 
 import os
 import warnings
@@ -7,39 +7,65 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from prectr.pipeline.data.features.encoder import Encoder
-from prectr.pipeline.data.features.tokens import tokenise
+from prectr.pipeline.data.features.cells import Cells, cells_of
+from prectr.pipeline.data.features.doubts import Doubts, Unreadable
+from prectr.pipeline.data.features.encoder import Encoded, Encoder, Ids
+from prectr.pipeline.data.features.untyped import as_in_training
 from prectr.pipeline.data.readers import dataframes
-from prectr.pipeline.data.sql import Evaluator, PlannedRules, connect
-from prectr.pipeline.errors import UserError, quoted
-
-_FEWEST_TO_REFUSE = 10
+from prectr.pipeline.errors import UserError
 
 
-def encode(
-    encoder: Encoder,
-    evaluate: Evaluator,
-    cells: Sequence[pa.DictionaryArray],
-    place: str,
-    warn: Callable[[str], None],
-) -> list[pa.Array]:
-    """A cell that cannot be read is unknown. Where most cannot, it is the spelling that differs."""
-    tokens = tokenise(evaluate, encoder.columns, cells)
-    for column, values, (unreadable, _) in zip(encoder.columns, cells, tokens, strict=True):
-        if unreadable is not None:
-            bad = values.filter(unreadable.take(values.indices))
-            complaint = f"{place}: {column.complaint(quoted(bad[0].as_py()))}"
-            filled = values.dictionary.is_valid().take(values.indices).true_count
-            if len(bad) >= _FEWEST_TO_REFUSE and 2 * len(bad) > filled:
-                way = (
-                    "as in training, or in ISO form" if column.role == "time" else "as plain digits"
-                )
-                raise UserError(f"{complaint}, nor are most others. Write them {way}.")
-            warn(f"{complaint}, and counts as unknown.")
-    return encoder.encode(cells, tokens)
+class ChunkEncoder:
+    """Every way of scoring encodes its rows with this class, which keeps nothing between calls."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder, self._doubts = encoder, Doubts(encoder)
+
+    def encode(
+        self, cells: list[Cells], place: str, warn: Callable[[str], None], is_first: bool = True
+    ) -> Encoded:
+        """Encode a chunk, and warn of cells that were probably not read as they were meant.
+
+        A cell that cannot be read is unknown, but a chunk with mostly such cells is refused. An
+        inferred role refuses only a first chunk, since later ones may be the odd end of the very
+        file that it was inferred from.
+        """
+        encoded = self.encoder.encode(cells, place)
+        for index, bad in encoded.unreadable.items():
+            unreadable = Unreadable.of(self.encoder.columns[index], cells[index], bad)
+            if unreadable.are_most and (is_first or not unreadable.column.inferred):
+                raise unreadable.refusal(place)
+            warn(f"{place}: {unreadable.complaint}, and counts as unknown.")
+        for doubt in self._doubts.of_chunk(encoded, cells):
+            warn(f"{place}: {doubt}")
+        return encoded
+
+    def cells_of(
+        self, columns: list[dataframes.Values], warn: Callable[[str], None]
+    ) -> list[Cells]:
+        """Return the cells of values in memory, whose types may tell what their text does not."""
+        cells = []
+        for column, vocabularies, values in zip(
+            self.encoder.columns, self.encoder.by_column, columns, strict=True
+        ):
+            if column.version == 1 and isinstance(values, list):
+                values = [as_in_training(column, vocabularies[0], value) for value in values]
+            cells.append(cells_of(values, column.name, dataframes.PLACE))
+        for index in self._doubts.padded:
+            if _are_numbers(columns[index]):
+                for doubt in self._doubts.of_numbers(index, cells[index]):
+                    warn(f"{dataframes.PLACE}: {doubt}")
+        return cells
+
+
+def _are_numbers(values: dataframes.Values) -> bool:
+    if isinstance(values, list):
+        return any(
+            isinstance(value, int | float | np.number) and value == value for value in values
+        )
+    return bool(pa.types.is_integer(values.type) or pa.types.is_floating(values.type))
 
 
 class RowEncoder:
@@ -47,9 +73,14 @@ class RowEncoder:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._encoder = Encoder.load(os.fspath(folder))
-        # One thread is the caller's, so that a server may fork after loading.
-        self._database = connect(threads=1)
-        self._rules = PlannedRules(self._database)
+        self._chunk_encoder, self._names = ChunkEncoder(self._encoder), tuple(self._encoder.names)
+        schema = self._encoder.schema
+        self._bag_keys = [
+            k for k, field in zip(schema.keys, schema.fields, strict=True) if field.is_bag
+        ]
+        # Built now, the indexes are shared by workers that are forked later.
+        for vocabulary in self._encoder.vocabularies:
+            vocabulary.index()
 
     @property
     def columns(self) -> list[str]:
@@ -58,24 +89,27 @@ class RowEncoder:
 
     def encode(self, rows: Any) -> dict[str, NDArray[np.int64]]:
         """`ids` holds the fields of one value. Each bag is `fN`, filled up with -1."""
-        schema, parts = self._encoder.schema, list(self._chunks(rows))
+        parts = list(self._chunks(rows))
         if not parts:
             raise UserError("There are no rows to encode.")
-        columns = [pa.concat_arrays(values) for values in zip(*parts, strict=True)]
-        inputs = {"ids": single_valued(columns).astype(np.int64)}
-        for key, field, column in zip(schema.keys, schema.fields, columns, strict=True):
-            if field.is_bag:
-                lengths = pc.list_value_length(column).to_numpy()
-                inputs[key] = np.full((len(lengths), lengths.max()), -1)
-                inputs[key][np.arange(lengths.max()) < lengths[:, None]] = column.flatten()
+        single = parts[0].single if len(parts) == 1 else np.hstack([ids.single for ids in parts])
+        inputs = {"ids": single.T.astype(np.int64, order="C")}
+        for number, key in enumerate(self._bag_keys):
+            inputs[key] = _padded(parts, number)
         return inputs
 
-    def _chunks(self, rows: Any) -> Iterator[list[pa.Array]]:
-        for cells in dataframes.chunks(self._database, rows, self.columns):
-            yield encode(self._encoder, self._rules, cells, dataframes.PLACE, warnings.warn)
+    def _chunks(self, rows: Any) -> Iterator[Ids]:
+        for number, columns in enumerate(dataframes.chunks(rows, self._names)):
+            found: list[str] = []
+            cells = self._chunk_encoder.cells_of(columns, found.append)
+            encoded = self._chunk_encoder.encode(cells, dataframes.PLACE, found.append, not number)
+            for warning in dict.fromkeys(found):
+                warnings.warn(warning, stacklevel=1)
+            yield encoded.ids
 
 
-def single_valued(columns: Sequence[pa.Array]) -> NDArray[np.int32]:
-    """Stack the ids of the fields that are no bags, as [B, fields]."""
-    values = [column.to_numpy() for column in columns if not pa.types.is_nested(column.type)]
-    return np.array(values, np.int32).reshape(len(values), len(columns[0])).T
+def _padded(parts: Sequence[Ids], number: int) -> NDArray[np.int64]:
+    ids, lengths = map(np.concatenate, zip(*(part.bags[number] for part in parts), strict=True))
+    padded = np.full((len(lengths), lengths.max()), -1)
+    padded[np.arange(padded.shape[1]) < lengths[:, None]] = ids
+    return padded

@@ -2,21 +2,22 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from prectr.modules.schema import MISSING, UNKNOWN
+from prectr.pipeline.data.features.arrays import texts_of
 from prectr.pipeline.data.features.encoder import Encoder
-from prectr.pipeline.data.features.vocabulary import flat
+from prectr.pipeline.data.features.text import LIST_MARK
 from prectr.pipeline.data.readers.files import RawFile
 from prectr.pipeline.data.readers.formats import open_file
-from prectr.pipeline.data.sql import Database, evaluate, identifier
+from prectr.pipeline.data.sql import Database, identifier
 from prectr.pipeline.data.table_writer import is_parquet
 from prectr.pipeline.io import storage
-from prectr.pipeline.serving.encoding import encode
+from prectr.pipeline.serving.encoding import ChunkEncoder
 from prectr.pipeline.serving.loading import load_network, settings_of
 from prectr.pipeline.serving.model import scores
 
@@ -45,6 +46,7 @@ class FileScorer:
         if self._encoding and not request.encoding:
             logger.info(f"Text is read with data.encoding={self._encoding}, as in training.")
         self.encoder = Encoder.load(request.folder)
+        self._chunk_encoder = ChunkEncoder(self.encoder)
         # Parquet keeps a copied column's type where all files agree on it.
         kinds = {self._kinds(self._open(path)) for path in paths if not storage.is_remote(path)}
         typed = is_parquet(request.out) and len(kinds) == 1
@@ -71,13 +73,17 @@ class FileScorer:
             copied = [
                 f"{identifier(file.names[file.index(name)])}::{kind}"
                 if kind
-                else f"replace(ltrim({file.source.cells[file.index(name)]}, chr(31)), chr(31), '|')"
+                else file.source.cells[file.index(name)]
                 for name, kind in zip(keep, self._typed, strict=True)
             ]
-            for columns in file.chunks(self._database, encoder.names, copied, turn):
+            chunks = file.chunks(self._database, encoder.names, copied, turn)
+            for number, columns in enumerate(chunks, turn[0]):
                 cells, kept = columns[: len(encoder.names)], columns[len(encoder.names) :]
-                ids = encode(encoder, partial(evaluate, self._database), cells, path, self._warn)
-                for field, values in enumerate(flat(column).to_numpy() for column in ids):
+                kept = [
+                    v if kind else _as_text(v) for v, kind in zip(kept, self._typed, strict=True)
+                ]
+                ids = self._chunk_encoder.encode(cells, path, self._warn, not number).ids
+                for field, values in enumerate(ids.by_field(encoder.schema)):
                     self.tallies[:, field] += (
                         len(values),
                         (values == UNKNOWN).sum(),
@@ -86,4 +92,9 @@ class FileScorer:
                 yield pa.record_batch([*kept, scores(self._network, ids)], names=[*keep, SCORE])
 
     def _warn(self, warning: str) -> None:
-        self.warnings = [*self.warnings, warning][:5]
+        self.warnings = list(dict.fromkeys([*self.warnings, warning]))[:5]
+
+
+def _as_text(values: pa.Array) -> pa.Array:
+    """Write a copied column as text, with a list's values joined by |."""
+    return pc.replace_substring(pc.ascii_ltrim(texts_of(values), LIST_MARK), LIST_MARK, "|")

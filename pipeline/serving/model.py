@@ -1,32 +1,32 @@
 """Ids and rows are scored on the CPU, in fp32."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from prectr.modules.inference import InferenceModel, Jagged
-from prectr.pipeline.serving.encoding import RowEncoder, single_valued
+from prectr.pipeline.data.features.encoder import Ids
+from prectr.pipeline.serving.encoding import RowEncoder
 from prectr.pipeline.serving.loading import load_network, settings_of
 
 _BATCH_ROWS = 1024
 
 
-def _outputs(
-    network: InferenceModel, columns: Sequence[pa.Array]
-) -> Iterator[tuple[Tensor, Tensor]]:
-    ids = single_valued(columns)
-    bags = [column for column in columns if pa.types.is_nested(column.type)]
+def _outputs(network: InferenceModel, rows: Ids) -> Iterator[tuple[Tensor, Tensor]]:
+    ids, offsets = rows.single.T, [np.r_[0, bag.lengths.cumsum()] for bag in rows.bags]
     for start in range(0, len(ids), _BATCH_ROWS):
-        parts = (bag.slice(start, _BATCH_ROWS) for bag in bags)
-        jagged = [Jagged(_tensor(bag.flatten()), _tensor(bag.value_lengths())) for bag in parts]
+        stop = min(start + _BATCH_ROWS, len(ids))
+        jagged = [
+            Jagged(_tensor(bag.ids[at[start] : at[stop]]), _tensor(bag.lengths[start:stop]))
+            for bag, at in zip(rows.bags, offsets, strict=True)
+        ]
         with torch.inference_mode():
-            outputs = network(_tensor(ids[start : start + _BATCH_ROWS]), *jagged)
+            outputs = network(_tensor(ids[start:stop]), *jagged)
         yield outputs
 
 
@@ -34,15 +34,13 @@ def _tensor(ids: Any) -> Tensor:
     return torch.from_numpy(np.array(ids, np.int64, order="C"))
 
 
-def scores(network: InferenceModel, columns: Sequence[pa.Array]) -> NDArray[np.float64]:
+def scores(network: InferenceModel, ids: Ids) -> NDArray[np.float64]:
     """Return click probabilities in float64. In float32, all logits above 17 would tie at 1."""
-    return (
-        torch.cat([logits for logits, _ in _outputs(network, columns)]).double().sigmoid().numpy()
-    )
+    return torch.cat([logits for logits, _ in _outputs(network, ids)]).double().sigmoid().numpy()
 
 
-def _embeddings(network: InferenceModel, columns: Sequence[pa.Array]) -> NDArray[np.float32]:
-    return torch.cat([q for _, q in _outputs(network, columns)]).numpy()
+def _embeddings(network: InferenceModel, ids: Ids) -> NDArray[np.float32]:
+    return torch.cat([q for _, q in _outputs(network, ids)]).numpy()
 
 
 class Model(RowEncoder):

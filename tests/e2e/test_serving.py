@@ -204,7 +204,7 @@ def test_bad_exports(prectr, refused, run, log, tmp_path):
         ["predict", out, log, "--out", tmp_path / "s"],
     )
     for change, cause in (
-        ({"format_version": 2}, "newer prectr"),
+        ({"format_version": 99}, "newer prectr"),
         ({"digest": "0"}, "model.safetensors is damaged"),
         ({"fingerprint": "0"}, "another vocabulary"),
         ({"settings": manifest["settings"] | {"model.cross_layers": 1}}, "another model"),

@@ -1,20 +1,26 @@
-"""Any value has a text, which is all that the rules and the vocabulary see of it."""
+"""A cell is a value's trimmed text, or None. This module makes the cells of a named column."""
 
-import math
 from collections.abc import Sequence
-from decimal import Decimal
+from typing import Any, TypeAlias
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prectr.pipeline.data.sql import LIST_MARK
+from prectr.pipeline.data.features.arrays import distinct_texts, values_of
+from prectr.pipeline.data.features.text import text_of
 from prectr.pipeline.errors import UserError, quoted
 
+Cells: TypeAlias = list[str | None] | pa.DictionaryArray
+"""A few cells are a list. Many are a dictionary, so that only distinct ones need to be read."""
+
+FEW_ROWS = 128
+"""Up to so many rows, Python is quicker than calls to Arrow."""
 MAX_CELL_BYTES = 1 << 18
-_SPACES = " \xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-"""These are Unicode's space separators, which SQL's trim takes off too."""
-_LARGEST_WHOLE = 1e30
+SPACES = " \xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+"""These are Unicode's space separators, which are trimmed from a cell."""
+
+python_text = text_of
+"""The reader of JSON Lines knows `text_of` by this name."""
 
 
 def same_name(name: str) -> str:
@@ -34,50 +40,42 @@ def lacks(names: Sequence[str], name: str, place: str, what: str = "column") -> 
     return UserError(f"{place} has no {what} {quoted(name)}. Its columns are {shown}.")
 
 
-def sql_text(value: str, kind: str) -> str:
-    """Return SQL for the text of a value of this SQL type."""
-    if kind.endswith("]"):
-        each = sql_text("x", kind[: kind.rindex("[")])
-        return f"{LIST_MARK} || array_to_string([{each} FOR x IN {value}], {LIST_MARK})"
-    if kind in ("FLOAT", "DOUBLE") or kind.startswith("DECIMAL"):
-        # An integer column with gaps is often stored as floats. 1e16 must read as its digits.
-        return (
-            f"CASE WHEN isnan({value}) THEN NULL"
-            f" WHEN {value} = trunc({value}) AND abs({value}) < {_LARGEST_WHOLE}"
-            f" THEN {value}::HUGEINT::VARCHAR ELSE {value}::VARCHAR END"
-        )
-    return f"{value}::VARCHAR"
+def cells_of(values: Any, name: str, place: str) -> Cells:
+    """Return the cells of a list of Python values, or of an Arrow array."""
+    try:
+        if len(values) > FEW_ROWS:
+            if isinstance(values, list):
+                values = pa.array(list(map(text_of, values)), pa.large_string())
+            return as_dictionary(values, name, place)
+        cells = []
+        for value in values if isinstance(values, list) else values_of(values):
+            cell = (text_of(value) or "").strip(SPACES)
+            if (size := len(cell.encode())) > MAX_CELL_BYTES:
+                raise _too_long(size, name, place)
+            cells.append(cell or None)
+    except (ValueError, RecursionError, NotImplementedError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(
+            f"{place}: column {quoted(name)} has a value that cannot be written as text: {cause}."
+        ) from error
+    return cells
 
 
-def python_text(value: object) -> str | None:
-    """Return the text of a Python or NumPy value."""
-    if value is None or isinstance(value, str):
-        return value
-    if isinstance(value, list | tuple | set | frozenset | np.ndarray):
-        return "\x1f" + "\x1f".join(filter(None, map(python_text, value)))
-    if isinstance(value, float | np.floating | Decimal):
-        if math.isnan(value):
-            return None
-        if abs(float(value)) < _LARGEST_WHOLE and value == int(value):
-            return str(int(value))
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    text = str(value)
-    return None if text in ("NaT", "<NA>") else text
-
-
-def as_dictionary(text: pa.Array | pa.ChunkedArray, name: str, place: str) -> pa.DictionaryArray:
-    """An empty cell is a null. Only distinct values are trimmed, after which two may be equal."""
-    cells = text.dictionary_encode(null_encoding="encode")
-    cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
-    values = pc.utf8_trim(cells.dictionary, _SPACES)
-    lengths = pc.binary_length(values)
+def as_dictionary(values: pa.Array | pa.ChunkedArray, name: str, place: str) -> pa.DictionaryArray:
+    """Return the cells of an array. Its distinct values are trimmed, so two may become equal."""
+    indices, texts = distinct_texts(values)
+    cells = pc.utf8_trim(texts, SPACES)
+    lengths = pc.binary_length(cells)
     bounds = pc.min_max(lengths).as_py()
     if (bounds["max"] or 0) > MAX_CELL_BYTES:
-        raise UserError(
-            f"{place}: column {quoted(name)} has a cell of {bounds['max']:,} bytes. The limit is"
-            f" {MAX_CELL_BYTES:,}."
-        )
+        raise _too_long(bounds["max"], name, place)
     if bounds["min"] == 0:
-        values = pc.if_else(pc.equal(lengths, 0), None, values)
-    return pa.DictionaryArray.from_arrays(cells.indices, values, safe=False)
+        cells = pc.if_else(pc.equal(lengths, 0), None, cells)
+    return pa.DictionaryArray.from_arrays(indices, cells, safe=False)
+
+
+def _too_long(size: int, name: str, place: str) -> UserError:
+    return UserError(
+        f"{place}: column {quoted(name)} has a cell of {size:,} bytes. The limit is"
+        f" {MAX_CELL_BYTES:,}."
+    )

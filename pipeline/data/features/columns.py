@@ -1,50 +1,80 @@
-"""How a raw column becomes one or more fields of tokens. The rules are stored with a model."""
+"""A column's rules turn one cell into the tokens of its fields. They are stored with a model."""
 
-from functools import cached_property
-from typing import Literal
+import math
+from bisect import bisect_right
+from hashlib import md5
+from typing import Any, Literal
 
+import numpy as np
 from pydantic import BaseModel
 
-from prectr.pipeline.data.sql import LIST_MARK, Rule, literal
+from prectr.pipeline.data.features import numbers, spellings, times
+from prectr.pipeline.data.features.cells import SPACES
+from prectr.pipeline.data.features.days import DAY, date_of, weekday_of
+from prectr.pipeline.data.features.text import LIST_MARK
 from prectr.pipeline.errors import quoted
 
 Role = Literal["category", "bag", "number", "log", "time"]
-ISO = "iso"
-EPOCH_UNITS = {"epoch_s": 1e6, "epoch_ms": 1e3}
-"""Each epoch unit holds this many microseconds."""
+Token = str | None
+"""None is the token of a missing value."""
 
+VERSION = 2
+"""New columns get this version of the rules."""
+MAX_BAG = 4096
 UNREADABLE = "?"
 """This is the token of text that is not the number or time that its column should hold."""
+BLANKS = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n")
+"""In a number or time column, these words mean a missing value, in any case."""
 
-BOOLEANS = ("True", "TRUE", "False", "FALSE")
-"""Python and spreadsheets so write what Parquet reads as true and false."""
-
-_ISO_START = "^[0-9]{4}[-/]"
-_THOUSANDS = "^[-+]?[1-9][0-9]{0,2},[0-9]{3}$"
-_TIME_PARTS = {
-    "weekday": "isodow({})",
-    "day_of_month": "day({})",
-    "hour_of_day": "hour({})",
-    "is_weekend": "(isodow({}) > 5)::INTEGER",
-}
+_TIME_PARTS = ("weekday", "day_of_month", "hour_of_day", "is_weekend")
+_SPECIAL_TIMES = {"epoch": 0.0, "infinity": math.inf, "-infinity": -math.inf}
+_SPANS_AWAY = 3
+_YEARS_AWAY = 5
 
 
-def present(cell: str) -> str:
-    """Return SQL for whether a cell of a number or time column holds a value."""
-    blanks = "'na', 'n/a', '#n/a', 'nan', 'nat', 'null', 'none', '\\n'"
-    return f"coalesce(lower({cell}) NOT IN ({blanks}), false)"
+class BadCell(Exception):
+    """A cell can have no id. The message follows the column's name in a sentence."""
 
 
 class Column(BaseModel, frozen=True):
+    """A column has a role, and whatever the training rows showed of how its values are written."""
+
     name: str
     role: Role
-    time_format: str = ISO
+    version: int = 1
+    """A column keeps the version of the rules that it was fitted with, and so keeps its ids."""
+    time_format: str = times.ISO
+    any_epoch_unit: bool = False
+    """Whether a count is read in another unit than the format's, if that makes it a recent time."""
     decimal_comma: bool = False
+    thousands: str = ""
+    """This mark separates thousands in a spelling such as 1,250, which could go either way."""
+    words: tuple[str, ...] = ()
+    """These texts are no numbers or times, but training rows had them, so each is a token."""
     separator: str = "|"
     edges: tuple[float, ...] = ()
     """A number's bucket is the count of edges that it reaches."""
     hash_size: int | None = None
     """If set, a category's or a bag's token is one of so many buckets."""
+    width: int = 0
+    """Training rows padded their digits with zeros to this width, so shorter ones lost some."""
+    flag: tuple[str, ...] = ()
+    """If the column is a flag, these are its tokens for no and yes, however those are spelt."""
+
+    inferred: bool = False
+    """Whether the role was inferred, and not set by the user or a preset."""
+    low: float | None = None
+    high: float | None = None
+    """Nearly all the sampled training values lie from `low` to `high`. Times are in seconds."""
+    holds_maps: bool = False
+    """Whether an empty list is a value, since that is how Python gets an empty map from Arrow."""
+    holds_lists: bool = False
+    """Whether a whole list is one value of this category, which only version 1 allowed."""
+
+    def rules(self) -> dict[str, Any]:
+        """Return what decides the ids, without defaults, so that a new option changes nothing."""
+        notes = {"inferred", "low", "high", "holds_maps", "holds_lists"}
+        return self.model_dump(exclude_defaults=True, exclude=notes)
 
     @property
     def field_names(self) -> list[str]:
@@ -52,69 +82,155 @@ class Column(BaseModel, frozen=True):
             return [f"{self.name}.{part}" for part in _TIME_PARTS]
         return [self.name]
 
+    @property
+    def is_parsed(self) -> bool:
+        """Say whether cells are read as numbers or times."""
+        return self.role not in ("category", "bag")
+
     def describe(self) -> str:
         if self.hash_size:
             return f"{self.role}, hashed"
         if self.role == "number":
             return f"number, {len(self.edges) + 1} buckets"
         if self.role == "bag":
-            return f"bag, split at {self.separator}"
+            return f"bag, split at {'spaces' if self.separator == ' ' else self.separator}"
         if self.role == "time":
             return f"time, {self.time_format}"
         return "number, log buckets" if self.role == "log" else self.role
-
-    def parsed(self, cell: str) -> str:
-        """Return SQL for the cell as a number or a timestamp, or NULL.
-
-        A spelling that can mean only one thing is read whatever the training rows had.
-        """
-        if self.role != "time":
-            text = f"replace({cell}, ',', '.')"
-            if not self.decimal_comma:
-                text = f"CASE WHEN NOT regexp_matches({cell}, '{_THOUSANDS}') THEN {text} END"
-            return f"nullif(try_cast({text} AS DOUBLE), 'nan'::DOUBLE)"
-        iso = f"try_cast({cell} AS TIMESTAMPTZ)::TIMESTAMP"
-        iso = f"CASE WHEN regexp_matches({cell}, '{_ISO_START}') THEN {iso} END"
-        if self.time_format == ISO:
-            return iso
-        written = f"try_strptime({cell}, {literal(self.time_format)})::TIMESTAMP"
-        if unit := EPOCH_UNITS.get(self.time_format):
-            written = f"make_timestamp(try_cast(try_cast({cell} AS DOUBLE) * {unit} AS BIGINT))"
-        return f"coalesce({written}, {iso})"
 
     def complaint(self, text: str) -> str:
         """Say that a cell cannot be read."""
         kind = f"time ({self.time_format})" if self.role == "time" else "number"
         return f"{text} in column {quoted(self.name)} is not a {kind}"
 
-    def _category(self, text: str) -> str:
-        # Tools that meet a gap in an integer column write 17 as 17.0.
-        whole = f"regexp_replace({text}, '^(-?[0-9]+)\\.0$', '\\1')"
-        token = f"CASE WHEN ends_with({text}, '.0') THEN {whole}"
-        token += f" WHEN {text} IN {BOOLEANS} THEN lower({text}) ELSE {text} END"
-        if self.hash_size:  # md5 is the same in every DuckDB version, which hash() is not
-            return f"(md5_number_lower({token}) % {self.hash_size})::VARCHAR"
-        return token
+    def category(self, cell: str | None) -> Token:
+        """Return the token of a category's cell."""
+        if cell is None:
+            return None
+        return self.hashed(self.spelt(self.single(cell) if cell[0] == LIST_MARK else cell))
 
-    @cached_property
-    def rule(self) -> Rule:
-        """The rule gives whether the cell is unreadable, then each token or a number.
+    def single(self, listed: str) -> str:
+        """Return the one value that a list stands for, where it can stand for one."""
+        if self.holds_lists:
+            return listed
+        if self.holds_maps and listed == LIST_MARK:
+            return "{}"
+        raise BadCell(
+            "has a list where one value belongs. Give one value, or train with"
+            f" data.columns.{self.name}=bag."
+        )
 
-        A missing value is NULL, and a bag has a list.
-        """
-        if self.role == "category":
-            return Rule(("false", self._category("v")))
-        if self.role == "bag":
-            parts = (
-                f"CASE WHEN starts_with(v, {LIST_MARK}) THEN string_split(v, {LIST_MARK})"
-                f" ELSE string_split(v, {literal(self.separator)}) END"
-            )
-            bag = f"list_sort([{self._category('trim(x)')} FOR x IN {parts} IF trim(x) <> ''])"
-            return Rule(("false", f"coalesce(nullif({bag}, []), [NULL])"))
-        fields = ["x"]
+    def spelt(self, text: str) -> str:
+        """Return the spelling under which a value of a category or a bag is counted."""
+        if self.version == 1:
+            return spellings.spelt_version_1(text)
+        text = spellings.spelt(text)
+        if len(text) < self.width and text.isascii() and text.isdigit():
+            return text.zfill(self.width)
+        if self.flag and (state := spellings.FLAGS.get(text.lower())) is not None:
+            return self.flag[state]
+        return text
+
+    def hashed(self, text: str) -> str:
+        if not self.hash_size:
+            return text
+        digest = md5(text.encode(), usedforsecurity=False).digest()
+        return str(int.from_bytes(digest[8:], "little") % self.hash_size)
+
+    def items(self, cell: str) -> list[str]:
+        """Split a bag's cell into the texts of its values, which are not yet trimmed."""
+        if cell[0] == LIST_MARK:
+            return cell.split(LIST_MARK)
+        items = spellings.bracketed_items(cell) if self.version > 1 else None
+        if items is None:
+            return cell.split(self.separator)
+        return LIST_MARK.join(items).split(LIST_MARK)
+
+    def bag(self, cell: str | None) -> list[Token]:
+        """Return the sorted tokens of a bag's cell. An empty bag holds one missing value."""
+        items = [
+            text for item in (self.items(cell) if cell else ()) if (text := item.strip(SPACES))
+        ]
+        check_bag(len(items))
+        return [*sorted(self.hashed(self.spelt(item)) for item in items)] or [None]
+
+    def parse(self, cell: str | None) -> float:
+        """Return the cell's number, or its time in seconds, or NaN."""
+        if cell is None:
+            return math.nan
+        if cell[0] == LIST_MARK:
+            self.single(cell)
         if self.role == "time":
-            fields = [f"({part.format('x')})::VARCHAR" for part in _TIME_PARTS.values()]
-        elif self.role == "log":  # MAP's rule for Criteo
-            bucket = "CASE WHEN x > 2 THEN pow(ln(x), 2) ELSE x END"
-            fields = [f"try_cast(floor({bucket}) AS BIGINT)::VARCHAR"]
-        return Rule((f"x IS NULL AND {present('v')}", *fields), self.parsed("v"))
+            return self._time(cell)
+        if self.version == 1:
+            return numbers.read_version_1(cell, self.decimal_comma)
+        number = numbers.read(cell, self.decimal_comma, self.thousands)
+        return number if number == number else spellings.FLAGS.get(cell.lower(), number)
+
+    def _time(self, cell: str) -> float:
+        if self.time_format in times.EPOCH_UNITS:
+            count = numbers.plain_version_1(cell) if self.version == 1 else numbers.read(cell)
+            if count == count:
+                return float(self.from_epoch(count))
+        seconds = times.read(cell, self.time_format, self.version)
+        if seconds == seconds:
+            return seconds
+        if self.version == 1:
+            is_written = self.time_format != times.ISO and self.time_format not in times.EPOCH_UNITS
+            return _SPECIAL_TIMES.get(cell.lower(), seconds) if is_written else seconds
+        # A count since 1970 is certain, unless its digits could as well be a date and an hour.
+        ticks = times.certain_unit(count := numbers.read(cell))
+        if not ticks or not math.isnan(times.read(cell, "%Y%m%d%H", self.version)):
+            return seconds
+        return float(times.from_epoch(count, ticks, self.version))
+
+    def from_epoch(self, count: Any) -> Any:
+        """Return the seconds of a count since 1970, or of each of an array."""
+        ticks = times.EPOCH_UNITS[self.time_format]
+        if self.any_epoch_unit:
+            certain = times.certain_unit(count)
+            ticks = certain + ticks * (certain == 0)
+        return times.from_epoch(count, ticks, self.version)
+
+    def parsed_tokens(self, cell: str | None, number: float) -> tuple[Token, ...]:
+        """Return each field's token for a cell that `parse` read as this number."""
+        if number != number:
+            token: Token = None
+            if cell is not None and cell.lower() not in BLANKS:
+                token = UNREADABLE + cell if cell in self.words else UNREADABLE
+            return (token,) * len(self.field_names)
+        if self.role == "number":
+            return (str(bisect_right(self.edges, number)),)
+        if self.role == "log":  # This is MAP's rule for Criteo.
+            bucket = math.log(number) ** 2 if number > 2 else number
+            return (str(math.floor(bucket)) if -(2.0**63) <= bucket < math.inf else None,)
+        if math.isinf(number):
+            return (None,) * len(_TIME_PARTS)
+        days, second = divmod(math.floor(number), DAY)
+        weekday = weekday_of(days)
+        return str(weekday), str(date_of(days)[2]), str(second // 3600), str(int(weekday > 5))
+
+    @property
+    def plausible(self) -> tuple[float, float]:
+        """Return the bounds past which a value is far outside what the training rows held.
+
+        Served times are always later than training's, so years must pass before one is far.
+        """
+        if self.low is None or self.high is None:
+            return -math.inf, math.inf
+        margin = _SPANS_AWAY * ((self.high - self.low) or max(abs(self.high), 1))
+        if self.role == "time":
+            margin = max(self.high - self.low, _YEARS_AWAY * 365 * DAY)
+        return self.low - margin, self.high + margin
+
+    def count_far(self, parsed: list[float] | numbers.Numbers) -> int:
+        """Count the parsed values that are not `plausible`. NaN is not counted."""
+        low, high = self.plausible
+        if isinstance(parsed, list):
+            return sum(number < low or number > high for number in parsed)
+        return int(np.count_nonzero((parsed < low) | (parsed > high)))
+
+
+def check_bag(length: int) -> None:
+    if length > MAX_BAG:
+        raise BadCell(f"has a cell of {length:,} values. The limit is {MAX_BAG:,}.")

@@ -3,31 +3,38 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
-from prectr.modules.schema import Field, Schema
-from prectr.pipeline.data.features.columns import Column
-from prectr.pipeline.data.features.tokens import Tokens
+from prectr.modules.schema import UNKNOWN, Field, Schema
+from prectr.pipeline.data.features.cells import Cells
+from prectr.pipeline.data.features.columns import UNREADABLE, VERSION, BadCell, Column, Token
+from prectr.pipeline.data.features.numbers import Numbers
+from prectr.pipeline.data.features.text import LIST_MARK
+from prectr.pipeline.data.features.tokens import Tokens, tokenise
 from prectr.pipeline.data.features.vocabulary import (
     Vocabulary,
     read_vocabularies,
     write_vocabularies,
 )
-from prectr.pipeline.errors import UserError
+from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.manifest import Manifest
 
 _FOLDER = "encoder"
 _VOCABULARY = "vocabulary.parquet"
+_EXAMPLES = 16
 
 
 class _Manifest(Manifest):
     FILE: ClassVar[str] = "encoder.json"
+    VERSION: ClassVar[int] = VERSION
     fingerprint: str
     columns: list[Column]
     layouts: list[list[str]]
@@ -52,7 +59,65 @@ def _schema(
     return Schema(tuple(fields), fingerprint, rows)
 
 
+class Bags(NamedTuple):
+    """A multi-hot field has the ids of all rows in turn, and each row's count of them."""
+
+    ids: NDArray[np.int32]
+    lengths: NDArray[np.integer]
+
+
+class Ids(NamedTuple):
+    """These are the ids of some rows, with fields of each kind in the schema's order."""
+
+    single: NDArray[np.int32]
+    """The fields that have one value in a row have their ids here, as [fields, rows]."""
+    bags: list[Bags]
+
+    @classmethod
+    def from_columns(cls, columns: Sequence[pa.Array]) -> "Ids":
+        """Take the fields' columns of a prepared folder."""
+        single = [column.to_numpy() for column in columns if not pa.types.is_nested(column.type)]
+        bags = [
+            Bags(column.flatten().to_numpy(), column.value_lengths().to_numpy())
+            for column in columns
+            if pa.types.is_nested(column.type)
+        ]
+        return cls(np.array(single, np.int32).reshape(len(single), len(columns[0])), bags)
+
+    def by_field(self, schema: Schema) -> list[NDArray[np.int32]]:
+        """Return all the ids of each field, whether or not it is multi-hot."""
+        single, bags = iter(self.single), iter(self.bags)
+        return [next(bags).ids if field.is_bag else next(single) for field in schema.fields]
+
+    def to_columns(self, schema: Schema) -> list[pa.Array]:
+        """Return the fields' columns for a prepared folder."""
+        single, bags = map(pa.array, self.single), map(_as_lists, self.bags)
+        return [next(bags if field.is_bag else single) for field in schema.fields]
+
+
+def _as_lists(bags: Bags) -> pa.Array:
+    return pa.LargeListArray.from_arrays(np.r_[0, bags.lengths.cumsum()], bags.ids)
+
+
+class Encoded(NamedTuple):
+    """An encoded chunk has its ids, and what was noticed on the way, by the column's position."""
+
+    ids: Ids
+    parsed: dict[int, list[float] | Numbers]
+    """Each number or time column has each row's value here, or NaN."""
+    unreadable: dict[int, NDArray[np.bool_]]
+    """If some of a column's cells are not the numbers or times that they should be, these are."""
+    unknown: dict[int, list[str]]
+    """If a category or a bag has tokens that are out of vocabulary, these are some of them."""
+
+
+def bad_cell(place: str, name: str, error: BadCell) -> UserError:
+    return UserError(f"{place}: column {quoted(name)} {error}")
+
+
 class Encoder:
+    """An encoder is the rules of each column, and the vocabulary of each of their fields."""
+
     def __init__(
         self,
         columns: Sequence[Column],
@@ -64,6 +129,11 @@ class Encoder:
         self.vocabularies = list(vocabularies)
         self.layouts = [list(layout) for layout in layouts]
         self.rows = rows
+        self.is_stored = False
+        """Whether it was loaded, and so may meet other files than those it was fitted on."""
+        remaining = iter(self.vocabularies)
+        self.by_column = [[next(remaining) for _ in column.field_names] for column in columns]
+        """Each column's fields have these vocabularies."""
 
     @property
     def names(self) -> list[str]:
@@ -71,26 +141,73 @@ class Encoder:
 
     @cached_property
     def schema(self) -> Schema:
-        # Defaults are left out, so that a new option does not change stored fingerprints.
-        rules = [column.model_dump(exclude_defaults=True) for column in self.columns]
+        rules = [column.rules() for column in self.columns]
         digest = hashlib.sha256(json.dumps(rules, sort_keys=True).encode())
         for vocabulary in self.vocabularies:
             digest.update(vocabulary.digest())
         return _schema(self.columns, self.vocabularies, digest.hexdigest()[:32], self.rows)
 
-    def encode(
-        self, cells: Sequence[pa.DictionaryArray], tokens: Iterable[Tokens]
-    ) -> list[pa.Array]:
-        """Return each field's ids, from the cells and the tokens of their distinct values."""
-        fields = (
-            (field, column)
-            for column, (_, fields) in zip(cells, tokens, strict=True)
-            for field in fields
-        )
-        return [
-            vocabulary.encode(field).take(column.indices)
-            for vocabulary, (field, column) in zip(self.vocabularies, fields, strict=True)
-        ]
+    def encode(self, cells: Sequence[Cells], place: str) -> Encoded:
+        """Return the ids of each column's cells. Every value that gets an id gets it here."""
+        single: list[Any] = []
+        found = Encoded(Ids(np.empty(0, np.int32), []), {}, {}, {})
+        for index, column_cells in enumerate(cells):
+            try:
+                if isinstance(column_cells, list):
+                    single += self._one_by_one(index, column_cells, found)
+                else:
+                    tokens = tokenise(self.columns[index], column_cells.dictionary)
+                    single += self._all_at_once(index, tokens, column_cells.indices, found)
+            except BadCell as error:
+                raise bad_cell(place, self.columns[index].name, error) from None
+        matrix = np.array(single, np.int32).reshape(len(single), len(cells[0]))
+        return Encoded(Ids(matrix, found.ids.bags), *found[1:])
+
+    def _one_by_one(self, index: int, cells: list[str | None], found: Encoded) -> list[list[int]]:
+        """Return the ids of a column's single-valued fields, and add all else to `found`."""
+        column, vocabularies = self.columns[index], self.by_column[index]
+        tokens: list[Token]
+        if column.role == "category":
+            tokens = list(map(column.category, cells))
+        elif column.role == "bag":
+            bags = list(map(column.bag, cells))
+            tokens = [token for bag in bags for token in bag]
+        else:
+            found.parsed[index] = parsed = list(map(column.parse, cells))
+            fields = list(zip(*map(column.parsed_tokens, cells, parsed), strict=True))
+            if UNREADABLE in fields[0]:
+                found.unreadable[index] = np.array([token == UNREADABLE for token in fields[0]])
+            return [
+                list(map(v.id_of, field)) for v, field in zip(vocabularies, fields, strict=True)
+            ]
+        ids = list(map(vocabularies[0].id_of, tokens))
+        if UNKNOWN in ids:
+            pairs = zip(tokens, ids, strict=True)
+            found.unknown[index] = [str(token) for token, i in pairs if i == UNKNOWN][:_EXAMPLES]
+        if column.role == "category":
+            return [ids]
+        found.ids.bags.append(Bags(np.array(ids, np.int32), np.array(list(map(len, bags)))))
+        return []
+
+    def _all_at_once(
+        self, index: int, tokens: Tokens, indices: pa.Array, found: Encoded
+    ) -> list[NDArray[np.int32]]:
+        """Do as `_one_by_one`, from the tokens of the distinct cells and each row's index."""
+        rows = indices.to_numpy().astype(np.intp)
+        ids = [v.ids_of(t) for v, t in zip(self.by_column[index], tokens.fields, strict=True)]
+        if tokens.parsed is not None:
+            found.parsed[index] = tokens.parsed[rows]
+            if (unreadable := tokens.unreadable()) is not None:
+                found.unreadable[index] = unreadable[rows]
+        else:
+            unknown = tokens.fields[0].take(np.flatnonzero(ids[0] == UNKNOWN)[:_EXAMPLES])
+            if examples := list(filter(None, unknown.to_pylist())):
+                found.unknown[index] = examples
+        if tokens.lengths is None:
+            return [field[tokens.places][rows] for field in ids]
+        lists = _as_lists(Bags(ids[0][tokens.places], tokens.lengths)).take(rows)
+        found.ids.bags.append(Bags(lists.flatten().to_numpy(), tokens.lengths[rows]))
+        return []
 
     def save(self, parent: str) -> None:
         folder = storage.join(parent, _FOLDER)
@@ -117,7 +234,17 @@ class Encoder:
         encoder = cls(manifest.columns, vocabularies, manifest.layouts, manifest.rows)
         if encoder.schema.fingerprint != manifest.fingerprint:
             raise _mismatch(parent)
+        encoder.columns = list(map(_completed, encoder.columns, encoder.by_column))
+        encoder.is_stored = True
         return encoder
+
+
+def _completed(column: Column, vocabularies: Sequence[Vocabulary]) -> Column:
+    """Version 1 did not store whether a category held maps or lists, but its values tell."""
+    if column.version > 1 or column.role != "category":
+        return column
+    maps, lists = (len(vocabularies[0].starting_with(first)) > 0 for first in ("{", LIST_MARK))
+    return column.model_copy(update={"holds_maps": maps, "holds_lists": lists})
 
 
 def load_schema(parent: str) -> Schema:

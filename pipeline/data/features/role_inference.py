@@ -1,193 +1,229 @@
 """Each column's role is decided from its name and a sample of its values."""
 
-import re
-from functools import cached_property
+import logging
+from functools import partial
 
-import duckdb
+import numpy as np
+import pyarrow.compute as pc
 
-from prectr.pipeline.data.features.columns import ISO, Column, present
-from prectr.pipeline.data.sql import LIST_MARK, Database
+from prectr.pipeline.data.features import buckets, notation, numbers, spellings, times
+from prectr.pipeline.data.features.arrays import as_mask
+from prectr.pipeline.data.features.cells import SPACES
+from prectr.pipeline.data.features.columns import MAX_BAG, VERSION, Column
+from prectr.pipeline.data.features.notation import Doubt
+from prectr.pipeline.data.features.sample import MOST, Sample
+from prectr.pipeline.data.features.text import LIST_MARK, UNIT_MARK
+from prectr.pipeline.data.features.tokens import parse_all, split_all
 from prectr.pipeline.errors import UserError, quoted
 
+logger = logging.getLogger(__name__)
+
 _ID_WORDS = {"id", "ids", "code", "key", "hash", "cat", "zip", "version"}
-_TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "hour", "at"}
+_ENTITY_WORDS = {
+    *("ad", "advertiser", "app", "article", "author", "brand", "campaign", "category", "city"),
+    *("creative", "customer", "device", "ip", "item", "movie", "product", "publisher", "session"),
+    *("shop", "site", "sku", "tag", "uid", "user", "userid", "itemid", "video", "visitor", "field"),
+}
+_TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "hour", "at", "epoch"}
 _QUANTITY_WORDS = {
     *("age", "amount", "balance", "clicks", "cost", "count", "cnt", "days", "distance"),
     *("duration", "impressions", "income", "length", "minutes", "ms", "num", "price", "quantity"),
     *("revenue", "score", "seconds", "spend", "sum", "total", "views"),
+    *("bid", "budget", "cents", "dwell", "fee", "latency", "qty", "salary"),
 }
 _FEW_VALUES = 32
-_NUMBER = r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?"
-
-_DATES = [
-    date + year
-    for date in (
-        "%d.%m.",
-        "%d/%m/",
-        "%m/%d/",
-        "%d-%m-",
-        "%m-%d-",
-        "%d %b ",
-        "%d %B ",
-        "%d-%b-",
-        "%b %d, ",
-        "%B %d, ",
-    )
-    for year in ("%Y", "%y")
-]
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-_WRITTEN_TIMES = [date + clock for date in _DATES for clock in _CLOCKS]
-_TIMES_BY_DIGITS = {
-    8: ("%Y%m%d", "%y%m%d%H"),
-    9: ("epoch_s",),
-    10: ("%Y%m%d%H", "epoch_s"),
-    13: ("epoch_ms",),
-    14: ("%Y%m%d%H%M%S",),
-}
+_MANY_VALUES = 500
+_MOST_WORDS = 16
+_LONGEST_WORD = 64
+_PROBED = 2000
+_DURATION = rf"-?[0-9]+{UNIT_MARK}[mun]?s|{numbers.SPAN}"
+_WHOLE = r"[-+]?[0-9]+(\.0)?([eE][0-9]+)?"
+"""17.0 is an integer from a column with gaps, and 1e23 may be a hexadecimal hash."""
+_SEPARATORS = {",": ",", ";": ";", "space": " "}
 
 
-class Sample:
-    """A sample holds the distinct values in one column of the sampled rows."""
-
-    def __init__(self, database: Database, name: str, cell: str) -> None:
-        self.name = name
-        self._source, self._cell = database, cell
-
-    @cached_property
-    def _database(self) -> Database:
-        """Fill the table `seen` on first use. A column whose role is set may never need it."""
-        self._source.execute(
-            "CREATE OR REPLACE TEMP TABLE seen AS"
-            f" SELECT DISTINCT {self._cell} AS v FROM sample WHERE {present(self._cell)}"
-        )
-        return self._source
-
-    def count(self, condition: str = "true") -> int:
-        query = f"SELECT count(*) FROM seen WHERE {condition}"
-        return int(self._database.execute(query).fetchall()[0][0])
-
-    def all(self, condition: str) -> bool:
-        query = f"FROM seen WHERE NOT coalesce({condition}, false) LIMIT 1"
-        return not self._database.execute(query).fetchall()
-
-    def match(self, pattern: str) -> bool:
-        return self.all(f"regexp_full_match(v, '{pattern}')")
-
-    def mostly(self, pattern: str) -> bool:
-        """A few broken cells must be reported, and not turn their column into a category."""
-        return self.count(f"regexp_full_match(v, '{pattern}')") >= 0.9 * self.count()
-
-    def example(self, condition: str = "true") -> str:
-        query = f"SELECT min(v) FROM seen WHERE {condition}"
-        return quoted(self._database.execute(query).fetchall()[0][0] or "")
-
-
-def decide(sample: Sample, role: str | None, hash_size: int | None) -> Column:
-    """Return the rule for a column, from the role that the user or a preset set for it, if any."""
-    if hash_size is None:
-        return _in_role(sample, role)
-    column = _in_role(sample, role or ("bag" if _is_bag(sample) else "category"))
-    if column.role not in ("category", "bag"):
+def decide(sample: Sample, role: str | None, hash_size: int | None, bucket_count: int) -> Column:
+    """Return the rules for a column, from the role that the user or a preset set for it, if any."""
+    if role is not None:
+        column = _in_role(sample, role)
+    elif _is_bag(sample):
+        column = _column(sample, "bag")
+    else:
+        column = _column(sample, "category") if hash_size else _infer(sample)
+    if not column.is_parsed:
+        rules = _code_rules(sample, column) | {"hash_size": hash_size}
+    elif hash_size:
         raise UserError(
             f"Column {quoted(sample.name)} has the role {column.role}, and only a category or a"
             " bag can be hashed."
         )
-    return column.model_copy(update={"hash_size": hash_size})
+    else:
+        rules = _parsed_rules(sample, column, role is None, bucket_count)
+    return column.model_copy(update=rules | {"inferred": role is None})
 
 
-def _in_role(sample: Sample, role: str | None) -> Column:
-    kind, _, detail = (role or "").partition(":")
+def _column(sample: Sample, role: str, **rules: str) -> Column:
+    return Column.model_validate({"name": sample.name, "role": role, "version": VERSION, **rules})
+
+
+def _warn(sample: Sample, doubt: str) -> None:
+    logger.warning(f"column {quoted(sample.name)}: {doubt}")
+
+
+def _refuse(sample: Sample, doubt: str) -> None:
+    raise UserError(f"Column {quoted(sample.name)}: {doubt}")
+
+
+def _in_role(sample: Sample, role: str) -> Column:
+    kind, _, detail = role.partition(":")
     kind = kind.strip().lower()
-    if role is None:
-        return _infer(sample)
     if kind == "category":
-        return Column(name=sample.name, role="category")
+        return _column(sample, "category")
     if kind == "bag":
-        return Column(name=sample.name, role="bag", separator=detail or "|")
-    if kind in ("number", "log"):
-        comma = _has_decimal_comma(sample)
-        return Column(
-            name=sample.name, role="log" if kind == "log" else "number", decimal_comma=comma
-        )
+        return _column(sample, "bag", separator=_SEPARATORS.get(detail, detail) or "|")
+    if kind in ("number", "log") and detail.strip() in ("", ".", ","):
+        # The user has vouched for numbers, and a wrong guess at a comma would go unnoticed.
+        doubt = partial(_refuse if len(sample.having(",")) else _warn, sample)
+        number = "log" if kind == "log" else "number"
+        return notation.number_column(sample, number, detail.strip(), doubt)  # type: ignore[arg-type]
     if kind != "time":
         raise UserError(
-            f"Column {quoted(sample.name)} cannot have the role {quoted(role)}."
-            " Choose category, bag, bag:SEPARATOR, number, log, time, time:FORMAT or drop."
+            f"Column {quoted(sample.name)} cannot have the role {quoted(role)}. Choose category,"
+            " bag, bag:SEPARATOR, number, number:DECIMAL_MARK, log, time, time:FORMAT or drop."
         )
-    time_format = detail or _time_format(sample, digits_too=True) or ISO
-    column = Column(name=sample.name, role="time", time_format=time_format)
+    time_format = detail or notation.time_format_of(sample, True, partial(_refuse, sample))
     try:
-        sample.count(f"{column.parsed('v')} IS NULL")
-    except duckdb.Error as error:
-        raise UserError(f"{quoted(time_format)} is not a strptime format.") from error
-    return column
+        times.patterns(time_format or times.ISO, VERSION)
+    except ValueError as error:
+        raise UserError(f"{quoted(detail)} is not a strptime format.") from error
+    return notation.time_column(sample, time_format or times.ISO)
 
 
 def _infer(sample: Sample) -> Column:
-    category = Column(name=sample.name, role="category")
-    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", sample.name)}
-    if _is_bag(sample):
-        return Column(name=sample.name, role="bag")
-    if not sample.count() or words & _ID_WORDS:
-        return category
-    if time_format := _time_format(sample, digits_too=bool(words & _TIME_WORDS)):
-        return Column(name=sample.name, role="time", time_format=time_format)
-    if not sample.mostly(_NUMBER):
-        return category
-    # 17.0 is an integer from a column with gaps, and 1e23 may be a hexadecimal hash.
-    whole = r"[-+]?[0-9]+(\.0)?([eE][0-9]+)?"
-    if sample.all(f"regexp_full_match(v, '{whole}') OR NOT regexp_full_match(v, '{_NUMBER}')"):
+    doubts: list[str] = []
+    words = sample.name_words
+    column = None
+    if len(sample) and not words & _ID_WORDS:
+        if time_format := notation.time_format_of(sample, bool(words & _TIME_WORDS), doubts.append):
+            column = notation.time_column(sample, time_format)
+            reading = f" It is read as {time_format}."
+        elif column := _as_number(sample, doubts.append):
+            reading = f" It is taken to be a {'comma' if column.decimal_comma else 'point'}."
+    for doubt in doubts:
+        _warn(sample, doubt + (reading if column else ""))
+    if column is None and not doubts and (separator := _separator(sample)):
+        _warn(
+            sample,
+            f"cells such as {sample.having(_SEPARATORS[separator]).example()} look like lists, but"
+            f" each is read as one category. Set {sample.setting(f'bag:{separator}')} for a bag.",
+        )
+    return column or _column(sample, "category")
+
+
+def _as_number(sample: Sample, doubt: Doubt) -> Column | None:
+    """Return a number's rules, if nearly all cells are numbers, and not plainly ids or codes."""
+    written = sample.like(f"{numbers.WRITTEN}|{_DURATION}")
+    if len(written) < MOST * len(sample):
+        return None
+    is_named, whole = bool(sample.name_words & _QUANTITY_WORDS), written.like(_WHOLE)
+    if len(whole) == len(written) or len(written.like(_DURATION)) == len(written):
         # Integers are ids unless something marks them as a quantity. Signed hashes are negative
         # too, but huge.
-        signed = sample.count("starts_with(v, '-')") > 2 and sample.all("length(v) < 9")
-        if sample.count() <= _FEW_VALUES or not (signed or words & _QUANTITY_WORDS):
-            return category
-    return Column(name=sample.name, role="number", decimal_comma=_has_decimal_comma(sample))
+        signed = len(whole.having("^-")) > 2 and not len(whole.having("^.{9}"))
+        if len(sample) <= _FEW_VALUES or not (signed or is_named or not len(whole)):
+            if _may_be_quantity(whole):
+                doubt(
+                    f"its {len(whole):,} sampled integers are read as categories. If they are a"
+                    f" quantity, set {sample.setting('number')}."
+                )
+            return None
+    codes = sample.like(r"[A-Za-z]{1,3}-?[0-9][\w.-]*|0[0-9]+\.[0-9]+")
+    if not is_named and codes.counts.sum() - written.like("[A-Za-z].*").counts.sum() > 1:
+        doubt(
+            f"it has codes such as {codes.example()} among its numbers, and is read as a category."
+            f" If it is a quantity, set {sample.setting('number')}."
+        )
+        return None
+    if _are_listed_ids(written):
+        return None
+    doubts: list[str] = []
+    column = notation.number_column(written, "number", "", doubts.append)
+    if np.count_nonzero(~np.isnan(parse_all(column, written.cells))) < MOST * len(sample):
+        return None
+    for sentence in doubts:
+        doubt(sentence)
+    return column
+
+
+def _may_be_quantity(whole: Sample) -> bool:
+    """Ids tend to be named for what they identify, to be padded or huge, or to count the rows."""
+    if len(whole) < _MANY_VALUES or whole.name_words & _ENTITY_WORDS:
+        return False
+    if len(whole.having("^0[0-9]|[0-9]{13}")):
+        return False
+    counts_rows = whole.counts.max() == 1 and np.ptp(numbers.read_plain(whole.cells)) < 2 * len(
+        whole
+    )
+    return not counts_rows
+
+
+def _are_listed_ids(written: Sample) -> bool:
+    """A list such as 101,205,333 reads as a number, but amounts do not all start with 3 digits."""
+    grouped = written.like("[0-9]{1,3}([ ,.][0-9]{3}){2,}")
+    return len(grouped) > _FEW_VALUES and len(grouped.having("^[0-9]{3}")) > 0.7 * len(grouped)
 
 
 def _is_bag(sample: Sample) -> bool:
     """A bag is a list, or values joined by |. A key such as site|slot always has as many parts."""
-    if sample.count(f"starts_with(v, {LIST_MARK})"):
-        return True
-    joined, parts = sample.count("contains(v, '|')"), "len(string_split(v, '|'))"
-    if not joined or joined < 0.2 * sample.count():
-        return False
-    return not sample.all(f"{parts} = (SELECT max({parts}) FROM seen)")
+    lists = sample.where(as_mask(pc.starts_with(sample.cells, LIST_MARK)))
+    if len(lists):
+        return lists.cells.to_pylist()[:2] != [LIST_MARK] or not len(sample.having(r"^\{"))
+    if sample.mostly(spellings.BRACKETED) and len(sample.having(r"""^\[(['"]|-?[0-9.]|.*,)""")):
+        longest = pc.max(pc.count_substring_regex(sample.cells, r"[,\s]+")).as_py()
+        return bool(longest < MAX_BAG)
+    marks = pc.count_substring(sample.cells, "|").to_numpy()
+    return bool(marks.any() and np.count_nonzero(marks) >= 0.2 * len(marks) and np.ptp(marks))
 
 
-def _has_decimal_comma(sample: Sample) -> bool:
-    comma = "contains(v, ',')"
-    if not sample.count(comma):
-        return False
-    if sample.all(f"NOT {comma} OR regexp_full_match(v, '[-+]?[1-9][0-9]{{0,2}}(,[0-9]{{3}})+')"):
-        raise UserError(
-            f"Column {quoted(sample.name)}: the comma in {sample.example(comma)} could mark"
-            " thousands or decimals. Write the numbers without it, or make the column a category."
-        )
-    return True
+def _separator(sample: Sample) -> str | None:
+    """Name the separator of cells that look like lists: of ids, or of words that often recur."""
+    for name, separator in _SEPARATORS.items() if len(sample) > _FEW_VALUES else ():
+        joined = sample.where(as_mask(pc.match_substring(sample.cells, separator)))
+        if len(joined) >= 0.2 * len(sample):
+            lists = pc.split_pattern(joined.spread(_PROBED), separator)
+            parts = Sample.of(sample.name, pc.utf8_trim(lists.flatten(), SPACES))
+            varied = len(parts) and pc.max(lists.value_lengths()).as_py() > 2
+            if varied and (parts.mostly(r"[\w-]*[0-9][\w-]*") or 2 * len(parts) < len(lists)):
+                return name
+    return None
 
 
-def _time_format(sample: Sample, digits_too: bool) -> str | None:
-    def fits(time_format: str) -> bool:
-        value = Column(name="", role="time", time_format=time_format).parsed("v")
-        return sample.all(f"year({value}) BETWEEN 1900 AND 2100")
+def _code_rules(sample: Sample, column: Column) -> dict[str, object]:
+    if column.role == "bag":
+        items = split_all(column, sample.spread(10 * _PROBED)).flatten().unique()
+        rules = notation.code_rules(Sample.of(sample.name, pc.utf8_trim(items, SPACES)))
+        return {"width": rules.get("width", 0)}
+    holds_maps = pc.any(pc.starts_with(sample.cells, "{")).as_py()
+    return notation.code_rules(sample) | {"holds_maps": bool(holds_maps)}
 
-    if sample.mostly(r"[0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}([ T].*)?"):
-        return ISO
-    if sample.match(r"[0-9]+(\.[0-9]+)?"):
-        for digits, formats in _TIMES_BY_DIGITS.items():
-            if digits_too and sample.match(rf"[0-9]{{{digits}}}(\.[0-9]+)?"):
-                # 14102100 is Avazu's 21 October 2014, since no month is the 21st.
-                return next(filter(fits, formats), None)
-        return None
-    # A year of two digits after points would make a date of the version 1.2.10.
-    year = "[0-9]{2,4}" if digits_too else "[0-9]{4}"
-    if not sample.match(rf"\w+[-/. ]\w+(,? |[-/.]){year}( .*)?"):
-        return None
-    fitting = list(filter(fits, _WRITTEN_TIMES))
-    if len({time_format.index("%d") for time_format in fitting}) > 1:
-        raise UserError(
-            f"Column {quoted(sample.name)}: {sample.example()} could be day or month first. Set"
-            f" 'data.columns.{sample.name}=time:{fitting[0]}' or '...=time:{fitting[-1]}'."
-        )
-    return fitting[0] if fitting else None
+
+def _parsed_rules(
+    sample: Sample, column: Column, is_inferred: bool, bucket_count: int
+) -> dict[str, object]:
+    parsed, rules = parse_all(column, sample.cells), dict[str, object]()
+    values, counts = buckets.tally(parsed, sample.counts)
+    if len(values):
+        rules["low"], rules["high"] = buckets.usual_range(values, counts)
+    if column.role == "number":
+        rules["edges"] = buckets.edges_of(values, counts, bucket_count)
+    odd = sample.where(np.isnan(parsed) & (sample.counts > 1))
+    if is_inferred and len(odd):
+        ranked = sorted(zip((-odd.counts).tolist(), odd.cells.to_pylist(), strict=True))
+        words = [word for _, word in ranked if len(word) <= _LONGEST_WORD][:_MOST_WORDS]
+        rules["words"] = tuple(sorted(words))
+        for word in words[:1]:
+            logger.warning(
+                f"{column.complaint(quoted(word))}, and counts as a value by itself. Mend it, or"
+                f" set {sample.setting('category')} if the column holds codes."
+            )
+    return rules

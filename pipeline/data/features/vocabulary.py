@@ -1,10 +1,9 @@
 """A vocabulary gives each token of a field its id."""
 
 import hashlib
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +14,11 @@ from numpy.typing import NDArray
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN, Counts
 
 _GROUP_ROWS = 1 << 20
-_SINGLY_UP_TO = 4
-"""Up to so many tokens, Arrow's calls would cost more than the search."""
-_HASH_UP_TO = 4
-"""Past so many values for each token that is looked up, hashing costs more than searching."""
+_ALL_LISTED_UP_TO = 1024
+_LISTED_EVERY = 16
+"""A larger vocabulary keeps one of so many values as a Python string, to start a search from."""
+
+_Index = tuple[list[str], memoryview, memoryview]
 
 
 def flat(column: pa.Array) -> pa.Array:
@@ -37,6 +37,7 @@ class Vocabulary:
 
     values: pa.LargeStringArray
     counts: Counts
+    _index: list[_Index] = field(default_factory=list, init=False, repr=False)
 
     @classmethod
     def from_counts(cls, counted: pa.Table, tokens: int) -> "Vocabulary":
@@ -54,50 +55,62 @@ class Vocabulary:
         counts = np.zeros(FIRST_VALUE + size, dtype=np.int64)
         vocabulary = cls(pa.array([], pa.large_string()), counts)
         for batch in counted:
-            counts[vocabulary._ids(batch["token"])] = batch["count"].to_numpy()
+            counts[vocabulary.ids_of(batch["token"])] = batch["count"].to_numpy()
         return vocabulary
 
     def encode(self, tokens: pa.Array) -> pa.Array:
-        """Return the ids of tokens, or lists of ids for lists of tokens."""
-        ids = pa.array(self._ids(flat(tokens)))
-        if not pa.types.is_nested(tokens.type):
-            return ids
-        offsets = tokens.offsets.to_numpy()
-        return pa.LargeListArray.from_arrays(offsets - offsets[0], ids)
+        """Return the ids of tokens, as an Arrow array."""
+        return pa.array(self.ids_of(tokens))
 
-    def _ids(self, tokens: pa.Array) -> NDArray[np.int32]:
+    def id_of(self, token: str | None) -> int:
+        """Return a token's id, which follows from its place among the sorted values."""
+        if token is None:
+            return MISSING
+        listed, starts, content = self._index[0] if self._index else self.index()
+        if not listed:
+            return int(token) + FIRST_VALUE if len(self.counts) > FIRST_VALUE else UNKNOWN
+        size, place = len(starts) - 1, bisect_right(listed, token) - 1
+        if place < 0 or size <= _ALL_LISTED_UP_TO:
+            return place + FIRST_VALUE if listed[place] == token else UNKNOWN
+        wanted, low = token.encode(), place * _LISTED_EVERY
+        high = min(low + _LISTED_EVERY, size)
+        while low < high:
+            middle = (low + high) // 2
+            value = content[starts[middle] : starts[middle + 1]].tobytes()
+            if value == wanted:
+                return middle + FIRST_VALUE
+            low, high = (middle + 1, high) if value < wanted else (low, middle)
+        return UNKNOWN
+
+    def index(self) -> _Index:
+        """Build what `id_of` searches, which training never needs."""
+        if not self._index:  # `cached_property` would take a lock, which a fork may inherit.
+            size, first = len(self.values), self.values.offset
+            stride = 1 if size <= _ALL_LISTED_UP_TO else _LISTED_EVERY
+            _, starts, content = (memoryview(b or b"").cast("B") for b in self.values.buffers())
+            listed = self.values.take(np.arange(0, size, stride)).to_pylist()
+            self._index.append((listed, starts.cast("q")[first : first + size + 1], content))
+        return self._index[0]
+
+    def ids_of(self, tokens: pa.Array) -> NDArray[np.int32]:
+        """Return `id_of` each token, by the same search in Arrow."""
         ids: NDArray[np.int32]
         if len(self.counts) > FIRST_VALUE + len(self.values):
             ids = tokens.cast(pa.int32()).fill_null(MISSING - FIRST_VALUE).to_numpy() + FIRST_VALUE
             return ids
-        if len(tokens) <= _SINGLY_UP_TO:
-            return np.array(list(map(self._id, tokens.to_pylist())), np.int32)
         ids = np.where(tokens.is_null(), MISSING, UNKNOWN).astype(np.int32)
-        if len(self.values) <= _HASH_UP_TO * len(tokens):
-            places = pc.index_in(tokens, self.values).fill_null(-1).to_numpy()
-            ids = np.where(places < 0, ids, places + FIRST_VALUE)
-        elif len(tokens):
-            wanted = tokens.fill_null("")  # which no value is
+        if len(tokens) and len(self.values):
+            wanted = tokens.fill_null("")  # No value is empty.
             places = np.minimum(pc.search_sorted(self.values, wanted), len(self.values) - 1)
             found = pc.equal(self.values.take(places), wanted).to_numpy(zero_copy_only=False)
             ids[found] = places[found] + FIRST_VALUE
         return ids
 
-    @cached_property
-    def _bytes(self) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
-        _, starts, text = (buffer or b"" for buffer in self.values.buffers())
-        return np.frombuffer(starts, np.int64)[self.values.offset :], np.frombuffer(text, np.uint8)
-
-    def _id(self, token: str | None) -> int:
-        if token is None:
-            return MISSING
-        (starts, text), wanted, size = self._bytes, token.encode(), len(self.values)
-
-        def value(place: int) -> bytes:
-            return text[starts[place] : starts[place + 1]].tobytes()
-
-        place = bisect_left(range(size), wanted, key=value)
-        return place + FIRST_VALUE if place < size and value(place) == wanted else UNKNOWN
+    def starting_with(self, first: str) -> pa.Array:
+        """Return the values whose first character is this one."""
+        bounds = pa.array([first, chr(ord(first) + 1)], pa.large_string())
+        start, stop = pc.search_sorted(self.values, bounds).to_pylist()
+        return self.values[start:stop]
 
     def digest(self) -> bytes:
         lengths = pc.binary_length(self.values).to_numpy().astype("<i8")
@@ -122,14 +135,14 @@ def write_vocabularies(
         use_dictionary=["field", "count"],
         column_encoding={"id": "DELTA_BINARY_PACKED"},
     ) as writer:
-        for field, vocabulary in enumerate(vocabularies):
+        for number, vocabulary in enumerate(vocabularies):
             known = pa.chunked_array([pa.nulls(FIRST_VALUE, pa.large_string()), vocabulary.values])
             for start in range(0, len(vocabulary.counts), _GROUP_ROWS):
                 counts = vocabulary.counts[start : start + _GROUP_ROWS]
                 size, values = len(counts), known[start : start + len(counts)]
                 absent = pa.nulls(size - len(values), pa.large_string())
                 values = pa.concat_arrays([*values.chunks, absent])
-                columns = [np.full(size, field), np.arange(start, start + size), values, counts]
+                columns = [np.full(size, number), np.arange(start, start + size), values, counts]
                 writer.write_table(pa.table(columns, schema=_COLUMNS))
 
 

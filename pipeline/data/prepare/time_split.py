@@ -2,16 +2,20 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from prectr.pipeline.data.features.columns import Column
-from prectr.pipeline.data.features.role_inference import Sample, decide
+from prectr.pipeline.data.features.columns import VERSION, BadCell, Column
+from prectr.pipeline.data.features.encoder import bad_cell
+from prectr.pipeline.data.features.role_inference import decide
+from prectr.pipeline.data.features.sample import Sample
+from prectr.pipeline.data.features.tokens import parse_all
 from prectr.pipeline.data.prepare.splitting import SPLITS, TRAIN, permute
 from prectr.pipeline.data.prepare.staging import Piece
-from prectr.pipeline.data.sql import Database, Rule, evaluate
+from prectr.pipeline.data.sql import Database
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError, quoted
 
@@ -40,11 +44,11 @@ def split_by_time(
         return piece.moments().filter(chosen).dictionary_decode()
 
     text = pa.concat_arrays(group.map_sharded(sample, training))
-    column = group.on_rank0(lambda: _rule(database, text, name, role))
+    column = group.on_rank0(lambda: order_rule(text, name, role))
 
     def moments(piece: Piece) -> NDArray[np.float64]:
         cells = piece.moments()
-        values = _values(database, column, cells.dictionary)
+        values = _values(column, cells.dictionary, piece.file)
         found: NDArray[np.float64] = values[cells.indices.to_numpy()]
         if len(bad := np.flatnonzero(np.isnan(found) & (piece.splits() == TRAIN))):
             row, cell = piece.in_file[bad[0]] + 1, quoted(cells[bad[0]].as_py() or "")
@@ -55,7 +59,7 @@ def split_by_time(
         return found
 
     group.map_sharded(lambda piece: len(moments(piece)), training)
-    sampled = _values(database, column, text)
+    sampled = _values(column, text, training[0].file)
     starts = _starts(sampled, [shares[SPLITS.index(split)] for split in ("train", *cut)], name)
     for split, start in zip(cut, starts, strict=True):
         logger.info(f"{split} starts at {name} {text[int(np.argmax(sampled == start))]}")
@@ -70,19 +74,24 @@ def split_by_time(
     return group.map_sharded(move, pieces)
 
 
-def _rule(database: Database, text: pa.Array, name: str, role: str | None) -> Column:
-    database.from_arrow(pa.table({"v": text})).create_view("sample")
+def order_rule(cells: pa.Array, name: str, role: str | None) -> Column:
+    """Return the rules that read a sampled column as times, or else as numbers."""
+    sample = Sample.of(name, cells)
     is_time = (role or "").strip().lower().startswith("time")
-    column = decide(Sample(database, name, "v"), role if is_time else None, None)
-    database.execute("DROP VIEW sample")
-    return column if column.role in ("time", "number") else Column(name=name, role="number")
+    with suppress(BadCell):  # The first cell that is a list is refused with its file.
+        if is_time or not sample.mostly("-?[0-9]{1,7}"):
+            column = decide(sample, role if is_time else None, None, 2)
+            if column.is_parsed:
+                return column
+    return Column(name=name, role="number", version=VERSION)
 
 
-def _values(database: Database, column: Column, text: pa.Array) -> NDArray[np.float64]:
+def _values(column: Column, cells: pa.Array, place: str) -> NDArray[np.float64]:
     """Return each cell's time or number, or NaN where it holds none."""
-    value = f"epoch({column.parsed('v')})" if column.role == "time" else column.parsed("v")
-    values: NDArray[np.float64] = evaluate(database, Rule((value,)), text)[0].to_numpy(False)
-    return values
+    try:
+        return parse_all(column, cells)
+    except BadCell as error:
+        raise bad_cell(place, column.name, error) from None
 
 
 def _starts(sampled: NDArray[np.float64], shares: Sequence[int], name: str) -> NDArray[np.float64]:

@@ -6,7 +6,7 @@ from itertools import islice
 
 import pyarrow as pa
 
-from prectr.pipeline.data.features.cells import as_dictionary, find, lacks
+from prectr.pipeline.data.features.cells import as_dictionary, find, lacks, same_name
 from prectr.pipeline.data.readers.diagnosis import reading
 from prectr.pipeline.data.scratch import gathered
 from prectr.pipeline.data.sql import (
@@ -56,11 +56,15 @@ class RawFile:
         named = ", ".join(f"{cell} AS c{i}" for i, cell in enumerate(cells))
         query = f"SELECT {named} FROM {self.source.rows}"
         rows = max(CHUNK_CELLS // max(len(names), 16), CHUNK_CELLS // 256)
+        durations = {same_name(name): kind for name, kind in self.source.durations.items()}
+
+        def cells_of(values: pa.ChunkedArray, name: str) -> pa.DictionaryArray:
+            kind = durations.get(same_name(name))
+            return as_dictionary(values.cast(kind) if kind else values, name, self.path)
 
         def split(chunk: pa.Table) -> list[pa.Array]:
-            text = zip(chunk.columns, names, strict=False)
             computed = (column.combine_chunks() for column in chunk.columns[len(names) :])
-            return [*(as_dictionary(column, name, self.path) for column, name in text), *computed]
+            return [*map(cells_of, chunk.columns, names), *computed]
 
         with reading(self.path), own_connection(database) as connection:
             chunks = gathered(connection.sql(query).to_arrow_reader(rows), rows)

@@ -19,14 +19,10 @@ from support import on_ranks, read_csv, snapshot, write_csv
 
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import dataset
-from prectr.pipeline.data.features.columns import Column
 from prectr.pipeline.data.features.encoder import Encoder
-from prectr.pipeline.data.features.tokens import tokenise
-from prectr.pipeline.data.features.vocabulary import Vocabulary
 from prectr.pipeline.data.prepare import ordering
 from prectr.pipeline.data.prepare.splitting import permute
 from prectr.pipeline.data.readers import files as raw
-from prectr.pipeline.data.sql import PlannedRules, evaluate, scratch_database
 from prectr.pipeline.jobs.prepare import prepare as prepare_folder
 
 
@@ -301,36 +297,3 @@ def test_a_hashed_column_needs_no_vocabulary(one_column):
     buckets = [2 + int.from_bytes(digest[8:], "little") % 1000 for digest in digests]
     assert stored(folder, "train")["f0"] == [*buckets, 0, buckets[-1]]
     assert Encoder.load(str(folder)).schema.sizes[0] == 1002
-
-
-def test_the_quick_ways_to_tokens_and_ids_equal_the_plain_ones():
-    random = np.random.default_rng(0)
-    pool = [
-        "a",
-        "é",
-        "17",
-        "17.0",
-        "-3.0",
-        "1.50",
-        "x.0",
-        "TRUE",
-        "'\0",
-        None,
-        *map(str, range(200)),
-    ]
-    columns = [Column(name="c", role=role) for role in ("category", "log", "category", "log")]
-    with scratch_database() as database:
-        for size in (*[1, 3] * 9, 5, 20, 400):
-            cells = [pa.array(random.choice(pool, size), pa.large_string()) for _ in columns]
-            cells = [own.dictionary_encode(null_encoding="encode") for own in cells]
-            found = tokenise(PlannedRules(database), columns, cells)
-            for column, own, (_, (tokens,)) in zip(columns, cells, found, strict=True):
-                unreadable, plain = evaluate(database, column.rule, own.dictionary)
-                both = zip(unreadable.to_pylist(), plain.to_pylist(), strict=True)
-                assert tokens.to_pylist() == ["?" if bad else token for bad, token in both]
-            known = sorted(map(str, range(0, 200, 2)))
-            vocabulary = Vocabulary(pa.array(known, pa.large_string()), np.ones(102))
-            values = cells[0].dictionary
-            ids = {None: 0} | {value: place for place, value in enumerate(known, 2)}
-            expected = [ids.get(value, 1) for value in values.to_pylist()]
-            assert vocabulary.encode(values).to_pylist() == expected
