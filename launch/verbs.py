@@ -152,13 +152,16 @@ def _plan(arguments: Namespace) -> None:
 
 
 def _predict(arguments: Namespace) -> None:
-    encoding = make_config(read_settings(None, arguments.settings)).data.encoding
+    data = make_config(read_settings(None, arguments.settings)).data
     from prectr.pipeline.serving.file_scorer import Request
     from prectr.pipeline.serving.predict import predict
 
     places = arguments.run, arguments.data, arguments.out
     with _group() as group:
-        predict(Request(*places, arguments.keep, encoding, arguments.allow_import), group)
+        predict(
+            Request(*places, arguments.keep, data.encoding, arguments.allow_import, data.header),
+            group,
+        )
 
 
 def _export(arguments: Namespace) -> None:

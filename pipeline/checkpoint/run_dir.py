@@ -24,6 +24,7 @@ class RunManifest(Manifest):
     """What a run was asked to do, which a resume compares with the new command."""
 
     FILE: ClassVar[str] = "run.json"
+    VERSION: ClassVar[int] = 2
     settings: dict[str, Any]
     inputs: dict[str, Any]
     """The inputs are the digests of the data, and of any weights that the run starts from."""
@@ -32,6 +33,8 @@ class RunManifest(Manifest):
     versions: dict[str, str]
     defaults: dict[str, Any] = Field(default_factory=dict)
     """These defaults followed from the data's size. They include those that the user overruled."""
+    calibrates: bool = False
+    """A run that was begun in version 1 ends as it would have then, without a calibration."""
 
 
 RUN = FolderKind(

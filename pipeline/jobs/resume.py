@@ -82,7 +82,9 @@ def begin_run(
         _clear_unsaved_work(run, begun)
         versions = {name: version(name) for name in _PACKAGES}
         versions["python"] = platform.python_version()
-        _save(run, RunManifest(settings={}, inputs=inputs, data=data, versions=versions), settings)
+        manifest = RunManifest(settings={}, inputs=inputs, data=data, versions=versions)
+        manifest.calibrates = RunManifest.load(run.folder).calibrates if begun else True
+        _save(run, manifest, settings)
         if storage.is_foreign(path := run.path(SETTINGS)):
             logger.warning(f"{path} is not as prectr wrote it, so it is left as it is.")
 
@@ -124,7 +126,7 @@ def _check_result(run: RunDir) -> None:
 def _check_free(run: RunDir) -> None:
     """Refuse a user's file that lies where the rest of the run will write."""
     record, result = Record(run.folder), run.path(RESULT)
-    patterns = [RESULT, SAMPLE, *REPORTS, "profile.json", f"{FINETUNE.name}/calibration.json"]
+    patterns = [RESULT, SAMPLE, *REPORTS]
     if not run.finished(FINETUNE):
         patterns += [RunManifest.FILE, METRICS]
     if not any(map(run.finished, STAGES)):

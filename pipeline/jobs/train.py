@@ -4,11 +4,13 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from prectr.pipeline.checkpoint.run_dir import RunDir
+from prectr.pipeline.checkpoint.manifests import Weights
+from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, STAGES, Stage
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError
+from prectr.pipeline.jobs.calibrate import calibrated
 from prectr.pipeline.jobs.evaluate import Result, final_result
 from prectr.pipeline.jobs.inputs import Paths
 from prectr.pipeline.jobs.setup import Job, set_up
@@ -120,4 +122,13 @@ def _finetune(job: Job, source: WarmStart | None) -> None:
     if source and source.continues:
         before = trainer.evaluate(valid)["auc"]
         logger.info(f"finetune: valid_auc {before:.4f} before the first step")
-    run_stage(trainer, train, valid, job.run.folder, settings.patience)
+
+    def finish(kept: Weights) -> Weights:
+        if source and not settings.epochs:  # The vocabulary has grown, and no score may change.
+            old = job.context.on_rank0(lambda: Weights.load(source.folder))
+            return kept.model_copy(update={"calibration": old.calibration})
+        if not job.context.on_rank0(lambda: RunManifest.load(job.run.folder).calibrates):
+            return kept
+        return calibrated(trainer, train, valid, job.run.stage_path(FINETUNE), kept)
+
+    run_stage(trainer, train, valid, job.run.folder, settings.patience, finish)

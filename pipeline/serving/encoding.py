@@ -12,16 +12,18 @@ from numpy.typing import NDArray
 from prectr.pipeline.data.features.cells import Cells, cells_of
 from prectr.pipeline.data.features.doubts import Doubts, Unreadable
 from prectr.pipeline.data.features.encoder import Encoded, Encoder, Ids
+from prectr.pipeline.data.features.skew import SkewMonitor
 from prectr.pipeline.data.features.untyped import as_in_training
 from prectr.pipeline.data.readers import dataframes
 from prectr.pipeline.errors import UserError
 
 
 class ChunkEncoder:
-    """Every way of scoring encodes its rows with this class, which keeps nothing between calls."""
+    """Every way of scoring encodes its rows with this class."""
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self._doubts = encoder, Doubts(encoder)
+        self._skew = SkewMonitor(encoder)
 
     def encode(
         self, cells: list[Cells], place: str, warn: Callable[[str], None], is_first: bool = True
@@ -40,6 +42,8 @@ class ChunkEncoder:
             warn(f"{place}: {unreadable.complaint}, and counts as unknown.")
         for doubt in self._doubts.of_chunk(encoded, cells):
             warn(f"{place}: {doubt}")
+        for finding in self._skew.add(encoded).values():
+            warn(f"{place}: {finding}")
         return encoded
 
     def cells_of(

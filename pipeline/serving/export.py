@@ -17,12 +17,10 @@ from prectr.modules.inference import table_widths
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.adoption import adopt
 from prectr.pipeline.checkpoint.run_dir import RUN, RunDir
-from prectr.pipeline.checkpoint.tensor_files import verify
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.features.encoder import Encoder, load_schema
 from prectr.pipeline.data.prepare.parts import ENCODER_FILES
-from prectr.pipeline.distributed.group import SINGLE_PROCESS
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import outputs, storage
 from prectr.pipeline.io.lock import locked
@@ -34,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 ONNX = "model.onnx"
 EXPORT = outputs.FolderKind(".prectr-export", ("encoder", TENSORS, ONNX, Export.FILE))
-_KEPT_SETTINGS = ("model.", "data.label", "data.encoding")
+_KEPT_SETTINGS = ("model.", "data.label", "data.encoding", "data.header")
 _NARROWEST_INT8 = 4
 """A row's scale takes 4 bytes, so a narrower table would not shrink by half."""
 _TYPES = {torch.float32: "F32", torch.float64: "F64", torch.int64: "I64", torch.int32: "I32"}
@@ -62,7 +60,6 @@ def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -
         onnx.require()
     config, schema = make_config(run.settings), load_schema(folder)
     source, interaction = RunTensors(folder, config, schema), new_interaction(config, schema)
-    verify(source.folder, source.weights, SINGLE_PROCESS)
     dense, width = source.dense(), config.model.table_width
     tensors = {
         name: _Streamed(tensor.dtype, tuple(tensor.shape), [tensor])
@@ -72,9 +69,7 @@ def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -
         tensors |= _table(source, table, table_width, int8 and table_width >= _NARROWEST_INT8)
     with recording(out) as record, locked(out):
         outputs.claim(out, EXPORT, adopt)
-        outputs.check_free(
-            record, out, (Export.FILE, TENSORS, ONNX, "profile.json", *ENCODER_FILES)
-        )
+        outputs.check_free(record, out, (Export.FILE, TENSORS, ONNX, *ENCODER_FILES))
         # An earlier export stays whole until all of this one has been made.
         with storage.writing(storage.join(out, TENSORS)) as draft:
             places = _write_safetensors(draft, tensors)

@@ -1,7 +1,9 @@
 """The rows of a user's files are scored chunk by chunk, on one rank."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +14,9 @@ from prectr.modules.schema import MISSING, UNKNOWN
 from prectr.pipeline.data.features.arrays import texts_of
 from prectr.pipeline.data.features.encoder import Encoder
 from prectr.pipeline.data.features.text import LIST_MARK
+from prectr.pipeline.data.prepare.header import Reader
+from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import RawFile
-from prectr.pipeline.data.readers.formats import open_file
 from prectr.pipeline.data.sql import Database, identifier
 from prectr.pipeline.data.table_writer import is_parquet
 from prectr.pipeline.io import storage
@@ -24,6 +27,7 @@ from prectr.pipeline.serving.model import scores
 logger = logging.getLogger(__name__)
 
 SCORE = "score"
+_SUBJECT = re.compile(r'column "(?:[^"\\]|\\.)*" [a-z ]*')
 
 
 class Request(NamedTuple):
@@ -34,6 +38,7 @@ class Request(NamedTuple):
     """These columns are copied to the output."""
     encoding: str | None = None
     allow_import: bool = False
+    header: Sequence[str] | None = None
 
 
 class FileScorer:
@@ -47,8 +52,16 @@ class FileScorer:
             logger.info(f"Text is read with data.encoding={self._encoding}, as in training.")
         self.encoder = Encoder.load(request.folder)
         self._chunk_encoder = ChunkEncoder(self.encoder)
+        reading = {"encoding": self._encoding, "header": request.header or config.data.header}
+        self._reader = Reader(database, config.data.model_copy(update=reading), self.encoder)
+        self.empty: dict[str, str] = {}
+        """Each file that was skipped has the reason here."""
         # Parquet keeps a copied column's type where all files agree on it.
-        kinds = {self._kinds(self._open(path)) for path in paths if not storage.is_remote(path)}
+        kinds = set()
+        for path in paths:
+            with suppress(NoRows):
+                if not storage.is_remote(path):
+                    kinds.add(self._kinds(self._open(path)))
         typed = is_parquet(request.out) and len(kinds) == 1
         self._typed = kinds.pop() if typed else (None,) * len(request.keep)
         self._network = load_network(request.folder, config, self.encoder.schema)
@@ -57,9 +70,8 @@ class FileScorer:
         self.warnings: list[str] = []
 
     def _open(self, path: str) -> RawFile:
-        names, layouts = self.encoder.names, self.encoder.layouts
-        file = open_file(self._database, path, names, layouts, self._encoding)
-        for name in (*names, *self._request.keep):
+        file = self._reader.open(path)
+        for name in (*self.encoder.names, *self._request.keep):
             file.index(name)
         return file
 
@@ -69,7 +81,11 @@ class FileScorer:
     def batches(self, path: str, turn: tuple[int, int]) -> Iterator[pa.RecordBatch]:
         encoder, keep = self.encoder, self._request.keep
         with storage.borrowed(path):
-            file = self._open(path)
+            try:
+                file = self._open(path)
+            except NoRows as error:
+                self.empty[path] = str(error)
+                return
             copied = [
                 f"{identifier(file.names[file.index(name)])}::{kind}"
                 if kind
@@ -92,9 +108,18 @@ class FileScorer:
                 yield pa.record_batch([*kept, scores(self._network, ids)], names=[*keep, SCORE])
 
     def _warn(self, warning: str) -> None:
-        self.warnings = list(dict.fromkeys([*self.warnings, warning]))[:5]
+        self.warnings = distinct_warnings([*self.warnings, warning])
 
 
 def _as_text(values: pa.Array) -> pa.Array:
     """Write a copied column as text, with a list's values joined by |."""
     return pc.replace_substring(pc.ascii_ltrim(texts_of(values), LIST_MARK), LIST_MARK, "|")
+
+
+def distinct_warnings(warnings: Iterable[str]) -> list[str]:
+    """Keep the first of those that differ only in their file, their figures and their examples."""
+    first: dict[str, str] = {}
+    for warning in warnings:
+        subject = _SUBJECT.search(warning)
+        first.setdefault(subject[0] if subject else warning, warning)
+    return list(first.values())

@@ -25,7 +25,8 @@ def _outputs(network: InferenceModel, rows: Ids) -> Iterator[tuple[Tensor, Tenso
             Jagged(_tensor(bag.ids[at[start] : at[stop]]), _tensor(bag.lengths[start:stop]))
             for bag, at in zip(rows.bags, offsets, strict=True)
         ]
-        with torch.inference_mode():
+        # The calling program may be inside an autocast block.
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
             outputs = network(_tensor(ids[start:stop]), *jagged)
         yield outputs
 

@@ -11,17 +11,18 @@ import pyarrow as pa
 from prectr.pipeline.checkpoint.run_dir import RUN
 from prectr.pipeline.data import scratch
 from prectr.pipeline.data.features.cells import same_name
+from prectr.pipeline.data.readers.diagnosis import warn_of_empty
 from prectr.pipeline.data.readers.listing import list_files
 from prectr.pipeline.data.readers.movielens import companions
 from prectr.pipeline.data.sql import scratch_database
-from prectr.pipeline.data.table_writer import table_writer
+from prectr.pipeline.data.table_writer import check_format, table_writer
 from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
 from prectr.pipeline.distributed.hardware import keep_freed_memory
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import outputs, storage
 from prectr.pipeline.observability.console import format_table
 from prectr.pipeline.serving.export import EXPORT
-from prectr.pipeline.serving.file_scorer import SCORE, FileScorer, Request
+from prectr.pipeline.serving.file_scorer import SCORE, FileScorer, Request, distinct_warnings
 
 logger = logging.getLogger(__name__)
 
@@ -51,14 +52,15 @@ def predict(request: Request, group: RankGroup = SINGLE_PROCESS) -> None:
         ),
     )
     logger.info(table)
-    for warning in [
-        warning for of_rank in group.all_gather(scoring.warnings) for warning in of_rank
-    ][:5]:
+    empty = {path: why for share in group.all_gather(scoring.empty) for path, why in share.items()}
+    warn_of_empty([empty[path] for path in paths if path in empty])
+    for warning in distinct_warnings(chain.from_iterable(group.all_gather(scoring.warnings))):
         logger.warning(f"{warning}")
     logger.info(f"Wrote {rows:,} scores to {out}.")
 
 
 def _checked_paths(request: Request) -> list[str]:
+    check_format(request.out)
     paths, names = list_files(request.paths), list(map(same_name, [*request.keep, SCORE]))
     out, model = request.out, request.folder
     outputs.check_not_an_input(out, chain(paths, *map(companions, paths)))
@@ -88,7 +90,7 @@ def _score_share(
 def _write(batches: Iterator[pa.RecordBatch], out: str, first_path: str) -> int:
     first, rows = next(batches, None), 0
     if first is None:
-        raise UserError(f"{first_path} has a header but no rows.")
+        raise UserError(f"{first_path} has no rows.")
     with table_writer(out, first.schema) as write:
         for batch in chain([first], batches):
             write(pa.table(batch))

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from contextlib import closing
 from threading import Event
 
@@ -25,12 +26,18 @@ logger = logging.getLogger(__name__)
 
 
 def run_stage(
-    trainer: Trainer, train: Dataset, valid: Dataset | None, run: str, patience: int | None = None
+    trainer: Trainer,
+    train: Dataset,
+    valid: Dataset | None,
+    run: str,
+    patience: int | None = None,
+    finish: Callable[[Weights], Weights] = lambda kept: kept,
 ) -> None:
     """Train, and save the model in the run's folder.
 
     With `patience`, the epoch that validates best is kept, and training stops after that many
-    epochs without a better one. Without, the last is kept.
+    epochs without a better one. Without, the last is kept. `finish` may add to the manifest
+    of the kept weights, before that marks the stage as finished.
     """
     context, stage = trainer.context, trainer.stage
     folder = storage.join(run, stage.name)
@@ -47,6 +54,7 @@ def run_stage(
             kept = loop.run(valid, patience, sigterm)
             loop.metrics_logger.sync()
             checkpoints.wait()
+            kept = finish(kept)
             context.on_rank0(lambda: kept.save(folder))
             context.on_rank0(lambda: storage.remove(storage.join(folder, CHECKPOINTS)))
             checkpoints.drop_weights(but=kept)

@@ -20,7 +20,7 @@ from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.features.cells import same_name
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.io import storage
+from prectr.pipeline.io import outputs
 from prectr.pipeline.training.table_growth import TableGrowth, known_ids
 from prectr.pipeline.training.trainer import Trainer
 
@@ -54,16 +54,16 @@ def source_to_update(folder: str, overrides: Mapping[str, Any]) -> WarmStart:
     return WarmStart(run, PRETRAIN if run.finished(PRETRAIN) else FINETUNE, grows=True)
 
 
-def _label(settings: Mapping[str, Any]) -> str:
+def _label(settings: Mapping[str, Any]) -> tuple[str, set[str]]:
+    """Return what the head predicts: a column, and those of its values that count as a click."""
     data = make_config(settings).data
-    return same_name(data.label or PRESETS[data.preset].label or "")
+    name = same_name(data.label or PRESETS[data.preset].label or "")
+    return name, set(map(same_name, data.positive or ()))
 
 
 def inherited_settings(source: WarmStart, overrides: Mapping[str, Any], out: str) -> Overrides:
     """Lay the user's settings over the source's, and refuse a change to one that it fixes."""
-    inside, other = storage.absolute(out) + "/", storage.absolute(source.run.folder) + "/"
-    if inside.startswith(other) or other.startswith(inside):
-        raise UserError(f"--out must lie apart from {source.run.folder}, which is never changed.")
+    outputs.check_apart(out, source.run.folder)
     base, free = resolve(source.run.settings).config.flat(), {OnWarmStart.FREE}
     if source.continues:
         # Decay would wear away the rows of every value that the new data lacks.

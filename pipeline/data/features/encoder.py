@@ -16,6 +16,7 @@ from prectr.modules.schema import UNKNOWN, Field, Schema
 from prectr.pipeline.data.features.cells import Cells
 from prectr.pipeline.data.features.columns import UNREADABLE, VERSION, BadCell, Column, Token
 from prectr.pipeline.data.features.numbers import Numbers
+from prectr.pipeline.data.features.profile import Profile
 from prectr.pipeline.data.features.text import LIST_MARK
 from prectr.pipeline.data.features.tokens import Tokens, tokenise
 from prectr.pipeline.data.features.vocabulary import (
@@ -41,6 +42,7 @@ class _Manifest(Manifest):
     sizes: list[int]
     rows: int
     """This is the number of training rows."""
+    profile: Profile | None = None
 
 
 def owners(columns: Sequence[Column]) -> list[Column]:
@@ -72,6 +74,10 @@ class Ids(NamedTuple):
     single: NDArray[np.int32]
     """The fields that have one value in a row have their ids here, as [fields, rows]."""
     bags: list[Bags]
+
+    @property
+    def rows(self) -> int:
+        return int(self.single.shape[1])
 
     @classmethod
     def from_columns(cls, columns: Sequence[pa.Array]) -> "Ids":
@@ -129,6 +135,8 @@ class Encoder:
         self.vocabularies = list(vocabularies)
         self.layouts = [list(layout) for layout in layouts]
         self.rows = rows
+        self.profile: Profile | None = None
+        """The shares that the validation rows had, if there were any."""
         self.is_stored = False
         """Whether it was loaded, and so may meet other files than those it was fitted on."""
         remaining = iter(self.vocabularies)
@@ -219,6 +227,7 @@ class Encoder:
             layouts=self.layouts,
             sizes=self.schema.sizes,
             rows=self.rows,
+            profile=self.profile,
         ).save(folder)
 
     @staticmethod
@@ -235,7 +244,7 @@ class Encoder:
         if encoder.schema.fingerprint != manifest.fingerprint:
             raise _mismatch(parent)
         encoder.columns = list(map(_completed, encoder.columns, encoder.by_column))
-        encoder.is_stored = True
+        encoder.profile, encoder.is_stored = manifest.profile, True
         return encoder
 
 

@@ -16,6 +16,7 @@ from prectr.pipeline.data.features.doubts import Doubts, Unreadable
 from prectr.pipeline.data.features.encoder import Encoder, bad_cell, owners
 from prectr.pipeline.data.features.role_inference import decide
 from prectr.pipeline.data.features.sample import Sample
+from prectr.pipeline.data.features.skew import SkewMonitor
 from prectr.pipeline.data.features.tokens import tokenise
 from prectr.pipeline.data.features.vocabulary import (
     Vocabulary,
@@ -109,6 +110,10 @@ class Fitting:
                 )
             doubts = Doubts(encoder).of_chunk(encoded, cells)
             self._warn({doubt: f"{piece.file}: {doubt}" for doubt in doubts})
+            skewed = SkewMonitor(encoder).add(encoded)
+            self._warn(
+                {f"skew of {name}": f"{piece.file}: {skew}" for name, skew in skewed.items()}
+            )
         return [*encoded.ids.to_columns(encoder.schema), labels]
 
     def _warn(self, warnings: Mapping[str, str]) -> None:

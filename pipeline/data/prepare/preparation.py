@@ -102,6 +102,9 @@ class Preparation:
             splits=splits,
             request=self.request,
         )
+        if "valid" in splits:
+            valid = Dataset.of(folder, encoder.schema, splits["valid"])
+            encoder.profile = group.on_rank0(lambda: review.profile_of(valid))
         group.on_rank0(lambda: encoder.save(folder))
         group.on_rank0(lambda: prepared.save(folder))
         for name, split in splits.items():

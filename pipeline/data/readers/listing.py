@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from prectr.pipeline.data.readers import movielens
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.io import storage
+from prectr.pipeline.io import outputs, storage
 
 _OURS = {"prepared.json", "export.json", ".prectr-run", ".prectr-study"}
 """These files mark a folder as written by prectr, and so as holding no raw data."""
@@ -36,7 +36,9 @@ def list_files(paths: Sequence[str]) -> list[str]:
 def _inside(folder: str) -> list[str]:
     """List a folder, without hidden files and those such as _SUCCESS that Spark leaves."""
     names = storage.names_in(folder or ".")
-    return [] if _OURS.intersection(names) else [n for n in names if not n.startswith((".", "_"))]
+    if _OURS.intersection(names):
+        names = outputs.raw_names(folder or ".")
+    return [name for name in names if not name.startswith((".", "_"))]
 
 
 def _walk(path: str) -> Iterator[str]:

@@ -11,7 +11,6 @@ from torchrec.modules.crossnet import VectorCrossNet
 from prectr.modules.interactions import INTERACTIONS
 from prectr.modules.interactions.dcn import CrossNet
 from prectr.modules.layers.transformer import EncoderLayer
-from prectr.pipeline.data import loader as stream
 
 F, D = 5, 4
 PAIRS = list(combinations(range(F), 2))

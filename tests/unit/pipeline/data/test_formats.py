@@ -5,8 +5,8 @@ import pyarrow.parquet as pq
 import pytest
 from support import QUICK, read_scores, write_csv
 
+from prectr.pipeline.data.features.columns import MAX_BAG
 from prectr.pipeline.data.features.encoder import Encoder
-from prectr.pipeline.data.features.tokens import MAX_BAG
 
 pytestmark = pytest.mark.usefixtures("no_report")
 CELLS = ["b|a", "a", "", " c | a|", "a|a|7.0", "|", "b|7|rare"]

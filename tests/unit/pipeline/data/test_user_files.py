@@ -241,6 +241,19 @@ def test_libfm_without_labels_or_in_another_order(prectr, refused, saved, tmp_pa
     assert "sorted by id" in refused("prepare", ascending, "--out", tmp_path / "never")
     turned = saved("turned.libfm", libfm(rows[:5], order=reversed))
     assert "belongs to field3, and stands at field1" in refused("evaluate", run, turned)
+    assert "belongs to field3" in refused("predict", run, turned, "--out", out)
+
+
+def test_predict_takes_a_header_skips_empty_files_and_checks_its_out_first(
+    prectr, refused, saved, log, run, tmp_path
+):
+    header, rows = log.read_text().split("\n", 1)
+    paths = saved("a.csv", ""), log, saved("b.csv", rows), saved("c.csv", header)
+    command = "predict", run, *paths, "--out", tmp_path / "scores.csv"
+    assert "data.header=" in refused(*command)
+    assert prectr(*command, f"data.header={header}").err.count("It is skipped.") == 2
+    np.testing.assert_allclose(*read_scores(tmp_path / "scores.csv").reshape(2, -1), atol=1e-6)
+    assert "does not write" in refused("predict", "no run", log, "--out", tmp_path / "o.json")
 
 
 def test_libfm_fields_may_each_number_their_values(prectr, saved, tmp_path):

@@ -1,0 +1,84 @@
+"""Every way of scoring warns of rows that are far from the validation rows, and of no others."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import QUICK, ROOT
+
+import prectr as library
+
+
+def draw(rows, seed):
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame(
+        {
+            "user": [f"u{number}" for number in random.zipf(1.3, rows)],
+            "site": random.choice(["news", "mail", "shop", "maps"], rows),
+            "coupon": random.choice(["a", "b", None], rows, p=[0.2, 0.2, 0.6]),
+            "price": np.round(random.lognormal(6, 1, rows), 2),
+            "day": pd.Timestamp("2025-01-01") + pd.to_timedelta(random.random(rows) * 90, "D"),
+        }
+    )
+    return table.assign(click=random.random(rows) < 0.2 + 0.3 * (table["site"] == "shop"))
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    settings = dict(word.split("=") for word in QUICK) | {"pretrain.objective": "none"}
+    out = tmp_path_factory.mktemp("skew")
+    return library.fit(draw(4000, 0), label="click", out=out, settings=settings).folder
+
+
+SKEWS = {
+    "spelt another way": ("site", lambda column: column.str.upper(), "unknown to the model"),
+    "new ids": ("user", lambda column: "v" + column, "unknown to the model"),
+    "a broken join": ("site", lambda column: column.where(column == "news"), "is missing in"),
+    "filled gaps": ("coupon", lambda column: column.fillna("a"), "filled with a default"),
+    "a smaller unit": ("price", lambda column: column * 1000, "far outside the range"),
+    "a larger unit": ("price", lambda column: column / 100, "far lower values"),
+    "a placeholder": ("price", lambda column: column.where(column > 300, -1e6), "placeholder"),
+    "another century": ("day", lambda column: column - pd.Timedelta(days=36500), "far outside"),
+}
+
+
+@pytest.mark.parametrize("skew", SKEWS)
+def test_a_skewed_column_is_named_with_its_likely_cause(prectr, fitted, tmp_path, skew):
+    name, change, cause = SKEWS[skew]
+    rows = draw(200, 1)
+    rows[name] = change(rows[name])
+    rows.to_parquet(path := tmp_path / "rows.parquet")
+    model = library.load(fitted)
+    for score in (
+        lambda: model.predict(rows),
+        lambda: library.load_encoder(fitted).encode(rows),
+        lambda: [model.predict([row]) for row in rows.to_dict("records")],
+    ):
+        with pytest.warns(UserWarning, match=f'column "{name}" .*{cause}') as caught:
+            score()
+        assert all(f'"{name}"' in str(warning.message) for warning in caught)
+    prectr("export", fitted, "--out", tmp_path / "export")
+    for command in (
+        ["predict", tmp_path / "export", path, "--out", tmp_path / "scores.csv"],
+        ["evaluate", fitted, path],
+    ):
+        (line,) = (line for line in prectr(*command).err.splitlines() if 'column "' in line)
+        assert line.startswith("Warning: ")
+        assert f'column "{name}"' in line
+        assert cause in line
+
+
+def test_rows_like_the_validation_rows_and_one_new_user_s_candidates_get_no_warning(fitted):
+    model = library.load(fitted)
+    with warnings.catch_warnings(action="error"):
+        for seed, rows in enumerate([1, 5, *[30] * 100, 200, 5000], 1):
+            model.predict(draw(rows, seed))
+        model.predict(draw(500, 1).assign(user="newcomer", price=3.0))
+
+
+def test_a_released_model_is_held_against_its_training_rows():
+    stored = ROOT / "tests" / "stored" / "1"
+    rows, model = pd.read_csv(stored / "clicks.csv"), library.load(stored / "export")
+    with pytest.warns(UserWarning, match='column "user" is unknown .* in training'):
+        model.predict(rows.assign(user="new" + rows["user"].astype(str)))
