@@ -17,7 +17,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow.csv import CSVWriter, WriteOptions
 
-from prectr import load_encoder
 from prectr.benchmarks.drills.processes import PRECTR, Job, peaks
 from prectr.benchmarks.drills.rehearsal import new_folder
 from prectr.benchmarks.workload import AVAZU_FEATURES, avazu_shape
@@ -28,6 +27,7 @@ from prectr.pipeline.data.dataset import open_splits
 from prectr.pipeline.data.features.encoder import Ids
 from prectr.pipeline.data.synth import long_tail, synthesise
 from prectr.pipeline.distributed.hardware import keep_freed_memory
+from prectr.pipeline.serving.encoding import RowEncoder
 from prectr.pipeline.serving.loading import load_network
 from prectr.pipeline.serving.model import Model, scores
 
@@ -172,7 +172,7 @@ def time_encoding(folder: Path) -> str:
             header, mark = (PRESETS["criteo"].layouts[0], "\t") if log == "criteo" else (None, ",")
             requests = [[row] for row in islice(csv.DictReader(file, header, delimiter=mark), 1000)]
         encode, session = (
-            load_encoder(export).encode,
+            RowEncoder(export).encode,
             onnxruntime.InferenceSession(export / "model.onnx"),
         )
         inputs = list(map(encode, requests))

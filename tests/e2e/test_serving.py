@@ -98,6 +98,7 @@ def test_rows_in_any_form_score_alike(prectr, fitted, frame, tmp_path):
             model.predict(bad)
 
 
+@pytest.mark.filterwarnings("ignore:.*leading zeros")
 def test_a_value_has_one_id_however_it_arrives(prectr, tmp_path):
     long, day = 2**63 + 1, datetime.date(2024, 1, 2)
     codes = [

@@ -64,8 +64,8 @@ def _marks(sample: Sample, doubt: Doubt) -> tuple[str, str]:
         grouping[mark] = len(having.having(f"[{mark}][0-9]{{3}}[.,][0-9]"))
     if decimal[","] + grouping["."] > decimal["."] + grouping[","]:
         return ",", "." if len(either["."]) and not decimal["."] else ""
-    if decimal["."] + grouping[","]:
-        return ".", "," if len(either[","]) or grouping[","] else ""
+    if grouping[","] or (decimal["."] and not len(either[","])):
+        return ".", "," if grouping[","] else ""
     settings = f"Set {sample.setting('number:.')} if the decimal mark is a point, or"
     settings += f" {sample.setting('number:,')} if it is a comma."
     if len(either[","]):

@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 from prectr.pipeline.data.features import numbers, spellings, times
 from prectr.pipeline.data.features.arrays import TEXT, as_mask, matching, replaced
 from prectr.pipeline.data.features.cells import SPACES
-from prectr.pipeline.data.features.columns import MAX_BAG, UNREADABLE, Column, check_bag
+from prectr.pipeline.data.features.columns import MAX_BAG as MAX_BAG
+from prectr.pipeline.data.features.columns import UNREADABLE, Column, check_bag
 from prectr.pipeline.data.features.numbers import Numbers
 from prectr.pipeline.data.features.text import LIST_MARK
-
-__all__ = ["MAX_BAG", "Tokens", "parse_all", "spelt_all", "split_all", "tokenise"]
 
 Indices = NDArray[np.integer]
 

@@ -81,6 +81,7 @@ def test_a_mark_that_could_go_either_way_is_named(fit, mark):
 def test_a_frequent_value_takes_one_bucket_and_the_others_share_the_rest(fit, frequent):
     others = [*AMOUNTS, *[-9.99] * 8]
     column, _ = fit([*others, *frequent * 9000], buckets=16)
+    assert not any(edge and abs(edge) < np.finfo(np.float32).tiny for edge in column.edges)
     buckets = np.searchsorted(column.edges, others, "right")
     alone = np.searchsorted(column.edges, frequent, "right")
     assert len(set(alone) - set(buckets)) == len(frequent)
