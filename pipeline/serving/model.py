@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,20 @@ from prectr.pipeline.serving.encoding import RowEncoder
 from prectr.pipeline.serving.loading import load_network, settings_of
 
 _BATCH_ROWS = 1024
+_FIRST_PROCESS = os.getpid()
+
+
+@contextmanager
+def _fork_safe() -> Iterator[None]:
+    """Compute on one thread in a forked child, where OpenMP would wait for its parent's threads."""
+    if os.getpid() == _FIRST_PROCESS or (threads := torch.get_num_threads()) == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _outputs(network: InferenceModel, rows: Ids) -> Iterator[tuple[Tensor, Tensor]]:
@@ -50,6 +65,7 @@ class Model(RowEncoder):
     `rows` is an Arrow table, a pandas frame or a list of dicts, with the raw values.
     """
 
+    @_fork_safe()
     def __init__(self, folder: str | os.PathLike[str], allow_import: bool = False) -> None:
         config = settings_of(os.fspath(folder), allow_import)
         super().__init__(folder)
@@ -64,6 +80,7 @@ class Model(RowEncoder):
         empty = np.empty((0, self._network.interaction.output_dim), np.float32)
         return self._each(_embeddings, rows, empty)
 
+    @_fork_safe()
     def _each(
         self, work: Callable[..., NDArray[Any]], rows: Any, empty: NDArray[Any]
     ) -> NDArray[Any]:

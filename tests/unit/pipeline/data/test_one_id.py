@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
+import torch
 from support import values as awkward
 
 import prectr as library
@@ -281,7 +282,16 @@ def test_a_refused_call_names_its_cause_and_spoils_nothing(plain, tmp_path, coun
     assert encoder.encode([row] * count)["ids"][:, 0].tolist() == expected["site"]
 
 
-def test_a_fork_while_another_thread_scores_does_not_hang(run, log):
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    torch.ones(1 << 20).sum()  # This starts the threads that a child will lack.
+    yield
+    torch.set_num_threads(before)
+
+
+def test_a_fork_while_another_thread_scores_does_not_hang(run, log, two_threads):
     model, frame, stop = library.load(run), pd.read_csv(log)[:300], threading.Event()
     forms = [frame, frame[:1].to_dict("records")]
     expected = list(map(model.predict, forms))
