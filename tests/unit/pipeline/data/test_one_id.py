@@ -27,7 +27,7 @@ from prectr.pipeline.data.features.encoder import Encoder
 from prectr.pipeline.data.features.vocabulary import Vocabulary
 from prectr.pipeline.data.prepare.preparation import Preparation
 from prectr.pipeline.data.readers.formats import open_file
-from prectr.pipeline.data.sql import connect
+from prectr.pipeline.data.sql import scratch_database
 
 STORED = Path(__file__).parents[3] / "stored" / "1" / "values"
 """Version 0.1.0 wrote this encoder, and computed `ids.parquet` from `rows.parquet`."""
@@ -48,7 +48,7 @@ def by_name(encoder, columns):
 
 def ids_of_file(folder, path):
     encoder = Encoder.load(str(folder))
-    with connect(1) as database:
+    with scratch_database() as database:
         (cells,) = open_file(database, str(path), encoder.names).chunks(database, encoder.names)
     return by_name(encoder, encoder.encode(cells, "file").ids.to_columns(encoder.schema))
 
