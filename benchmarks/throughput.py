@@ -145,7 +145,7 @@ def measuring(work: Workload, method: Method) -> Iterator[Measurement]:
 
 def _rivals(work: Workload, method: Method, rows: Dataset) -> list[str]:
     names = [BASELINE] * method.baseline + [FUSED] * method.peers
-    if names and any(field.is_bag for field in rows.schema.fields):
+    if names and any(field.is_jagged for field in rows.schema.fields):
         logger.info("The papers' recipe has no multi-valued fields, so there is no baseline.")
         return []
     if method.peers and not has_rechub(work):

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from prectr.modules.fields.base import Field
 from prectr.modules.objectives import OBJECTIVES
-from prectr.modules.schema import Field, Schema
+from prectr.modules.schema import Schema
 from prectr.pipeline.config.defaults import DataSize
 from prectr.pipeline.config.registry import choose, find_interaction
 from prectr.pipeline.config.resolver import resolve

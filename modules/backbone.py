@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from prectr.modules.embedder import Embedder
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
 from prectr.modules.tables import Tables, named_tables
+from prectr.modules.unrolling import EmbedderInputs
 
 INIT_STD = 0.01
 
@@ -17,7 +19,7 @@ class Encoding(NamedTuple):
     """An encoding is what the backbone hands to an objective."""
 
     embeddings: Tensor
-    """The embeddings as the tables hold them, of shape [looked-up rows, F, D]."""
+    """The fields' embeddings before any mask, of shape [looked-up rows, F, D]."""
     q: Tensor
     """The interaction's output, of shape [rows of all views, Q]."""
 
@@ -64,10 +66,18 @@ class Backbone(nn.Module):
     """A backbone consists of the embedding tables and an interaction."""
 
     def __init__(
-        self, schema: Schema, width: int, interaction: Interaction, shared: bool, masks: bool
+        self,
+        schema: Schema,
+        width: int,
+        interaction: Interaction,
+        shared: bool,
+        masks: bool,
+        embedder: Embedder | None = None,
     ) -> None:
         super().__init__()
-        self.tables = Tables.of_fields(schema, shared, width, INIT_STD)
+        self.tables = Tables.of_fields(schema, shared, width, INIT_STD, bool(schema.sequences))
+        self.unrolls = bool(schema.sequences)
+        self.embedder, self.embedder_inputs = embedder, EmbedderInputs(schema, shared)
         self.mask = Mask(width, masks)
         # These are the extra tables. Stored weights depend on the attribute's name.
         self.more = nn.ModuleDict(
@@ -80,9 +90,18 @@ class Backbone(nn.Module):
         self._interaction_frozen = False
 
     def forward(
-        self, features: KeyedJaggedTensor, masked: Tensor | None = None, lookup_only: int = 0
+        self,
+        features: KeyedJaggedTensor,
+        masked: Tensor | None = None,
+        lookup_only: int = 0,
+        dense: Tensor | None = None,
+        unrolled: KeyedJaggedTensor | None = None,
     ) -> Encoding:
-        embeddings = self.tables(features)
+        """Encode rows. The arguments are the attributes of a corrupted `Batch`."""
+        embeddings = self.tables(unrolled if self.unrolls else features)
+        if self.embedder is not None:
+            inputs = self.embedder_inputs(embeddings, features, dense)
+            embeddings = self.embedder(inputs[0], inputs[1], inputs[2], inputs[3], masked)
         extra_embeddings = {
             name: lookup(features, masked, lookup_only) for name, lookup in self.more.items()
         }
@@ -92,13 +111,21 @@ class Backbone(nn.Module):
     def freeze_embeddings(self) -> None:
         for tables in named_tables(self).values():
             tables.readout.frozen = True
+        if self.embedder is not None:
+            self.embedder.dense.requires_grad_(False)
 
     def freeze_interaction(self) -> None:
         """Freeze the interaction, in evaluation mode so that its running statistics stay put."""
         self._interaction_frozen = True
-        self.interaction.requires_grad_(False).eval()
+        for layers in self._above_embeddings():
+            layers.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self.interaction.train(mode and not self._interaction_frozen)
+        for layers in self._above_embeddings():
+            layers.train(mode and not self._interaction_frozen)
         return self
+
+    def _above_embeddings(self) -> list[nn.Module]:
+        """Return the interaction, and the sequence encoders, which are frozen with it."""
+        return [self.interaction, *([self.embedder.histories] if self.embedder else [])]

@@ -41,6 +41,10 @@ class Batch(Pipelineable):  # type: ignore[misc]
     targets: dict[str, Tensor] = field(default_factory=dict)
     numbers: Tensor | None = None
     """Each row's place in its split, of shape [B]."""
+    dense: Tensor | None = None
+    """The floats of the fields that have any, of shape [B, floats]. All views share them."""
+    unrolled: KeyedJaggedTensor | None = None
+    """Where there are sequences, this is `features` with a key for each of their positions."""
 
     def mean(self, per_row: Tensor) -> Tensor:
         """Reduce [B] values to this rank's part of their mean over the global batch."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from prectr.modules import bags
 from prectr.modules.batch import Batch
+from prectr.modules.errors import Unsuitable
 from prectr.modules.sampling import Draws, FeatureSampler
 from prectr.modules.schema import Schema
 from prectr.modules.settings import Settings
@@ -26,6 +27,13 @@ def count_of(fields: int, ratio: float) -> int:
     return max(1, int(fields * ratio + 1e-9))  # 100 x 0.29 is 28.999... in floating point
 
 
+def corrupted_fields(schema: Schema, ratio: float) -> int:
+    """Return m, the fields of a row to corrupt. It is a share of those whose kind allows it."""
+    if not (candidates := sum(field.is_corrupted for field in schema.fields)):
+        raise Unsuitable("it corrupts fields, and the data has only vectors, which it cannot")
+    return count_of(candidates, ratio)
+
+
 class Corruption(nn.Module):
     """This base class picks distinct fields of each row to corrupt."""
 
@@ -36,12 +44,16 @@ class Corruption(nn.Module):
     def __init__(self, schema: Schema, ratio: float, uniform: bool = False) -> None:
         super().__init__()
         self.fields = len(schema.fields)
-        self.count = count_of(self.fields, ratio)
+        self.count = corrupted_fields(schema, ratio)
+        self.spared = [i for i, field in enumerate(schema.fields) if not field.is_corrupted]
         self.sampler = FeatureSampler(schema, uniform)
 
     def pick(self, draws: Draws) -> tuple[Tensor, Tensor]:
         """Return the [B, m] numbers of the picked fields, and the numbers of their bags."""
-        fields = draws.per_row(self.fields).topk(self.count).indices
+        lots = draws.per_row(self.fields)
+        if self.spared:
+            lots[:, self.spared] = -1
+        fields = lots.topk(self.count).indices
         rows = torch.arange(len(fields), device=fields.device)
         return fields, fields * len(fields) + rows[:, None]
 

@@ -1,4 +1,4 @@
-"""A finetuned model in plain torch: whole tables, the interaction and the click head."""
+"""A finetuned backbone in plain torch, which looks rows up in whole tables."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from prectr.modules.embedder import Embedder, Items
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
 
@@ -54,41 +55,67 @@ class WholeTable(nn.Module):
         mean: Tensor = (self(bag.clamp(min=0) + offset) * real).sum(1) / real.sum(1)
         return mean
 
+    def newest_first(self, sequence: Bag, offset: int, length: int) -> Items:
+        """Look up each item of a sequence, for `length` positions."""
+        if isinstance(sequence, Jagged):
+            ids, lengths = sequence.ids, sequence.lengths
+            ends = lengths.cumsum(0)
+        else:
+            ids, lengths = sequence.flatten(), (sequence >= 0).sum(1)
+            ends = torch.arange(sequence.shape[0]) * sequence.shape[1] + lengths
+        back = torch.arange(length)
+        real = back < lengths[:, None]
+        rows = self(ids[(ends[:, None] - 1 - back) * real] + offset)
+        return Items(rows * real[..., None], real)
 
-class InferenceModel(nn.Module):
-    """This model scores encoded rows, without TorchRec."""
+
+class InferenceBackbone(nn.Module):
+    """This is a finetuned backbone on whole tables, without TorchRec."""
 
     offsets: Tensor
     order: Tensor
-    calibration: Tensor | None
-    """The slope and the intercept that correct the head's logits, in float64."""
 
     def __init__(
         self,
         schema: Schema,
         tables: Mapping[str, WholeTable],
         interaction: Interaction,
-        calibration: Tensor | None = None,
+        embedder: Embedder | None,
     ) -> None:
         super().__init__()
-        self.register_buffer("calibration", calibration)
         self.tables = nn.ModuleDict(tables)
-        self.interaction = interaction
-        self.head = nn.Linear(interaction.output_dim, 1)
-        is_bag = torch.tensor([field.is_bag for field in schema.fields])
+        self.interaction, self.embedder = interaction, embedder
+        jagged = [index for index, field in enumerate(schema.fields) if field.is_jagged]
+        single = [index for index, field in enumerate(schema.fields) if not field.is_jagged]
         offsets = torch.from_numpy(schema.offsets)
-        self.bag_offsets: list[int] = offsets[is_bag].tolist()
-        self.register_buffer("offsets", offsets[~is_bag], persistent=False)
-        self.register_buffer("order", is_bag.argsort(stable=True).argsort(), persistent=False)
+        self.bag_offsets: list[int] = offsets[jagged].tolist()
+        self.register_buffer("offsets", offsets[single], persistent=False)
+        self.register_buffer("order", torch.tensor(single + jagged).argsort(), persistent=False)
+        self.sequences = {i: (jagged.index(i), f.length) for i, f in schema.sequences.items()}
+        """Each sequence's place among the bags, and its length."""
+        self.dense_columns = [single.index(i) for i in embedder.dense_fields] if embedder else []
 
-    def forward(self, ids: Tensor, *bags: Bag) -> tuple[Tensor, Tensor]:
-        """Map [B, one-hot fields] ids and the multi-hot fields to [B] logits and q [B, Q]."""
+    def encode(self, ids: Tensor, *others: Bag) -> Tensor:
+        """Return q, of shape [B, Q].
+
+        `ids` holds the fields of one id. The others are each jagged field in turn, and last the
+        [B, floats] of the fields that have any.
+        """
+        bags = others[: len(self.bag_offsets)]
         main, *extras = (self._look_up(table, ids, bags) for table in self.tables.values())
-        q = self.interaction(main, **dict(zip(self.interaction.table_widths, extras, strict=True)))
-        logits = self.head(q)[:, 0]
-        if self.calibration is not None:  # In float32, a small slope would round logits into ties.
-            logits = logits.double() * self.calibration[0] + self.calibration[1]
-        return logits, q
+        if self.embedder is not None:
+            table = self.tables[MAIN]
+            assert isinstance(table, WholeTable)
+            sequences = {
+                index: table.newest_first(bags[place], self.bag_offsets[place], length)
+                for index, (place, length) in self.sequences.items()
+            }
+            dense_ids = [ids[:, column] for column in self.dense_columns]
+            dense = others[-1] if dense_ids else None
+            main = self.embedder(main.unbind(1), dense_ids, dense, sequences)
+        widths = self.interaction.table_widths
+        q: Tensor = self.interaction(main, **dict(zip(widths, extras, strict=True)))
+        return q
 
     def _look_up(self, table: nn.Module, ids: Tensor, bags: Sequence[Bag]) -> Tensor:
         assert isinstance(table, WholeTable)

@@ -7,9 +7,11 @@ from torch import Tensor, nn
 from prectr.modules.backbone import Backbone
 from prectr.modules.batch import Batch
 from prectr.modules.corruption import SharedNumbering
+from prectr.modules.embedder import Embedder
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
 from prectr.modules.settings import Settings
+from prectr.modules.unrolling import Unrolling
 
 
 class ObjectiveOutput(NamedTuple):
@@ -80,17 +82,22 @@ class Model(nn.Module):
         interaction: Interaction,
         objective: Objective,
         shared: bool,
+        embedder: Embedder | None = None,
     ) -> None:
         super().__init__()
         # The pipeline runs a module ahead of the step only if it lies beside the sharded ones.
         self.corruption = objective.corruption()
         if shared:
             self.corruption = SharedNumbering(schema, self.corruption)
-        self.backbone = Backbone(schema, width, interaction, shared, objective.masks)
+        if schema.sequences:
+            self.corruption = Unrolling(schema, self.corruption)
+        self.backbone = Backbone(schema, width, interaction, shared, objective.masks, embedder)
         self.objective = objective
 
     def forward(self, batch: Batch) -> ObjectiveOutput:
         batch = self.corruption(batch)
-        encoding = self.backbone(batch.features, batch.masked, batch.lookup_only)
+        encoding = self.backbone(
+            batch.features, batch.masked, batch.lookup_only, batch.dense, batch.unrolled
+        )
         output: ObjectiveOutput = self.objective(encoding, batch)
         return output

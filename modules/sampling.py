@@ -3,6 +3,7 @@
 import hashlib
 import math
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -57,12 +58,14 @@ class FeatureSampler(nn.Module):
 
     cumulative: Tensor
     offsets: Tensor
+    starts: Tensor
+    """Where each field's counts start. A field that shares a table still has its own counts."""
     totals: Tensor
 
     def __init__(self, schema: Schema, uniform: bool = False) -> None:
         super().__init__()
         # It is filled in place, and not at all on the meta device, as it takes 8 bytes a feature.
-        cumulative, totals = torch.empty(schema.features, dtype=torch.int64), []
+        cumulative, totals = torch.empty(sum(schema.sizes), dtype=torch.int64), []
         for field, counts in zip(schema.fields, cumulative.split(schema.sizes), strict=True):
             if not counts.is_meta:
                 counts.numpy()[:] = field.counts > 0 if uniform else field.counts
@@ -72,14 +75,21 @@ class FeatureSampler(nn.Module):
             cumulative.cumsum_(0)
         self.register_buffer("cumulative", cumulative, persistent=False)
         self.register_buffer("offsets", torch.from_numpy(schema.offsets), persistent=False)
+        starts = torch.from_numpy(np.cumsum([0, *schema.sizes[:-1]], dtype=np.int64))
+        self.register_buffer("starts", starts, persistent=False)
+        self.shares_tables = schema.features != len(cumulative)
 
     def within(self, fields: Tensor, uniform: Tensor) -> Tensor:
         """Draw an id from each of the fields, numbered within that field."""
         before = self.totals.cumsum(0) - self.totals
         occurrence = before[fields] + (uniform * self.totals[fields]).long()
-        return torch.searchsorted(self.cumulative, occurrence, right=True) - self.offsets[fields]
+        return torch.searchsorted(self.cumulative, occurrence, right=True) - self.starts[fields]
 
     def anywhere(self, uniform: Tensor) -> Tensor:
         """Draw features from all fields, numbered from 0 to M."""
         occurrence = (uniform * self.cumulative[-1]).long()
-        return torch.searchsorted(self.cumulative, occurrence, right=True)
+        drawn = torch.searchsorted(self.cumulative, occurrence, right=True)
+        if not self.shares_tables:
+            return drawn
+        fields = torch.searchsorted(self.starts, drawn, right=True) - 1
+        return drawn + (self.offsets - self.starts)[fields]

@@ -5,27 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from prectr.modules.fields.base import Field
+from prectr.modules.fields.sequence import SequenceField
+
 MISSING = 0
 """The id of an empty cell, in every field."""
 UNKNOWN = 1
 """The out-of-vocabulary id of every field, for values that training rows held rarely or never."""
 FIRST_VALUE = 2
-
-Counts = NDArray[np.int32] | NDArray[np.int64]
-
-
-@dataclass(frozen=True, eq=False)
-class Field:
-    """A field is one categorical input, with how often each id occurs in the training rows."""
-
-    name: str
-    counts: Counts
-    is_bag: bool = False
-    """Whether the field is multi-hot: a row may hold several ids, whose embeddings are averaged."""
-
-    @property
-    def size(self) -> int:
-        return len(self.counts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,10 +34,37 @@ class Schema:
         return [field.size for field in self.fields]
 
     @property
+    def owners(self) -> list[int]:
+        """Return, for each field, the number of the field whose table it uses."""
+        shared = (field.shared_table for field in self.fields)
+        return [index if owner is None else owner for index, owner in enumerate(shared)]
+
+    @property
+    def tables(self) -> dict[str, int]:
+        """Return the rows of each table, by the key of the field that it belongs to."""
+        keys, sizes = self.keys, self.sizes
+        return {keys[owner]: sizes[owner] for owner in sorted(set(self.owners))}
+
+    @property
     def features(self) -> int:
-        return sum(self.sizes)
+        """Return M, the rows of all tables."""
+        return sum(self.tables.values())
 
     @property
     def offsets(self) -> NDArray[np.int64]:
-        """Return where each field starts when all M features are numbered in one sequence."""
-        return np.cumsum([0, *self.sizes[:-1]], dtype=np.int64)
+        """Return where each field's ids start when all M features are numbered in one sequence."""
+        owners = np.array(self.owners)
+        rows = np.where(owners == np.arange(len(owners)), self.sizes, 0).astype(np.int64)
+        starts: NDArray[np.int64] = (rows.cumsum() - rows)[owners]
+        return starts
+
+    @property
+    def dense_width(self) -> int:
+        """Return the floats in a row, which are those of each field in turn."""
+        return sum(field.dense_width for field in self.fields)
+
+    @property
+    def sequences(self) -> dict[int, SequenceField]:
+        """Return the sequence fields by their numbers."""
+        numbered = enumerate(self.fields)
+        return {index: field for index, field in numbered if isinstance(field, SequenceField)}

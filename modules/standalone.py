@@ -12,10 +12,11 @@ from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 
 from prectr.modules.backbone import Encoding, Mask
 from prectr.modules.batch import Batch, BatchPosition
+from prectr.modules.fields.base import Field
 from prectr.modules.objective import Objective, Sizes
 from prectr.modules.objectives.mfp import MaskedFeaturePrediction
 from prectr.modules.objectives.rfd import ReplacedFeatureDetection
-from prectr.modules.schema import Field, Schema
+from prectr.modules.schema import Schema
 from prectr.modules.tables import named_tables
 
 

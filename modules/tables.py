@@ -11,6 +11,7 @@ from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from prectr.modules.schema import Schema
+from prectr.modules.unrolling import unrolled_keys
 
 KERNEL_ALIGNMENT = 4
 """FBGEMM's fused kernel takes only multiples of this width. Padding columns stay zero."""
@@ -52,14 +53,23 @@ class Tables(nn.Module):
         self.readout = Readout([key for table in tables for key in table.keys], width)
 
     @classmethod
-    def of_fields(cls, schema: Schema, shared: bool, width: int, init_std: float) -> Self:
-        """Declare a table for each field, or one for all of them if `shared` is true."""
-        sizes = zip(schema.keys, schema.sizes, strict=True)
-        tables = [Table(key, [key], size) for key, size in sizes]
-        if shared:
-            tables = [Table("all", schema.keys, schema.features)]
-        built = cls(tables, width, init_std)
-        built.readout.averages = any(field.is_bag for field in schema.fields)
+    def of_fields(
+        cls, schema: Schema, shared: bool, width: int, init_std: float, unrolls: bool = False
+    ) -> Self:
+        """Declare the fields' tables, or one for all of them if `shared` is true.
+
+        A sequence is averaged as a bag is, unless the tables are to look up `unrolled` features.
+        """
+        names, owners = schema.keys, schema.owners
+        keys = unrolled_keys(schema) if unrolls else {i: [key] for i, key in enumerate(names)}
+        in_order = [key for of_field in keys.values() for key in of_field]
+        tables = {name: Table(name, [], rows) for name, rows in schema.tables.items()}
+        for index, of_field in keys.items():
+            tables[names[owners[index]]].keys.extend(of_field)
+        declared = [Table("all", in_order, schema.features)] if shared else list(tables.values())
+        built = cls(declared, width, init_std)
+        built.readout.keys = in_order
+        built.readout.averages = not unrolls and any(field.is_jagged for field in schema.fields)
         return built
 
     def forward(self, features: KeyedJaggedTensor) -> Tensor:

@@ -7,9 +7,9 @@ from prectr.modules.errors import Unsuitable
 from prectr.modules.layers.dropout import Dropout
 
 
-def check_heads(width: int, heads: int) -> None:
+def check_heads(width: int, heads: int, setting: str = "model.heads") -> None:
     if width % heads:
-        raise Unsuitable(f"model.heads={heads} does not divide a width of {width}")
+        raise Unsuitable(f"{setting}={heads} does not divide a width of {width}")
 
 
 class SelfAttention(nn.Module):

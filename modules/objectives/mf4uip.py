@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 
 from prectr.modules.backbone import Encoding
 from prectr.modules.batch import Batch
-from prectr.modules.corruption import Corruption, FeatureMasking, count_of
+from prectr.modules.corruption import Corruption, FeatureMasking, corrupted_fields
 from prectr.modules.objective import Objective, ObjectiveOutput, Sizes
 from prectr.modules.objectives.mfp import of_masked_fields
 from prectr.modules.schema import Schema
@@ -33,7 +33,7 @@ class MF4UIP(Objective):
         return FeatureMasking(self.schema, self.config.corrupt_ratio)
 
     def scores(self, rows: int) -> tuple[int, str]:
-        masked = rows * count_of(len(self.schema.fields), self.config.corrupt_ratio)
+        masked = rows * corrupted_fields(self.schema, self.config.corrupt_ratio)
         return masked * self.schema.features, (
             f"It scores all {self.schema.features:,} features for each of {masked:,} masked fields."
             " Lower pretrain.batch_size, or choose mfp, which samples them"

@@ -12,7 +12,7 @@ from torch.nn.functional import pad, softplus
 from prectr.modules.backbone import INIT_STD, Encoding
 from prectr.modules.bags import single_valued
 from prectr.modules.batch import Batch
-from prectr.modules.corruption import Corruption, FeatureMasking, count_of
+from prectr.modules.corruption import Corruption, FeatureMasking, corrupted_fields
 from prectr.modules.objective import Objective, ObjectiveOutput, Sizes
 from prectr.modules.sampling import Draws
 from prectr.modules.schema import Schema
@@ -51,7 +51,7 @@ class MaskedFeaturePrediction(Objective):
 
     def scores(self, rows: int) -> tuple[int, str]:
         config = self.config
-        masked = rows * count_of(len(self.schema.fields), config.corrupt_ratio)
+        masked = rows * corrupted_fields(self.schema, config.corrupt_ratio)
         groups = masked // config.noise_group + 2
         count = groups * config.noise_samples * (config.noise_group + config.head_dim)
         return count, "Lower pretrain.noise_samples or pretrain.batch_size"

@@ -7,7 +7,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from prectr.modules.backbone import Encoding
 from prectr.modules.batch import Batch
-from prectr.modules.corruption import Corruption, FeatureReplacement, Strategy, count_of
+from prectr.modules.corruption import (
+    Corruption,
+    FeatureReplacement,
+    Strategy,
+    corrupted_fields,
+)
 from prectr.modules.objective import Objective, ObjectiveOutput, Sizes
 from prectr.modules.schema import Schema
 
@@ -49,7 +54,9 @@ class ReplacedFeatureDetection(Objective):
         if self.training:
             return output
         # A field is flagged if its replacement seems likelier than a blind guess would have it.
-        chance = count_of(logits.shape[1], self.config.corrupt_ratio) / logits.shape[1]
+        chance = corrupted_fields(self.schema, self.config.corrupt_ratio) / sum(
+            field.is_corrupted for field in self.schema.fields
+        )
         rates = _rates(logits.sigmoid() > chance, replaced > 0, batch.weights > 0)
         return output._replace(rates=rates)
 

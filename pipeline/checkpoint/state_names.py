@@ -5,6 +5,7 @@ A training model's state dict has these names, which are part of the stored form
     backbone.tables.bags.embedding_bags.KEY.weight            the table of a field
     backbone.more.TABLE.tables.bags.embedding_bags.KEY.weight an extra table of the same field
     backbone.interaction.*                                    the dense layers
+    backbone.embedder.*                                       the layers of floats and sequences
     objective.head.*                                          the head
     objective.auxiliary.*                                     layers that only training uses
     optimizer.PARAMETER.STATE                                 AdamW's state
@@ -12,8 +13,8 @@ A training model's state dict has these names, which are part of the stored form
     statistics.N                                              each rank's batch-norm statistics
 
 KEY is `fN` for the N-th field, or `all` for a shared table. An export holds the state dict of an
-`InferenceModel`: `interaction.*`, `head.*`, `tables.TABLE.rows`, `tables.TABLE.scales` and
-`calibration`.
+`InferenceModel`: `interaction.*`, `embedder.*`, `head.*`, `tables.TABLE.rows`,
+`tables.TABLE.scales` and `calibration`.
 """
 
 import re
@@ -88,7 +89,7 @@ def table_weight(inference_table: str, key: str) -> str:
 
 def inference_name(name: str) -> str | None:
     """Return a dense tensor's name in an `InferenceModel`, or None if scoring does not need it."""
-    is_needed = name.startswith(("backbone.interaction.", _CLICK_HEAD))
+    is_needed = name.startswith(("backbone.interaction.", "backbone.embedder.", _CLICK_HEAD))
     return name.partition(".")[2] if is_needed else None
 
 

@@ -6,11 +6,14 @@ import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from prectr.modules.embedder import Embedder
 from prectr.modules.ensemble import Ensemble
 from prectr.modules.errors import Unsuitable
 from prectr.modules.interaction import Interaction
 from prectr.modules.interactions import INTERACTIONS
 from prectr.modules.schema import Schema
+from prectr.modules.sequence_encoder import HistoryShape, SequenceEncoder
+from prectr.modules.sequence_encoders import SEQUENCE_ENCODERS
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import PRETRAIN, Stage
 from prectr.pipeline.config.validation import validate
@@ -29,8 +32,23 @@ def choose(key: str, name: str, table: Mapping[str, T], *other_choices: str) -> 
 
 def find_interaction(name: str) -> type[Interaction]:
     """Find a built-in model, or import a user's class that is named `package.module:Class`."""
-    if ":" not in name:
-        return choose("model.name", name, INTERACTIONS, "or your own as my_pkg.nets:MyNet")
+    if ":" in name:
+        return _import_class("Model", name, Interaction)
+    return choose("model.name", name, INTERACTIONS, "or your own as my_pkg.nets:MyNet")
+
+
+def find_sequence_encoder(name: str | None) -> type[SequenceEncoder]:
+    """Find a sequence encoder in the same way."""
+    # Stored runs that name none have this one, so another default must be written into new runs.
+    name = name or "attention"
+    if ":" in name:
+        return _import_class("Sequence encoder", name, SequenceEncoder)
+    return choose(
+        "model.sequence_encoder", name, SEQUENCE_ENCODERS, "or your own as my_pkg.nets:MyEncoder"
+    )
+
+
+def _import_class(what: str, name: str, base: type[T]) -> type[T]:
     # `python -m`, and so torchx, looks in the working folder, but the `prectr` script does not.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -38,12 +56,12 @@ def find_interaction(name: str) -> type[Interaction]:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise UserError(
-            f"Model {quoted(name)} cannot be imported: {error}. Its package must be installed, on"
+            f"{what} {quoted(name)} cannot be imported: {error}. Its package must be installed, on"
             " PYTHONPATH or in the working folder."
         ) from error
-    if not (isinstance(found, type) and issubclass(found, Interaction)):
+    if not (isinstance(found, type) and issubclass(found, base)):
         raise UserError(
-            f"Model {quoted(name)} is not a subclass of prectr.modules.interaction.Interaction."
+            f"{what} {quoted(name)} is not a subclass of {base.__module__}.{base.__name__}."
         )
     return found
 
@@ -63,3 +81,20 @@ def build_interaction(config: Config, schema: Schema, stage: Stage = PRETRAIN) -
     except Unsuitable as reason:
         raise UserError(f"model.name={model.name} cannot be used: {reason}.") from reason
     return Ensemble(members) if model.members > 1 else members[0]
+
+
+def build_embedder(config: Config, schema: Schema) -> Embedder | None:
+    """Build the layers of sequences, numbers and vectors, if the data has any."""
+    if not (schema.dense_width or schema.sequences):
+        return None
+    model, encoder_class = config.model, find_sequence_encoder(config.model.sequence_encoder)
+
+    def new_encoder(width: int, length: int) -> SequenceEncoder:
+        return encoder_class(
+            HistoryShape(width, length, model.sequence_layers, model.sequence_heads)
+        )
+
+    try:
+        return Embedder(schema, model.table_width, new_encoder)
+    except Unsuitable as reason:
+        raise UserError(f"The sequence encoder cannot be used: {reason}.") from reason

@@ -14,7 +14,7 @@ from prectr.modules.objectives import OBJECTIVES
 from prectr.pipeline.config.defaults import DataSize, finetune_defaults, for_size
 from prectr.pipeline.config.keys import flatten
 from prectr.pipeline.config.loading import BUILT_IN, FROM_DATA, Origin, Overrides
-from prectr.pipeline.config.registry import choose, find_interaction
+from prectr.pipeline.config.registry import choose, find_interaction, find_sequence_encoder
 from prectr.pipeline.config.schema import MAX_WIDTH, NO_PRETRAINING, Config
 from prectr.pipeline.config.stage import STAGES, Stage
 from prectr.pipeline.config.validation import (
@@ -78,6 +78,7 @@ def resolve(
 def _model_settings(config: Config) -> dict[str, Any]:
     """Return the keys that the chosen model declares, and the width that it takes."""
     model, interaction = config.model, find_interaction(config.model.name)
+    find_sequence_encoder(model.sequence_encoder)
     of_any_model = {key for kind in INTERACTIONS.values() for key in kind.Config.model_fields}
     for key in model.options:
         if key in of_any_model and key not in interaction.Config.model_fields:

@@ -102,6 +102,13 @@ class DataSettings(Settings):
     is the preset's minimum, or else 2."""
     buckets: int = Field(32, ge=2, le=512)
     """The number of buckets for each column with the role `number`."""
+    numbers: Literal["piecewise_linear", "buckets"] | None = None
+    """How a column with the role `number` is [embedded](data.md#numbers): by its bucket alone, or
+    also by a piecewise-linear function that keeps the numbers' order. If unset, it is the
+    latter."""
+    sequence_length: int | None = Field(None, ge=1, le=4096)
+    """The most items that a [sequence](sequences.md) keeps, which are the newest. If unset, it is
+    the longest list in the training sample, and 100 at most."""
     split_seed: Annotated[NonNegativeInt, OnWarmStart.FREE] = 0
     """The seed of the random split. It also decides which rows `finetune.label_fraction` keeps."""
     split_by: Annotated[str | None, OnWarmStart.FREE] = None
@@ -131,6 +138,15 @@ class ModelSettings(OpenSettings):
     members: int = Field(1, ge=1, le=64)
     """The number of [copies of the model](models.md#ensembles) that train side by side and score as
     one."""
+
+    sequence_encoder: Name | None = None
+    """The [encoder](sequences.md#encoders) of histories: `attention`, `mean`, `din`, `bst`, `hstu`,
+    or your own class. If unset, it is `attention`."""
+    sequence_layers: PositiveInt | None = None
+    """The number of layers of the encoders `bst` and `hstu`. If unset, they have 1 and 2."""
+    sequence_heads: PositiveInt | None = None
+    """The number of attention heads of a sequence encoder. If unset, `attention` has 4, and `bst`
+    and `hstu` have 2."""
 
     @property
     def table_width(self) -> int:

@@ -49,6 +49,7 @@ class Split(BaseModel):
 
 class Prepared(Manifest):
     FILE: ClassVar[str] = "prepared.json"
+    VERSION: ClassVar[int] = 2
     fingerprint: str
     labelled: bool
     splits: dict[str, Split]
@@ -58,9 +59,12 @@ class Prepared(Manifest):
 
 def stored_columns(schema: Schema) -> pa.Schema:
     types = {
-        key: pa.large_list(pa.int32()) if field.is_bag else pa.int32()
+        key: pa.large_list(pa.int32()) if field.is_jagged else pa.int32()
         for key, field in zip(schema.keys, schema.fields, strict=True)
-    } | {"label": pa.int8(), "row": pa.int64()}
+    }
+    if schema.dense_width:
+        types["dense"] = pa.list_(pa.float32(), schema.dense_width)
+    types |= {"label": pa.int8(), "row": pa.int64()}
     return pa.schema(types, metadata={"fingerprint": schema.fingerprint})
 
 
@@ -132,9 +136,10 @@ class Dataset:
         return Dataset(self.folder, self.schema, tuple(kept))
 
     def read(self, group: RowGroup) -> pa.RecordBatch:
-        """Return each field's ids, then the label, which is 0 where there is none."""
+        """Return each field's ids, any floats, and then the label, which is 0 where there is
+        none."""
         path = storage.join(self.folder, group.file)
-        names = [*self.schema.keys, "label"]
+        names = stored_columns(self.schema).names[:-1]
         try:
             with (
                 storage.open_binary(path) as source,
@@ -147,7 +152,7 @@ class Dataset:
         except (pa.ArrowException, OSError) as error:
             raise UserError(f"{path} is damaged. Prepare the data again.") from error
         *ids, labels = (column.combine_chunks() for column in table.columns)
-        for column, size in zip(ids, self.schema.sizes, strict=True):
+        for column, size in zip(ids, self.schema.sizes, strict=False):
             # A fused kernel would read row 0 for an id out of range, and say nothing.
             values = flat(column).to_numpy()
             if values.min() < 0 or values.max() >= size:

@@ -14,8 +14,8 @@ def to_features(schema: Schema, columns: Sequence[pa.Array]) -> KeyedJaggedTenso
     """A bag's column holds lists, and any other holds one id a row."""
     values, lengths = [], []
     for field, column in zip(schema.fields, columns, strict=True):
-        values.append(_tensor(column.flatten() if field.is_bag else column))
-        lengths.append(_tensor(column.value_lengths()) if field.is_bag else None)
+        values.append(_tensor(column.flatten() if field.is_jagged else column))
+        lengths.append(_tensor(column.value_lengths()) if field.is_jagged else None)
     return from_columns(schema.keys, values, lengths)
 
 

@@ -108,14 +108,18 @@ class BatchLoader:
         return np.random.default_rng(derive_seed(self.seed, "order", *key)).permutation(size)
 
     def _batch(self, rows: pa.RecordBatch, window: _Window, step: int, epoch: int) -> Batch:
-        *ids, labels, numbers = rows.columns
+        schema, (*_, labels, numbers) = self.rows.schema, rows.columns
+        dense = None
+        if schema.dense_width:
+            dense = torch.tensor(rows["dense"].flatten().to_numpy()).view(len(rows), -1)
         first, real = self.rank * len(rows), window.real_rows(step)
         weights = (torch.arange(first, first + len(rows)) < real) * (self.ranks / real)
         seed = derive_seed(self.seed, "batch", epoch, window.first_step + step)
         return Batch(
-            features=to_features(self.rows.schema, ids),
+            features=to_features(schema, rows.columns[: len(schema.fields)]),
             labels=torch.from_numpy(labels.to_numpy().astype(np.float32)),
             weights=weights,
             position=BatchPosition(seed, first, real),
             numbers=torch.tensor(numbers.to_numpy()),
+            dense=dense,
         )

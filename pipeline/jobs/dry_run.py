@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from prectr.modules.schema import Field, Schema
+from prectr.modules.fields.base import Field
+from prectr.modules.schema import Schema
 from prectr.pipeline.config.defaults import DataSize
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.data.dataset import Prepared, open_splits

@@ -39,9 +39,9 @@ def grouping_field(config: Config, schema: Schema) -> str | None:
     if name is None:
         return None
     for key, field in zip(schema.keys, schema.fields, strict=True):
-        if same_name(field.name) == same_name(name) and not field.is_bag:
+        if same_name(field.name) == same_name(name) and not field.is_jagged:
             return key
-    choices = ", ".join(quoted(field.name) for field in schema.fields if not field.is_bag)
+    choices = ", ".join(quoted(field.name) for field in schema.fields if not field.is_jagged)
     raise UserError(
         f"Cannot group by {quoted(name)}. Choose a field of one value a row: {choices}."
     )

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from prectr.pipeline.data.features.cells import Cells, cells_of
 from prectr.pipeline.data.features.doubts import Doubts, Unreadable
-from prectr.pipeline.data.features.encoder import Encoded, Encoder, Ids
+from prectr.pipeline.data.features.encoder import Encoded, Encoder
+from prectr.pipeline.data.features.ids import Ids
+from prectr.pipeline.data.features.sequences import first_unequal
 from prectr.pipeline.data.features.skew import SkewMonitor
 from prectr.pipeline.data.features.untyped import as_in_training
 from prectr.pipeline.data.readers import dataframes
@@ -26,7 +28,12 @@ class ChunkEncoder:
         self._skew = SkewMonitor(encoder)
 
     def encode(
-        self, cells: list[Cells], place: str, warn: Callable[[str], None], is_first: bool = True
+        self,
+        cells: list[Cells],
+        place: str,
+        warn: Callable[[str], None],
+        is_first: bool = True,
+        first_row: int | None = None,
     ) -> Encoded:
         """Encode a chunk, and warn of cells that were probably not read as they were meant.
 
@@ -35,8 +42,16 @@ class ChunkEncoder:
         file that it was inferred from.
         """
         encoded = self.encoder.encode(cells, place)
+
+        def at(row: int) -> str:
+            return place if first_row is None else f"{place}, row {first_row + row + 1}"
+
+        if encoded.counts and (unequal := first_unequal(self.encoder.columns, encoded.counts)):
+            raise UserError(f"{at(unequal[0])}: {unequal[1]}")
         for index, bad in encoded.unreadable.items():
             unreadable = Unreadable.of(self.encoder.columns[index], cells[index], bad)
+            if unreadable.column.role == "vector":
+                raise unreadable.refusal(at(unreadable.row))
             if unreadable.are_most and (is_first or not unreadable.column.inferred):
                 raise unreadable.refusal(place)
             warn(f"{place}: {unreadable.complaint}, and counts as unknown.")
@@ -80,7 +95,7 @@ class RowEncoder:
         self._chunk_encoder, self._names = ChunkEncoder(self._encoder), tuple(self._encoder.names)
         schema = self._encoder.schema
         self._bag_keys = [
-            k for k, field in zip(schema.keys, schema.fields, strict=True) if field.is_bag
+            k for k, field in zip(schema.keys, schema.fields, strict=True) if field.is_jagged
         ]
         # Built now, the indexes are shared by workers that are forked later.
         for vocabulary in self._encoder.vocabularies:
@@ -91,22 +106,32 @@ class RowEncoder:
         """These are the columns that rows must have."""
         return self._encoder.names
 
-    def encode(self, rows: Any) -> dict[str, NDArray[np.int64]]:
-        """`ids` holds the fields of one value. Each bag is `fN`, filled up with -1."""
+    def encode(self, rows: Any) -> dict[str, NDArray[Any]]:
+        """Return the inputs of the ONNX model.
+
+        `ids` holds the fields of one value, and `dense` any floats of numbers and vectors. Each
+        bag or sequence is `fN`, filled up with -1.
+        """
         parts = list(self._chunks(rows))
         if not parts:
             raise UserError("There are no rows to encode.")
         single = parts[0].single if len(parts) == 1 else np.hstack([ids.single for ids in parts])
-        inputs = {"ids": single.T.astype(np.int64, order="C")}
+        inputs: dict[str, NDArray[Any]] = {"ids": single.T.astype(np.int64, order="C")}
         for number, key in enumerate(self._bag_keys):
             inputs[key] = _padded(parts, number)
+        if floats := [ids.dense for ids in parts if ids.dense is not None]:
+            inputs["dense"] = np.concatenate(floats)
         return inputs
 
     def _chunks(self, rows: Any) -> Iterator[Ids]:
-        for number, columns in enumerate(dataframes.chunks(rows, self._names)):
+        done = 0
+        for columns in dataframes.chunks(rows, self._names):
             found: list[str] = []
             cells = self._chunk_encoder.cells_of(columns, found.append)
-            encoded = self._chunk_encoder.encode(cells, dataframes.PLACE, found.append, not number)
+            encoded = self._chunk_encoder.encode(
+                cells, dataframes.PLACE, found.append, not done, done
+            )
+            done += encoded.ids.rows
             for warning in dict.fromkeys(found):
                 warnings.warn(warning, stacklevel=1)
             yield encoded.ids

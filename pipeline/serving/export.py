@@ -75,7 +75,7 @@ def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -
             places = _write_safetensors(draft, tensors)
             digest, content = storage.digest(draft), None
             if with_onnx:
-                network = assemble(schema, interaction, load_file(draft), width)
+                network = assemble(config, schema, interaction, load_file(draft))
                 with tempfile.TemporaryDirectory(prefix="prectr-") as scratch:
                     onnx.write(storage.join(scratch, ONNX), network, schema, draft, places)
                     content = Path(scratch, ONNX).read_bytes()

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from prectr.modules.schema import MISSING, UNKNOWN
 from prectr.pipeline.data.features.arrays import texts_of
 from prectr.pipeline.data.features.encoder import Encoder
-from prectr.pipeline.data.features.text import LIST_MARK
+from prectr.pipeline.data.features.text import LIST_MARK, NULL_MARK
 from prectr.pipeline.data.prepare.header import Reader
 from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import RawFile
@@ -93,12 +93,15 @@ class FileScorer:
                 for name, kind in zip(keep, self._typed, strict=True)
             ]
             chunks = file.chunks(self._database, encoder.names, copied, turn)
+            done = 0
             for number, columns in enumerate(chunks, turn[0]):
                 cells, kept = columns[: len(encoder.names)], columns[len(encoder.names) :]
                 kept = [
                     v if kind else _as_text(v) for v, kind in zip(kept, self._typed, strict=True)
                 ]
-                ids = self._chunk_encoder.encode(cells, path, self._warn, not number).ids
+                first_row = done if turn[1] == 1 else None  # Other ranks count the rest.
+                ids = self._chunk_encoder.encode(cells, path, self._warn, not number, first_row).ids
+                done += ids.rows
                 for field, values in enumerate(ids.by_field(encoder.schema)):
                     self.tallies[:, field] += (
                         len(values),
@@ -113,7 +116,11 @@ class FileScorer:
 
 def _as_text(values: pa.Array) -> pa.Array:
     """Write a copied column as text, with a list's values joined by |."""
-    return pc.replace_substring(pc.ascii_ltrim(texts_of(values), LIST_MARK), LIST_MARK, "|")
+    return pc.replace_substring(
+        pc.ascii_ltrim(pc.replace_substring(texts_of(values), NULL_MARK, ""), LIST_MARK),
+        LIST_MARK,
+        "|",
+    )
 
 
 def distinct_warnings(warnings: Iterable[str]) -> list[str]:

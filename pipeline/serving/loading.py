@@ -8,14 +8,15 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from prectr.modules.inference import InferenceModel, WholeTable, table_widths
+from prectr.modules.inference import WholeTable, table_widths
+from prectr.modules.inference_model import InferenceModel
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest
 from prectr.pipeline.checkpoint.tensor_files import FILE_BYTES, read_rows, verify
-from prectr.pipeline.config.registry import build_interaction
+from prectr.pipeline.config.registry import build_embedder, build_interaction
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.config.validation import make_config
@@ -44,11 +45,12 @@ def settings_of(folder: str, allow_import: bool) -> Config:
     """Read a run's or an export's settings. An export's custom class needs `allow_import`."""
     if Export.is_in(folder):
         config = make_config(Export.load(folder).settings)
-        if ":" in config.model.name and not allow_import:
-            raise UserError(
-                f"{folder} needs the class {quoted(config.model.name)}, and importing it runs its"
-                " code. If you trust it, give --allow-import, or in Python allow_import=True."
-            )
+        for name in (config.model.name, config.model.sequence_encoder or ""):
+            if ":" in name and not allow_import:
+                raise UserError(
+                    f"{folder} needs the class {quoted(name)}, and importing it runs its code."
+                    " If you trust it, give --allow-import, or in Python allow_import=True."
+                )
         return config
     if not RunManifest.is_in(folder):
         raise UserError(f"{folder} is not a run folder or an export.")
@@ -68,7 +70,7 @@ class RunTensors:
     def __init__(self, folder: str, config: Config, schema: Schema) -> None:
         self.folder, self.schema = RunDir(folder).stage_path(FINETUNE), schema
         self.weights = Weights.load(self.folder)
-        self._keys = [state_names.SHARED_TABLE] if config.tables.shared else schema.keys
+        self._keys = [state_names.SHARED_TABLE] if config.tables.shared else list(schema.tables)
         if self.weights.fingerprint != schema.fingerprint:
             raise UserError(f"{self.folder} was trained with another vocabulary than its run's.")
         verify(self.folder, self.weights, SINGLE_PROCESS)
@@ -111,7 +113,7 @@ class RunTensors:
 
 
 def assemble(
-    schema: Schema, interaction: Interaction, tensors: dict[str, Tensor], width: int
+    config: Config, schema: Schema, interaction: Interaction, tensors: dict[str, Tensor]
 ) -> InferenceModel:
     """Build the inference model around the tensors, without copying the tables."""
     tables = {
@@ -119,10 +121,11 @@ def assemble(
             tensors[state_names.inference_rows(name)],
             tensors.get(state_names.inference_scales(name)),
         )
-        for name in table_widths(width, interaction)
+        for name in table_widths(config.model.table_width, interaction)
     }
     with torch.random.fork_rng(devices=[]):
-        network = InferenceModel(schema, tables, interaction, tensors.get(state_names.CALIBRATION))
+        embedder, calibration = build_embedder(config, schema), tensors.get(state_names.CALIBRATION)
+        network = InferenceModel(schema, tables, interaction, embedder, calibration)
     network.load_state_dict(tensors)  # This skips the copy of a tensor onto itself.
     return network.eval().requires_grad_(False)
 
@@ -135,7 +138,7 @@ def load_network(folder: str, config: Config, schema: Schema) -> InferenceModel:
             tensors = _exported(folder, schema)
         else:
             tensors = RunTensors(folder, config, schema).whole(table_widths(width, interaction))
-        return assemble(schema, interaction, tensors, width)
+        return assemble(config, schema, interaction, tensors)
     except (KeyError, RuntimeError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:200]
         raise Damaged(f"{folder} is damaged, or holds another model: {cause}") from error

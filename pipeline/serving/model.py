@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from prectr.modules.inference import InferenceModel, Jagged
-from prectr.pipeline.data.features.encoder import Ids
+from prectr.modules.inference import Bag, Jagged
+from prectr.modules.inference_model import InferenceModel
+from prectr.pipeline.data.features.ids import Ids
 from prectr.pipeline.serving.encoding import RowEncoder
 from prectr.pipeline.serving.loading import load_network, settings_of
 
@@ -36,13 +37,15 @@ def _outputs(network: InferenceModel, rows: Ids) -> Iterator[tuple[Tensor, Tenso
     ids, offsets = rows.single.T, [np.r_[0, bag.lengths.cumsum()] for bag in rows.bags]
     for start in range(0, len(ids), _BATCH_ROWS):
         stop = min(start + _BATCH_ROWS, len(ids))
-        jagged = [
+        others: list[Bag] = [
             Jagged(_tensor(bag.ids[at[start] : at[stop]]), _tensor(bag.lengths[start:stop]))
             for bag, at in zip(rows.bags, offsets, strict=True)
         ]
+        if rows.dense is not None:
+            others.append(torch.tensor(rows.dense[start:stop]))
         # The calling program may be inside an autocast block.
         with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-            outputs = network(_tensor(ids[start:stop]), *jagged)
+            outputs = network(_tensor(ids[start:stop]), *others)
         yield outputs
 
 

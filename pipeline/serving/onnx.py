@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prectr.modules.inference import InferenceModel
+from prectr.modules.inference_model import InferenceModel
 from prectr.modules.schema import Schema
 from prectr.pipeline.errors import UserError
 
@@ -44,7 +44,10 @@ def write(
     import onnx_ir
 
     scores, example = _Scores(network).eval(), _random_inputs(schema, 3)
-    axes = [{0: "rows"} if name == "ids" else {0: "rows", 1: f"{name}_length"} for name in example]
+    axes = [
+        {0: "rows"} if name in ("ids", "dense") else {0: "rows", 1: f"{name}_length"}
+        for name in example
+    ]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -78,12 +81,16 @@ def write(
 
 def _random_inputs(schema: Schema, rows: int) -> dict[str, Tensor]:
     random = np.random.default_rng(0)
-    one_hot_sizes = [field.size for field in schema.fields if not field.is_bag]
-    inputs = {"ids": random.integers(np.array(one_hot_sizes, int), size=(rows, len(one_hot_sizes)))}
+    one_hot_sizes = [field.size for field in schema.fields if not field.is_jagged]
+    inputs: dict[str, Any] = {
+        "ids": random.integers(np.array(one_hot_sizes, int), size=(rows, len(one_hot_sizes)))
+    }
     for key, field in zip(schema.keys, schema.fields, strict=True):
-        if field.is_bag:
+        if field.is_jagged:
             inputs[key] = random.integers(field.size, size=(rows, 4))
             inputs[key][0, 1:] = -1
+    if schema.dense_width:
+        inputs["dense"] = random.random((rows, schema.dense_width)).astype(np.float32)
     return {name: torch.from_numpy(ids) for name, ids in inputs.items()}
 
 

@@ -113,7 +113,11 @@ def check_device(settings: TableSettings, device: str) -> None:
 
 def wanted_shardings(settings: TableSettings, schema: Schema) -> dict[str, str]:
     """Return the shardings that `tables.placement` asks for, by table name."""
-    keys = {same_name(f.name): key for f, key in zip(schema.fields, schema.keys, strict=True)}
+    keys = {
+        same_name(f.name): key
+        for f, key in zip(schema.fields, schema.keys, strict=True)
+        if f.shared_table is None
+    }
     for name in settings.placement:
         if settings.shared or same_name(name) not in keys:
             raise UserError(

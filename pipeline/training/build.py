@@ -9,7 +9,7 @@ from prectr.modules.objective import Model, Sizes
 from prectr.modules.objectives import OBJECTIVES
 from prectr.modules.sampling import derive_seed
 from prectr.modules.schema import Schema
-from prectr.pipeline.config.registry import build_interaction
+from prectr.pipeline.config.registry import build_embedder, build_interaction
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import Stage
 from prectr.pipeline.errors import UserError
@@ -28,7 +28,8 @@ def build_model(config: Config, stage: Stage, schema: Schema) -> Model:
             f"{stage}.objective={settings.objective} does not go with"
             f" model.name={config.model.name}: {reason}."
         ) from reason
-    model = Model(schema, sizes.width, interaction, objective, bool(config.tables.shared))
+    shared, embedder = bool(config.tables.shared), build_embedder(config, schema)
+    model = Model(schema, sizes.width, interaction, objective, shared, embedder)
     if settings.freezes("embeddings"):
         model.backbone.freeze_embeddings()
     if settings.freezes("interaction"):

@@ -55,7 +55,7 @@ class TableGrowth:
         """Yield each field's known ids, and its first row in the old table and in the new one."""
         old = new = 0
         for key, size, bits in zip(self._schema.keys, self._schema.sizes, self._bits, strict=True):
-            if table in (state_names.SHARED_TABLE, key):
+            if key in self._schema.tables and table in (state_names.SHARED_TABLE, key):
                 known = np.unpackbits(bits, count=size).view(np.bool_)
                 yield known, old, new
                 old, new = old + int(np.count_nonzero(known)), new + size

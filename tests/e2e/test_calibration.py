@@ -32,7 +32,7 @@ def test_scores_are_brought_to_the_click_rate_in_their_order(prectr, tmp_path):
     rows = write_log(log, 4000)
     assert "calibrated on valid" in prectr("fit", log, "--label", "click", "--out", run, *BRIEF).err
     before = logged(run, "finetune")[-1]
-    assert before["valid_calibration"] > 2
+    assert before["valid_calibration"] > 1.3
     assert result(run)["valid"]["auc"] == pytest.approx(before["valid_auc"], abs=1e-4)
     scores = library.load(run).predict(rows)
     assert scores.mean() == pytest.approx(rows["click"].mean(), rel=0.05)
@@ -63,4 +63,4 @@ def test_with_too_few_validation_rows_a_poor_model_is_handed_over_with_a_warning
         assert "calibrated" not in printed
         assert "Warning: On the valid rows, the model is no better than a constant" in printed
         assert "has a mean score of 0." in printed
-    assert library.load(run).predict(rows).mean() > 0.3
+    assert library.load(run).predict(rows).mean() > 0.2

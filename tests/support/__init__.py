@@ -18,8 +18,10 @@ import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from prectr.modules.batch import Batch, BatchPosition
+from prectr.modules.fields.base import Field
+from prectr.modules.fields.multi_hot import MultiHotField
 from prectr.modules.objectives import OBJECTIVES
-from prectr.modules.schema import Field, Schema
+from prectr.modules.schema import Schema
 from prectr.pipeline.config.loading import read_settings
 from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN
@@ -138,7 +140,10 @@ def make_rows(folder, rows, sizes=(3, 11, 50, 7), seed=0, ids=None, bags=()):
 
 
 def schema_of(*counts, bags=(), rows=100):
-    fields = (Field(f"field{i}", np.asarray(own), i in bags) for i, own in enumerate(counts))
+    fields = (
+        (MultiHotField if i in bags else Field)(f"field{i}", np.asarray(own))
+        for i, own in enumerate(counts)
+    )
     return Schema(tuple(fields), "test", rows)
 
 

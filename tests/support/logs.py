@@ -38,6 +38,6 @@ def decoded(folder):
     for index, field in enumerate(encoder.schema.fields):
         names = [None, "?", *encoder.vocabularies[index].values.to_pylist()]
         found[field.name] = [
-            [names[i] for i in ids] if field.is_bag else names[ids] for ids in rows[f"f{index}"]
+            [names[i] for i in ids] if field.is_jagged else names[ids] for ids in rows[f"f{index}"]
         ]
     return found

@@ -72,10 +72,8 @@ def texts_of(values: pa.Array | pa.ChunkedArray) -> pa.Array:
             return _one_by_one(array)
         encoded = array.dictionary_encode()
         return _one_by_one(encoded.dictionary).take(encoded.indices)
-    items = texts_of(array.flatten())
+    items = texts_of(array.flatten()).fill_null(text.NULL_MARK)
     ends = np.r_[0, array.value_lengths().fill_null(0).to_numpy().cumsum()]
-    if items.null_count:
-        ends, items = np.r_[0, as_mask(items.is_valid()).cumsum()][ends], items.drop_null()
     lists = pa.LargeListArray.from_arrays(ends, items, mask=array.is_null())
     return _joined(text.LIST_MARK, pc.binary_join(lists, pa.scalar(text.LIST_MARK, TEXT)))
 

@@ -2,25 +2,31 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Mapping
 from hashlib import md5
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel
 
+from prectr.modules.fields.base import Counts, Field
+from prectr.modules.fields.multi_hot import MultiHotField
+from prectr.modules.fields.number import NumberField
 from prectr.pipeline.data.features import numbers, spellings, times
 from prectr.pipeline.data.features.cells import SPACES
 from prectr.pipeline.data.features.days import DAY, date_of, weekday_of
-from prectr.pipeline.data.features.text import LIST_MARK
+from prectr.pipeline.data.features.text import LIST_MARK, NULL_MARK
 from prectr.pipeline.errors import quoted
 
-Role = Literal["category", "bag", "number", "log", "time"]
+Role = Literal["category", "bag", "number", "log", "time", "sequence", "vector"]
 Token = str | None
 """None is the token of a missing value."""
 
 VERSION = 2
 """New columns get this version of the rules."""
 MAX_BAG = 4096
+AROUND_ITEMS = SPACES + NULL_MARK
+"""These characters are trimmed from each value of a list."""
 UNREADABLE = "?"
 """This is the token of text that is not the number or time that its column should hold."""
 BLANKS = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n")
@@ -54,6 +60,8 @@ class Column(BaseModel, frozen=True):
     separator: str = "|"
     edges: tuple[float, ...] = ()
     """A number's bucket is the count of edges that it reaches."""
+    piecewise: bool = False
+    """Whether a number also gives its position in its bucket, to be embedded piecewise-linearly."""
     hash_size: int | None = None
     """If set, a category's or a bag's token is one of so many buckets."""
     width: int = 0
@@ -85,13 +93,28 @@ class Column(BaseModel, frozen=True):
     @property
     def is_parsed(self) -> bool:
         """Say whether cells are read as numbers or times."""
-        return self.role not in ("category", "bag")
+        return self.role in ("number", "log", "time")
+
+    def field(self, name: str, counts: Counts, numbers: Mapping[str, int]) -> Field:
+        """Make one of the column's fields. `numbers` has the field of each column, by name."""
+        if self.piecewise:
+            return NumberField(name, counts, buckets=len(self.edges) + 1)
+        return MultiHotField(name, counts) if self.role == "bag" else Field(name, counts)
+
+    @property
+    def fixed_tokens(self) -> list[str]:
+        """These tokens are in the vocabulary however rare they are, so that their ids are known."""
+        return list(map(self._bucket_token, range(len(self.edges) + 1))) if self.piecewise else []
+
+    def _bucket_token(self, bucket: int) -> str:
+        # A vocabulary is in byte order, which is the buckets' own once they have equal digits.
+        return f"{bucket:03}" if self.piecewise else str(bucket)
 
     def describe(self) -> str:
         if self.hash_size:
             return f"{self.role}, hashed"
         if self.role == "number":
-            return f"number, {len(self.edges) + 1} buckets"
+            return f"number, {len(self.edges) + 1} {'pieces' if self.piecewise else 'buckets'}"
         if self.role == "bag":
             return f"bag, split at {'spaces' if self.separator == ' ' else self.separator}"
         if self.role == "time":
@@ -112,7 +135,8 @@ class Column(BaseModel, frozen=True):
     def single(self, listed: str) -> str:
         """Return the one value that a list stands for, where it can stand for one."""
         if self.holds_lists:
-            return listed
+            items = (item for item in listed.split(LIST_MARK)[1:] if item != NULL_MARK)
+            return LIST_MARK + LIST_MARK.join(items)
         if self.holds_maps and listed == LIST_MARK:
             return "{}"
         raise BadCell(
@@ -149,7 +173,9 @@ class Column(BaseModel, frozen=True):
     def bag(self, cell: str | None) -> list[Token]:
         """Return the sorted tokens of a bag's cell. An empty bag holds one missing value."""
         items = [
-            text for item in (self.items(cell) if cell else ()) if (text := item.strip(SPACES))
+            text
+            for item in (self.items(cell) if cell else ())
+            if (text := item.strip(AROUND_ITEMS))
         ]
         check_bag(len(items))
         return [*sorted(self.hashed(self.spelt(item)) for item in items)] or [None]
@@ -200,7 +226,7 @@ class Column(BaseModel, frozen=True):
                 token = UNREADABLE + cell if cell in self.words else UNREADABLE
             return (token,) * len(self.field_names)
         if self.role == "number":
-            return (str(bisect_right(self.edges, number)),)
+            return (self._bucket_token(bisect_right(self.edges, number)),)
         if self.role == "log":  # This is MAP's rule for Criteo.
             bucket = math.log(number) ** 2 if number > 2 else number
             return (str(math.floor(bucket)) if -(2.0**63) <= bucket < math.inf else None,)

@@ -45,6 +45,8 @@ class Unreadable(NamedTuple):
         return cls(column, row, column.complaint(quoted(text or "")), are_most)
 
     def refusal(self, place: str) -> UserError:
+        if self.column.role == "vector":
+            return UserError(f"{place}: {self.complaint}. Give every vector that length.")
         way = "as in training, or in ISO form" if self.column.role == "time" else "as plain digits"
         return UserError(f"{place}: {self.complaint}, nor are most others. Write them {way}.")
 
@@ -59,7 +61,7 @@ class Doubts:
             for index, (column, vocabularies) in enumerate(
                 zip(encoder.columns, encoder.by_column, strict=True)
             )
-            if not (column.is_parsed or column.width)
+            if column.role in ("category", "bag") and not column.width
         }
         self.padded = [index for index, widths in self._widths.items() if widths]
         """These columns have values with leading zeros, which cannot be restored once lost."""

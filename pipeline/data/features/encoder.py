@@ -12,13 +12,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from prectr.modules.schema import UNKNOWN, Field, Schema
+from prectr.modules.schema import UNKNOWN, Schema
 from prectr.pipeline.data.features.cells import Cells
 from prectr.pipeline.data.features.columns import UNREADABLE, VERSION, BadCell, Column, Token
+from prectr.pipeline.data.features.ids import Bags, Ids, as_lists
 from prectr.pipeline.data.features.numbers import Numbers
+from prectr.pipeline.data.features.positions import Positions
 from prectr.pipeline.data.features.profile import Profile
+from prectr.pipeline.data.features.sequences import SequenceColumn
 from prectr.pipeline.data.features.text import LIST_MARK
 from prectr.pipeline.data.features.tokens import Tokens, tokenise
+from prectr.pipeline.data.features.vectors import VectorColumn
 from prectr.pipeline.data.features.vocabulary import (
     Vocabulary,
     read_vocabularies,
@@ -37,7 +41,7 @@ class _Manifest(Manifest):
     FILE: ClassVar[str] = "encoder.json"
     VERSION: ClassVar[int] = VERSION
     fingerprint: str
-    columns: list[Column]
+    columns: list[SequenceColumn | VectorColumn | Column]
     layouts: list[list[str]]
     sizes: list[int]
     rows: int
@@ -50,59 +54,27 @@ def owners(columns: Sequence[Column]) -> list[Column]:
     return [column for column in columns for _ in column.field_names]
 
 
+def tables_of(columns: Sequence[Column]) -> list[list[int]]:
+    """Return the numbers of the fields that share each table, with its owner first."""
+    fields = owners(columns)
+    numbers = {column.name: number for number, column in enumerate(fields)}
+    tables = {number: [number] for number in range(len(fields))}
+    for number, column in enumerate(fields):
+        if isinstance(column, SequenceColumn) and not column.of_label:
+            tables[numbers[column.item.name]] += tables.pop(number)
+    return list(tables.values())
+
+
 def _schema(
     columns: Sequence[Column], vocabularies: Sequence[Vocabulary], fingerprint: str, rows: int
 ) -> Schema:
     names = [name for column in columns for name in column.field_names]
+    numbers = {column.name: number for number, column in enumerate(owners(columns))}
     fields = (
-        Field(name, vocabulary.counts, column.role == "bag")
+        column.field(name, vocabulary.counts, numbers)
         for name, column, vocabulary in zip(names, owners(columns), vocabularies, strict=True)
     )
     return Schema(tuple(fields), fingerprint, rows)
-
-
-class Bags(NamedTuple):
-    """A multi-hot field has the ids of all rows in turn, and each row's count of them."""
-
-    ids: NDArray[np.int32]
-    lengths: NDArray[np.integer]
-
-
-class Ids(NamedTuple):
-    """These are the ids of some rows, with fields of each kind in the schema's order."""
-
-    single: NDArray[np.int32]
-    """The fields that have one value in a row have their ids here, as [fields, rows]."""
-    bags: list[Bags]
-
-    @property
-    def rows(self) -> int:
-        return int(self.single.shape[1])
-
-    @classmethod
-    def from_columns(cls, columns: Sequence[pa.Array]) -> "Ids":
-        """Take the fields' columns of a prepared folder."""
-        single = [column.to_numpy() for column in columns if not pa.types.is_nested(column.type)]
-        bags = [
-            Bags(column.flatten().to_numpy(), column.value_lengths().to_numpy())
-            for column in columns
-            if pa.types.is_nested(column.type)
-        ]
-        return cls(np.array(single, np.int32).reshape(len(single), len(columns[0])), bags)
-
-    def by_field(self, schema: Schema) -> list[NDArray[np.int32]]:
-        """Return all the ids of each field, whether or not it is multi-hot."""
-        single, bags = iter(self.single), iter(self.bags)
-        return [next(bags).ids if field.is_bag else next(single) for field in schema.fields]
-
-    def to_columns(self, schema: Schema) -> list[pa.Array]:
-        """Return the fields' columns for a prepared folder."""
-        single, bags = map(pa.array, self.single), map(_as_lists, self.bags)
-        return [next(bags if field.is_bag else single) for field in schema.fields]
-
-
-def _as_lists(bags: Bags) -> pa.Array:
-    return pa.LargeListArray.from_arrays(np.r_[0, bags.lengths.cumsum()], bags.ids)
 
 
 class Encoded(NamedTuple):
@@ -115,6 +87,8 @@ class Encoded(NamedTuple):
     """If some of a column's cells are not the numbers or times that they should be, these are."""
     unknown: dict[int, list[str]]
     """If a category or a bag has tokens that are out of vocabulary, these are some of them."""
+    counts: dict[int, Sequence[int] | NDArray[np.int64]]
+    """Each sequence has each row's count of items here, before any were cut."""
 
 
 def bad_cell(place: str, name: str, error: BadCell) -> UserError:
@@ -142,6 +116,7 @@ class Encoder:
         remaining = iter(self.vocabularies)
         self.by_column = [[next(remaining) for _ in column.field_names] for column in columns]
         """Each column's fields have these vocabularies."""
+        self._positions = {i: Positions(c) for i, c in enumerate(columns) if c.piecewise}
 
     @property
     def names(self) -> list[str]:
@@ -158,18 +133,28 @@ class Encoder:
     def encode(self, cells: Sequence[Cells], place: str) -> Encoded:
         """Return the ids of each column's cells. Every value that gets an id gets it here."""
         single: list[Any] = []
-        found = Encoded(Ids(np.empty(0, np.int32), []), {}, {}, {})
+        floats: list[Any] = []
+        found = Encoded(Ids(np.empty(0, np.int32), []), {}, {}, {}, {})
         for index, column_cells in enumerate(cells):
             try:
-                if isinstance(column_cells, list):
+                if isinstance(column := self.columns[index], VectorColumn):
+                    tokens, vectors, indices = _read_vectors(column, column_cells)
+                    single += self._all_at_once(index, tokens, indices, found)
+                    floats.extend(vectors[indices.to_numpy()].T)
+                elif isinstance(column_cells, list):
                     single += self._one_by_one(index, column_cells, found)
+                    if positions := self._positions.get(index):
+                        floats.append(list(map(positions.of, found.parsed[index])))
                 else:
-                    tokens = tokenise(self.columns[index], column_cells.dictionary)
+                    tokens = tokens_of(column, column_cells.dictionary)
                     single += self._all_at_once(index, tokens, column_cells.indices, found)
+                    if positions := self._positions.get(index):
+                        floats.append(positions.of_all(np.asarray(found.parsed[index])))
             except BadCell as error:
                 raise bad_cell(place, self.columns[index].name, error) from None
         matrix = np.array(single, np.int32).reshape(len(single), len(cells[0]))
-        return Encoded(Ids(matrix, found.ids.bags), *found[1:])
+        dense = np.ascontiguousarray(np.array(floats, np.float32).T) if floats else None
+        return Encoded(Ids(matrix, found.ids.bags, dense), *found[1:])
 
     def _one_by_one(self, index: int, cells: list[str | None], found: Encoded) -> list[list[int]]:
         """Return the ids of a column's single-valued fields, and add all else to `found`."""
@@ -179,6 +164,10 @@ class Encoder:
             tokens = list(map(column.category, cells))
         elif column.role == "bag":
             bags = list(map(column.bag, cells))
+            tokens = [token for bag in bags for token in bag]
+        elif isinstance(column, SequenceColumn):
+            lists = list(map(column.all_items, cells))
+            bags, found.counts[index] = list(map(column.newest, lists)), list(map(len, lists))
             tokens = [token for bag in bags for token in bag]
         else:
             found.parsed[index] = parsed = list(map(column.parse, cells))
@@ -203,17 +192,19 @@ class Encoder:
         """Do as `_one_by_one`, from the tokens of the distinct cells and each row's index."""
         rows = indices.to_numpy().astype(np.intp)
         ids = [v.ids_of(t) for v, t in zip(self.by_column[index], tokens.fields, strict=True)]
+        if tokens.counts is not None:
+            found.counts[index] = tokens.counts[rows]
+        if (unreadable := tokens.unreadable()) is not None:
+            found.unreadable[index] = unreadable[rows]
         if tokens.parsed is not None:
             found.parsed[index] = tokens.parsed[rows]
-            if (unreadable := tokens.unreadable()) is not None:
-                found.unreadable[index] = unreadable[rows]
         else:
             unknown = tokens.fields[0].take(np.flatnonzero(ids[0] == UNKNOWN)[:_EXAMPLES])
             if examples := list(filter(None, unknown.to_pylist())):
                 found.unknown[index] = examples
         if tokens.lengths is None:
             return [field[tokens.places][rows] for field in ids]
-        lists = _as_lists(Bags(ids[0][tokens.places], tokens.lengths)).take(rows)
+        lists = as_lists(Bags(ids[0][tokens.places], tokens.lengths)).take(rows)
         found.ids.bags.append(Bags(lists.flatten().to_numpy(), tokens.lengths[rows]))
         return []
 
@@ -246,6 +237,22 @@ class Encoder:
         encoder.columns = list(map(_completed, encoder.columns, encoder.by_column))
         encoder.profile, encoder.is_stored = manifest.profile, True
         return encoder
+
+
+def tokens_of(column: Column, cells: pa.Array) -> Tokens:
+    """Return the tokens of the distinct cells of a column in any role."""
+    if isinstance(column, SequenceColumn):
+        return column.tokens(cells)
+    return column.read(cells)[0] if isinstance(column, VectorColumn) else tokenise(column, cells)
+
+
+def _read_vectors(
+    column: VectorColumn, cells: Cells
+) -> tuple[Tokens, NDArray[np.float32], pa.Array]:
+    """Return the tokens and the floats of the distinct cells, and each row's index."""
+    if isinstance(cells, list):
+        cells = pa.array(cells, pa.large_string()).dictionary_encode(null_encoding="encode")
+    return *column.read(cells.dictionary), cells.indices
 
 
 def _completed(column: Column, vocabularies: Sequence[Vocabulary]) -> Column:

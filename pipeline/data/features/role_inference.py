@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from prectr.pipeline.data.features import buckets, notation, numbers, spellings, times
 from prectr.pipeline.data.features.arrays import as_mask
 from prectr.pipeline.data.features.cells import SPACES
-from prectr.pipeline.data.features.columns import MAX_BAG, VERSION, Column
+from prectr.pipeline.data.features.columns import AROUND_ITEMS, MAX_BAG, VERSION, Column
 from prectr.pipeline.data.features.notation import Doubt
 from prectr.pipeline.data.features.sample import MOST, Sample
 from prectr.pipeline.data.features.text import LIST_MARK, UNIT_MARK
@@ -89,7 +89,8 @@ def _in_role(sample: Sample, role: str) -> Column:
     if kind != "time":
         raise UserError(
             f"Column {quoted(sample.name)} cannot have the role {quoted(role)}. Choose category,"
-            " bag, bag:SEPARATOR, number, number:DECIMAL_MARK, log, time, time:FORMAT or drop."
+            " bag, bag:SEPARATOR, number, number:DECIMAL_MARK, log, time, time:FORMAT,"
+            " sequence:TARGET, vector or drop."
         )
     time_format = detail or notation.time_format_of(sample, True, partial(_refuse, sample))
     try:
@@ -201,7 +202,7 @@ def _separator(sample: Sample) -> str | None:
 def _code_rules(sample: Sample, column: Column) -> dict[str, object]:
     if column.role == "bag":
         items = split_all(column, sample.spread(10 * _PROBED)).flatten().unique()
-        rules = notation.code_rules(Sample.of(sample.name, pc.utf8_trim(items, SPACES)))
+        rules = notation.code_rules(Sample.of(sample.name, pc.utf8_trim(items, AROUND_ITEMS)))
         return {"width": rules.get("width", 0)}
     holds_maps = pc.any(pc.starts_with(sample.cells, "{")).as_py()
     return notation.code_rules(sample) | {"holds_maps": bool(holds_maps)}

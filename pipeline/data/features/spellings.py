@@ -9,6 +9,7 @@ from math import isnan
 
 from prectr.pipeline.data.features import numbers, times
 from prectr.pipeline.data.features.text import (
+    NULL_MARK,
     UNIT_MARK,
     in_seconds,
     text_of,
@@ -132,7 +133,9 @@ def bracketed_items(text: str) -> list[str] | None:
     for item in (_WITH_SPACES if is_spaced else _WITH_COMMAS).findall(inside):
         if len(item) > 1 and item[0] == item[-1] and item[0] in "'\"":
             items.append(_unescaped(item) if "\\" in item else item[1:-1])
-        elif item.rstrip().lower() not in _NULLS:
+        elif item.rstrip().lower() in _NULLS:
+            items.append(NULL_MARK)
+        else:
             items.append(item.rstrip().removesuffix("." if is_spaced else ""))  # NumPy's 1.
     return items
 

@@ -15,6 +15,8 @@ from prectr.pipeline.data.features.days import DAY, date_of
 
 LIST_MARK = "\x1f"
 """In the text of a list, this stands before each value."""
+NULL_MARK = "\x1d"
+"""In the text of a list, this keeps the place of a missing value."""
 UNIT_MARK = "\x1e"
 """In the text of a duration, this stands between the count and its unit."""
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -47,7 +49,9 @@ def text_of(value: Any) -> str | None:
             return str(int(value))
         return _fraction(value)
     if isinstance(value, _LISTS) and (items := _items(value)) is not None:
-        return LIST_MARK + LIST_MARK.join(t for t in map(text_of, items) if t is not None)
+        return LIST_MARK + LIST_MARK.join(
+            NULL_MARK if t is None else t for t in map(text_of, items)
+        )
     return _single(value)
 
 

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 
 from prectr.pipeline.data.features import numbers, spellings, times
 from prectr.pipeline.data.features.arrays import TEXT, as_mask, matching, replaced
-from prectr.pipeline.data.features.cells import SPACES
+from prectr.pipeline.data.features.columns import AROUND_ITEMS, UNREADABLE, Column, check_bag
 from prectr.pipeline.data.features.columns import MAX_BAG as MAX_BAG
-from prectr.pipeline.data.features.columns import UNREADABLE, Column, check_bag
 from prectr.pipeline.data.features.numbers import Numbers
 from prectr.pipeline.data.features.text import LIST_MARK
 
@@ -37,10 +36,16 @@ class Tokens(NamedTuple):
     """Each bag has this many values."""
     parsed: Numbers | None = None
     """Each cell has this number or time, or NaN."""
+    counts: NDArray[np.int64] | None = None
+    """Each sequence had this many items, before any were cut."""
+    has_unreadable: bool = False
+    """Whether some cells are unreadable although none is parsed as one number."""
 
     def unreadable(self) -> NDArray[np.bool_] | None:
         """Return which cells are not the number or time that they should be, or None if none."""
-        if self.parsed is None or not (bad := as_mask(pc.equal(self.fields[0], UNREADABLE))).any():
+        if self.parsed is None and not self.has_unreadable:
+            return None
+        if not (bad := as_mask(pc.equal(self.fields[0], UNREADABLE))).any():
             return None
         return bad[self.places]
 
@@ -110,7 +115,7 @@ def _marked(cell: str) -> str:
 def _bag_tokens(column: Column, cells: pa.Array) -> Tokens:
     lists = split_all(column, cells)
     items = lists.flatten().dictionary_encode()
-    texts = pc.utf8_trim(items.dictionary, SPACES)
+    texts = pc.utf8_trim(items.dictionary, AROUND_ITEMS)
     places, bags = items.indices.to_numpy(), pc.list_parent_indices(lists).to_numpy()
     filled = as_mask(pc.not_equal(texts, ""))[places]
     places, bags = places[filled], bags[filled]

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN, Counts
+from prectr.modules.fields.base import Counts
+from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
 
 _GROUP_ROWS = 1 << 20
 _ALL_LISTED_UP_TO = 1024

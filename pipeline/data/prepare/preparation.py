@@ -164,7 +164,9 @@ class Preparation:
                 f"The vocabulary grows by {added:,} features, to {encoder.schema.features:,}."
             )
             return encoder
-        columns = fitting.columns(header.roles, header.hashed, self.settings)
+        columns = fitting.columns(
+            header.roles, header.hashed, [header.label] if header.label else [], self.settings
+        )
         if (fields := len(owners(columns))) > MAX_COLUMNS:
             raise UserError(f"The columns make {fields:,} fields. The limit is {MAX_COLUMNS:,}.")
         vocabularies = fitting.vocabularies(columns, min_count)

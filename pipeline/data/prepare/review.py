@@ -46,16 +46,18 @@ def describe(encoder: Encoder, roles: Mapping[str, str | None]) -> None:
 def doubts(encoder: Encoder, train: Dataset) -> Iterator[str]:
     """Yield warnings about columns. Leaks are sought in the first row group, a random sample."""
     *ids, labels = train.read(train.groups[0]).columns
-    fields = zip(encoder.schema.fields, ids, strict=True)
+    fields = zip(encoder.schema.fields, ids, strict=False)
     for column in encoder.columns:
         parts = [next(fields) for _ in column.field_names]
         counts, name = parts[0][0].counts, quoted(column.name)
         alone = counts[UNKNOWN] + np.count_nonzero(counts[FIRST_VALUE:] == 1)
+        if column.role == "vector":  # Its one id only tells that it is present.
+            continue
         if alone >= _UNIQUE_SHARE * counts.sum():
             yield f"{name} has a value of its own in nearly every row, and teaches nothing."
         elif all(np.count_nonzero(field.counts) == 1 for field, _ in parts):
             yield f"{name} is the same in every training row, and teaches nothing."
-        elif column.role != "bag":
+        elif not parts[0][0].is_jagged:
             found = max(_auc_alone(values.to_numpy(), labels.to_numpy() > 0) for _, values in parts)
             if found >= LEAK_AUC:
                 yield (

@@ -26,7 +26,8 @@ def stored(prectr, tmp_path):
         for index, field in enumerate(encoder.schema.fields):
             names = [None, "?", *encoder.vocabularies[index].values.to_pylist()]
             found[field.name] = [
-                [names[i] for i in own] if field.is_bag else names[own] for own in rows[f"f{index}"]
+                [names[i] for i in own] if field.is_jagged else names[own]
+                for own in rows[f"f{index}"]
             ]
         return found, encoder.schema
 

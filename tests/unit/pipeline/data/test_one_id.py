@@ -59,7 +59,7 @@ def ids_of_rows(folder, *batches):
     for inputs in map(encoder.encode, batches):
         single = iter(inputs["ids"].T.tolist())
         for number, field in enumerate(fields):
-            if field.is_bag:
+            if field.is_jagged:
                 found[field.name] += [row[row >= 0].tolist() for row in inputs[f"f{number}"]]
             else:
                 found[field.name] += next(single)

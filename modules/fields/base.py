@@ -1,0 +1,47 @@
+"""What every kind of field has in common, which is also all that a category needs."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Counts = NDArray[np.int32] | NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """A field is one input of the model. This base kind is a category: one id in each row.
+
+    Every kind has ids, which are looked up in a table, and embeds to [B, D].
+    """
+
+    name: str
+    counts: Counts
+    """How often each id occurs in the training rows."""
+
+    is_jagged: ClassVar[bool] = False
+    """Whether a row holds a list of at least one id, and not a single id."""
+    is_corrupted: ClassVar[bool] = True
+    """Whether an objective may mask the field, or replace its ids by draws from `counts`."""
+
+    @property
+    def size(self) -> int:
+        return len(self.counts)
+
+    @property
+    def shared_table(self) -> int | None:
+        """The number of another field, if this one's ids are rows of that field's table."""
+        return None
+
+    @property
+    def dense_width(self) -> int:
+        """The number of floats that a row holds beside its ids."""
+        return 0
+
+    def dense_layer(self, width: int) -> "nn.Module | None":
+        """Build the layer that maps [B] ids and their floats to an addend of the embedding."""
+        return None

@@ -1,0 +1,46 @@
+"""Layers that embed a field's floats. Each maps [B] ids and [B, floats] to [B, D]."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding, pad
+
+from prectr.modules.schema import FIRST_VALUE
+
+_INIT_STD = 0.01
+
+
+class PiecewiseLinear(nn.Module):
+    """A linear map of a number's piecewise-linear encoding (Gorishniy et al., 2022).
+
+    That encoding is 1 for each bucket below the number's, and its position within its own. The
+    result is centred, and is zero for a missing number, which so stays apart from every value.
+    """
+
+    def __init__(self, buckets: int, width: int) -> None:
+        super().__init__()
+        # Each bucket starts with the same slope, so the embedding starts as a straight line.
+        self.slopes = nn.Parameter((torch.randn(width) * _INIT_STD).repeat(buckets, 1))
+        self.scale = 4 / buckets
+
+    def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
+        slopes = self.slopes * self.scale
+        starts = slopes.cumsum(0) - slopes
+        starts = starts - (starts + slopes / 2).mean(0)
+        lines = pad(torch.cat([starts, slopes], dim=1), (0, 0, FIRST_VALUE, 0))
+        # A word is no number, nor is another field's id that a global replacement brings.
+        ids = torch.where(ids < lines.shape[0], ids, 0).clamp(min=0)
+        start, slope = embedding(ids, lines).chunk(2, dim=1)
+        return torch.addcmul(start, slope, positions)
+
+
+class Projection(nn.Module):
+    """A linear map of a standardised vector, which is all zeros where it is missing."""
+
+    def __init__(self, length: int, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(length, width, bias=False)
+        nn.init.normal_(self.linear.weight, std=10 * _INIT_STD / length**0.5)
+
+    def forward(self, ids: Tensor, vectors: Tensor) -> Tensor:
+        projected: Tensor = self.linear(vectors)
+        return projected

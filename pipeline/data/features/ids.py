@@ -1,0 +1,65 @@
+"""The ids and floats of some encoded rows, as scoring and a prepared folder take them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from prectr.modules.schema import Schema
+
+
+class Bags(NamedTuple):
+    """A multi-hot field has the ids of all rows in turn, and each row's count of them."""
+
+    ids: NDArray[np.int32]
+    lengths: NDArray[np.integer]
+
+
+class Ids(NamedTuple):
+    """These are the ids of some rows, with fields of each kind in the schema's order."""
+
+    single: NDArray[np.int32]
+    """The fields that have one value in a row have their ids here, as [fields, rows]."""
+    bags: list[Bags]
+    dense: NDArray[np.float32] | None = None
+    """The floats of the fields that have any are here, as [rows, floats]."""
+
+    @property
+    def rows(self) -> int:
+        return int(self.single.shape[1])
+
+    @classmethod
+    def from_columns(cls, columns: Sequence[pa.Array]) -> "Ids":
+        """Take the fields' columns of a prepared folder."""
+        dense = None
+        if pa.types.is_fixed_size_list(columns[-1].type):
+            *columns, floats = columns
+            dense = floats.flatten().to_numpy().reshape(len(floats), -1)
+        single = [column.to_numpy() for column in columns if not pa.types.is_nested(column.type)]
+        bags = [
+            Bags(column.flatten().to_numpy(), column.value_lengths().to_numpy())
+            for column in columns
+            if pa.types.is_nested(column.type)
+        ]
+        return cls(np.array(single, np.int32).reshape(len(single), len(columns[0])), bags, dense)
+
+    def by_field(self, schema: Schema) -> list[NDArray[np.int32]]:
+        """Return all the ids of each field, whether or not it is multi-hot."""
+        single, bags = iter(self.single), iter(self.bags)
+        return [next(bags).ids if field.is_jagged else next(single) for field in schema.fields]
+
+    def to_columns(self, schema: Schema) -> list[pa.Array]:
+        """Return the fields' columns for a prepared folder."""
+        single, bags = map(pa.array, self.single), map(as_lists, self.bags)
+        columns = [next(bags if field.is_jagged else single) for field in schema.fields]
+        if self.dense is not None:
+            columns.append(
+                pa.FixedSizeListArray.from_arrays(self.dense.ravel(), schema.dense_width)
+            )
+        return columns
+
+
+def as_lists(bags: Bags) -> pa.Array:
+    return pa.LargeListArray.from_arrays(np.r_[0, bags.lengths.cumsum()], bags.ids)
