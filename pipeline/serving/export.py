@@ -3,7 +3,6 @@
 import json
 import logging
 import struct
-import tempfile
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
@@ -76,9 +75,7 @@ def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -
             digest, content = storage.digest(draft), None
             if with_onnx:
                 network = assemble(config, schema, interaction, load_file(draft))
-                with tempfile.TemporaryDirectory(prefix="prectr-") as scratch:
-                    onnx.write(storage.join(scratch, ONNX), network, schema, draft, places)
-                    content = Path(scratch, ONNX).read_bytes()
+                content = onnx.serialised(network, schema, draft, places)
             _clear(record)
         if content:
             with storage.writing(storage.join(out, ONNX)) as draft:

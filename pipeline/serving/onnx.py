@@ -34,10 +34,10 @@ def require() -> None:
         raise UserError("--onnx needs two more packages: pip install onnxscript onnxruntime")
 
 
-def write(
-    path: str, network: InferenceModel, schema: Schema, weights: str, places: Mapping[str, range]
-) -> None:
-    """Write the ONNX graph, and check its scores against torch's.
+def serialised(
+    network: InferenceModel, schema: Schema, weights: str, places: Mapping[str, range]
+) -> bytes:
+    """Return the ONNX graph, once its scores have been checked against torch's.
 
     `places` gives each tensor's bytes in the file `weights`, so no table is read or copied.
     """
@@ -75,8 +75,9 @@ def write(
             )
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # They hold stack traces with this machine's paths.
-    onnx_ir.save(program.model, path)
-    _check(path, scores, schema)
+    graph: bytes = onnx_ir.to_proto(program.model).SerializeToString()
+    _check(graph, os.path.dirname(weights), scores, schema)
+    return graph
 
 
 def _random_inputs(schema: Schema, rows: int) -> dict[str, Tensor]:
@@ -94,11 +95,13 @@ def _random_inputs(schema: Schema, rows: int) -> dict[str, Tensor]:
     return {name: torch.from_numpy(ids) for name, ids in inputs.items()}
 
 
-def _check(path: str, scores: _Scores, schema: Schema) -> None:
+def _check(graph: bytes, folder: str, scores: _Scores, schema: Schema) -> None:
     """Compare the graph with torch, since a graph cannot follow a class that branches on input."""
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     inputs = _random_inputs(schema, 16)
     if any(isinstance(node.shape[0], int) for node in session.get_inputs()):
         raise UserError("This model fixes the count of rows. Let it use x.shape[0], not len(x).")

@@ -47,10 +47,6 @@ BAD_FILES = {
     "train split has one class": lambda rows: [row for row in rows if row[0] != "1"],
     "too few to split": lambda rows: rows[:6],
     'two columns are named "user"': lambda rows: change(rows, 0, 3, "User"),
-    'row 5: "#DIV/0!" in column "price" is not a number': lambda r: change(r, 5, 10, "#DIV/0!"),
-    'row 5: "today" in column "time" is not a time': lambda rows: change(rows, 5, 1, "today"),
-    "could be day or month first": one_day,
-    "thousands or decimals": lambda rows: change(rows, 5, 10, "1,250"),
     "The limit is 2,000": lambda rows: [row * 200 for row in rows[:3]],
 }
 
@@ -63,6 +59,21 @@ def fit(refused, tmp_path):
 @pytest.mark.parametrize("cause", BAD_FILES)
 def test_bad_file(fit, log, tmp_path, cause):
     assert cause in fit(write_csv(tmp_path / "bad.csv", BAD_FILES[cause](read_csv(log))))
+
+
+BAD_FOR_A_SET_ROLE = {
+    'row 5: "#DIV/0!" in column "price" is not a number': lambda r: change(r, 5, 10, "#DIV/0!"),
+    'row 5: "today" in column "time" is not a time': lambda rows: change(rows, 5, 1, "today"),
+    "could be day or month first": one_day,
+    "thousands or decimals": lambda rows: change(rows, 5, 10, "1,250"),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_FOR_A_SET_ROLE)
+def test_a_set_role_refuses_what_an_inferred_one_warns_of(prectr, fit, log, tmp_path, cause):
+    path = write_csv(tmp_path / "bad.csv", BAD_FOR_A_SET_ROLE[cause](read_csv(log)))
+    assert cause in fit(path, "data.columns.price=number", "data.columns.time=time")
+    assert cause in prectr("prepare", path, "--label", "click", "--out", tmp_path / "data").err
 
 
 def test_bad_bytes(fit, log, tmp_path):

@@ -19,9 +19,6 @@ MAX_CELL_BYTES = 1 << 18
 SPACES = " \xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 """These are Unicode's space separators, which are trimmed from a cell."""
 
-python_text = text_of
-"""The reader of JSON Lines knows `text_of` by this name."""
-
 
 def same_name(name: str) -> str:
     """Return the form in which column names are compared."""

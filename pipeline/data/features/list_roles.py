@@ -29,10 +29,11 @@ def _separator(sample: Sample, chosen: str = "") -> str | None:
     """Return the separator that the user chose, or else the first that many cells hold."""
     if chosen:
         return " " if chosen == "space" else chosen
-    if len(sample.having(rf"^[{LIST_MARK}\[]")) or not len(sample):
-        return "|"
-    counts = {s: pc.match_substring(sample.cells, s).true_count for s in _SEPARATORS}
-    return next((mark for mark, count in counts.items() if count >= 0.2 * len(sample)), None)
+    plain = sample.having(rf"^[^{LIST_MARK}\[]")
+    for mark in _SEPARATORS if len(plain) else ():
+        if pc.match_substring(plain.cells, mark).true_count >= 0.2 * len(plain):
+            return mark
+    return "|" if len(plain) < len(sample) or not len(sample) else None
 
 
 def sequence_target(

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from prectr.pipeline.data.features import numbers, spellings, times
 from prectr.pipeline.data.features.arrays import TEXT, as_mask, matching, replaced
 from prectr.pipeline.data.features.columns import AROUND_ITEMS, UNREADABLE, Column, check_bag
-from prectr.pipeline.data.features.columns import MAX_BAG as MAX_BAG
 from prectr.pipeline.data.features.numbers import Numbers
 from prectr.pipeline.data.features.text import LIST_MARK
 

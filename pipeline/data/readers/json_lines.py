@@ -12,7 +12,8 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prectr.pipeline.data.features.cells import as_dictionary, python_text
+from prectr.pipeline.data.features.cells import as_dictionary
+from prectr.pipeline.data.features.text import text_of
 from prectr.pipeline.data.readers import foreign
 from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import MAX_COLUMNS, RawFile
@@ -57,7 +58,7 @@ def _text(cell: str | None) -> str | None:
     if not cell or not cell.startswith(_STILL_JSON):
         return cell
     try:
-        return python_text(json.loads(cell[1:]))
+        return text_of(json.loads(cell[1:]))
     except (ValueError, RecursionError):  # DuckDB also takes nan, and any depth or length.
         return cell[1:]
 
