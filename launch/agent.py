@@ -24,7 +24,7 @@ from prectr.launch import cli, doctor
 from prectr.pipeline.distributed.group import TIMEOUT, peer_timeout
 from prectr.pipeline.errors import ERROR_FILE, Interruption, UserError, report
 
-_WITHOUT_TORCHREC = ("prepare", "synth", "predict", "export")
+_WITHOUT_TORCHREC = ("prepare", "synth", "predict", "export", "history")
 HEALTHY_SECONDS = 3600
 """Ranks that ran this long get their retries back, since a job of days meets many faults."""
 

@@ -14,8 +14,9 @@ from prectr.pipeline.errors import UserError, report, system_refusals
 from prectr.pipeline.observability.console import logging_to_console
 from prectr.pipeline.study.space import GRIDS
 
-_NEED_DATA = ("fit", "prepare", "pretrain", "compare", "tune", "predict")
+_NEED_DATA = ("fit", "prepare", "pretrain", "compare", "tune", "predict", "history")
 _READING_SETTINGS = {
+    "history": ("data.encoding=", "data.header=", "data.label=", "data.columns."),
     "predict": ("data.encoding=", "data.header="),
     "evaluate": ("data.encoding=", "data.header=", "data.positive="),
 }
@@ -24,6 +25,10 @@ _READING_HELP = (
     " data.header=click,user,item for files without a header."
 )
 _OUT_HELP = ".csv, .tsv, .jsonl or .parquet; text may add .gz, .bz2, .zst or .lz4"
+_HISTORY_HELP = (
+    "Settings say how to read the files, as in data.encoding=cp1252, data.header=click,user,item,ts"
+    " or data.columns.ts=time:FORMAT."
+)
 _SETTINGS_HELP = "Settings follow as key=value, for example finetune.epochs=2 model.name=dnn."
 
 
@@ -77,6 +82,21 @@ def _bench_flags(command: _Parser) -> None:
     command.add_argument("--json", action="store_true", help="print one JSON object")
     command.add_argument("--plot", metavar="FILE", help=".png, .svg or .pdf")
     command.add_argument("--trace", metavar="FILE", help="a profiler trace, as JSON for Perfetto")
+
+
+def _history_flags(command: _Parser) -> None:
+    command.add_argument("data", nargs="*", metavar="DATA", help="all files or folders of the log")
+    command.add_argument(
+        "--by", type=names, required=True, metavar="A,B", help="the columns that tell the user"
+    )
+    command.add_argument("--order", required=True, metavar="COL", help="a time or a number")
+    command.add_argument(
+        "--of", type=names, required=True, metavar="A,B", help="each gets a list, A_history"
+    )
+    command.add_argument(
+        "--last", type=count, default=50, metavar="N", help="the newest rows to keep (50)"
+    )
+    command.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
 
 
 def _parser() -> _Parser:
@@ -169,6 +189,8 @@ def _parser() -> _Parser:
         "data", nargs="*", metavar="DATA", help="rows to score; labels are ignored"
     )
     command.add_argument("--out", required=True, metavar="FILE", help=_OUT_HELP)
+
+    _history_flags(verb("history", "add each user's earlier rows to a log", _HISTORY_HELP))
 
     command = verb("synth", "write a synthetic click log")
     command.add_argument("--rows", type=int, default=100_000, metavar="N")

@@ -191,6 +191,24 @@ def export(
     return app.define("export", **locals())
 
 
+def history(
+    *args: str,
+    j: str = "1x1",
+    h: Optional[str] = None,
+    cpu: int = 0,
+    gpu: int = 0,
+    memMB: int = 0,
+    image: Optional[str] = None,
+    env: Optional[Dict[str, str]] = None,
+    mounts: Optional[List[str]] = None,
+    max_retries: int = 3,
+    timeout: int = 0,
+    rdzv_port: int = 29500,
+) -> specs.AppDef:
+    """Add each user's earlier rows to a log. Rank 0 does the work."""
+    return app.define("history", **locals())
+
+
 def synth(
     *args: str,
     j: str = "1x1",
@@ -246,5 +264,5 @@ def doctor(
 
 
 _TRAINING = (fit, prepare, pretrain, finetune, compare, tune)
-for _component in (*_TRAINING, evaluate, predict, export, synth, bench, doctor):
+for _component in (*_TRAINING, evaluate, predict, export, history, synth, bench, doctor):
     _component.__doc__ = f"{_component.__doc__}{_ARGUMENTS}"

@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> None:
     on_all_ranks |= dict.fromkeys(("fit", "pretrain", "finetune"), _train)
     on_all_ranks |= {"compare": _compare, "tune": _tune, "predict": _predict}
     on_one_rank = {"plan": _plan, "export": _export, "synth": _synth}
-    on_one_rank |= {"list": _list, "doctor": _doctor}
+    on_one_rank |= {"list": _list, "doctor": _doctor, "history": _history}
     if arguments.verb in on_all_ranks:
         on_all_ranks[arguments.verb](arguments)
     elif is_rank0():
@@ -168,6 +168,15 @@ def _export(arguments: Namespace) -> None:
     from prectr.pipeline.serving.export import export
 
     export(arguments.run, arguments.out, arguments.int8, arguments.onnx)
+
+
+def _history(arguments: Namespace) -> None:
+    settings = make_config(read_settings(None, arguments.settings)).data
+    from prectr.pipeline.data.history.staging import Columns
+    from prectr.pipeline.jobs.history import history
+
+    columns = Columns(arguments.by, arguments.order.strip(), arguments.of)
+    history(arguments.data, columns, arguments.last, arguments.out, settings)
 
 
 def _synth(arguments: Namespace) -> None:

@@ -25,6 +25,7 @@ VERBS = [
     "evaluate",
     "export",
     "predict",
+    "history",
     "synth",
     "bench",
     "doctor",

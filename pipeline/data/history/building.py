@@ -1,0 +1,199 @@
+"""The steps from a log's files to the same files with histories."""
+
+import logging
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, filterfalse
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from prectr.pipeline.config.schema import DataSettings
+from prectr.pipeline.data.features.cells import lacks, same_name
+from prectr.pipeline.data.features.columns import Column
+from prectr.pipeline.data.history.order import order_column, sort_keys
+from prectr.pipeline.data.history.staging import SUFFIX, Columns, StagedInput, Staging
+from prectr.pipeline.data.history.windows import SORTED_BATCH_ROWS, Windows
+from prectr.pipeline.data.prepare.header import Reader
+from prectr.pipeline.data.readers.diagnosis import NoRows, warn_of_empty
+from prectr.pipeline.data.readers.files import RawFile
+from prectr.pipeline.data.readers.formats import open_file
+from prectr.pipeline.data.readers.listing import partitions
+from prectr.pipeline.data.sql import (
+    Database,
+    file_literal,
+    folder_of,
+    scratch_database,
+    threads_of,
+)
+from prectr.pipeline.errors import UserError, quoted
+from prectr.pipeline.io import storage
+
+logger = logging.getLogger(__name__)
+
+_SORT_MEMORY = "640MB"
+_MAX_THREADS = 4
+"""Each of DuckDB's threads needs a part of the memory for sorting."""
+_KEPT_TYPES = re.compile(
+    r"U?(TINY|SMALL|BIG)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\([0-9,]+\)"
+    r"|BOOLEAN|DATE|TIMESTAMP[A-Z_ ]*"
+)
+
+
+def write_histories(
+    inputs: Mapping[str, str], columns: Columns, last: int, settings: DataSettings
+) -> dict[str, int]:
+    """Write each input to the path that is its key, and return the row count of each output.
+
+    Nothing is written until all inputs have been read and checked.
+    """
+    with scratch_database() as database:
+        threads = min(threads_of(database), _MAX_THREADS)
+        database.execute(f"SET threads = {threads}; SET memory_limit = '{_SORT_MEMORY}'")
+        folder = folder_of(database)
+        with storage.naming(folder):
+            staged = _stage(database, folder, inputs, columns, settings)
+            files = list(staged.values())
+            names = _history_names(files, columns)
+            windows = Windows(database, folder, _events(database, files, columns, settings), last)
+        # Training leaves out a folder such as seed=1 that holds all the files.
+        enclosing = set.intersection(*(set(partitions(file.path).items()) for file in files))
+        for path, file in staged.items():
+            implied = enclosing.union(partitions(path).items())
+            batches = _with_histories(file, implied, windows, names)
+            first = next(batches)
+            with storage.writing(path) as draft, pq.ParquetWriter(draft, first.schema) as writer:
+                for batch in chain([first], batches):
+                    writer.write_batch(batch)
+    return {path: len(file.rows) for path, file in staged.items()}
+
+
+def _stage(
+    database: Database,
+    folder: str,
+    inputs: Mapping[str, str],
+    columns: Columns,
+    settings: DataSettings,
+) -> dict[str, StagedInput]:
+    """Stage the inputs that have rows, and make the view `events` of them."""
+    layouts = Reader(database, settings, None).layouts
+    expected = [*columns.of, *columns.by, columns.order]
+
+    def opened(path: str) -> RawFile:
+        return open_file(database, path, expected, layouts, settings.encoding)
+
+    # Headers are checked before hours of reading. A remote one is once it has been fetched.
+    headers: list[Sequence[str]] = []
+    for path in filterfalse(storage.is_remote, inputs.values()):
+        with suppress(NoRows):
+            columns.check(file := opened(path))
+            headers.append(file.names)
+    if headers and not any(map(storage.is_remote, inputs.values())):
+        _check_listed(columns, headers, list(inputs.values()))
+    staged, empty, events = {}, [], f"{folder}/events.parquet"
+    with pq.ParquetWriter(events, columns.event_schema) as writer:
+        staging = Staging(database, folder, columns, writer)
+        for output, path in inputs.items():
+            with storage.borrowed(path):
+                try:
+                    staged[output] = staging.stage(file := opened(path))
+                    headers.append(file.names)
+                except NoRows as error:
+                    empty.append(str(error))
+    if not staged:
+        raise UserError(empty[0])
+    _check_listed(columns, headers, list(inputs.values()))
+    warn_of_empty(empty)
+    rows = f"read_parquet({file_literal(events)}, hive_partitioning = false)"
+    database.execute(f"CREATE VIEW events AS FROM {rows}")
+    return staged
+
+
+def _check_listed(columns: Columns, headers: Sequence[Sequence[str]], paths: Sequence[str]) -> None:
+    """Refuse a column of `--of` that no input has."""
+    names = list(dict.fromkeys(chain.from_iterable(headers)))
+    for name in columns.of:
+        if same_name(name) not in map(same_name, names):
+            raise lacks(names, name, "The log" if paths[1:] else paths[0], "--of column")
+
+
+def _history_names(files: Sequence[StagedInput], columns: Columns) -> list[str]:
+    """Name the lists as the log spells their columns, and say which files lack a column."""
+    names = []
+    for name in columns.of:
+        names.append(next(file.found[name][0] for file in files if name in file.found) + SUFFIX)
+        if lacking := [file.path for file in files if name not in file.found]:
+            others = f" (nor have {len(lacking) - 1:,} more files)" if lacking[1:] else ""
+            logger.warning(
+                f"{lacking[0]} has no column {quoted(name)}{others}, so its rows stand as nulls in"
+                f" {quoted(names[-1])}."
+            )
+    return names
+
+
+def _events(
+    database: Database, files: Sequence[StagedInput], columns: Columns, settings: DataSettings
+) -> str:
+    """Return the query that `Windows` takes, unless a row has no order."""
+    values = []
+    for number, name in enumerate(columns.of):
+        kind, *others = {file.found[name][1] for file in files if name in file.found}
+        is_kept = kind and not others and _KEPT_TYPES.fullmatch(kind)
+        values.append(f"v{number}::{kind if is_kept else 'VARCHAR'} AS v{number}")
+    roles = {same_name(name): role for name, role in settings.columns.items()}
+    keys, rows = "moment::BIGINT AS coarse, 0 AS fine", "events"
+    if order := order_column(database, columns.order, roles.get(same_name(columns.order))):
+        keys, rows = "coarse, fine", _with_keys(database, files, order)
+    return f'SELECT "row", "user", {keys}, {", ".join(values)} FROM {rows}'
+
+
+def _with_keys(database: Database, files: Sequence[StagedInput], order: Column) -> str:
+    """Copy the events with the keys by which they sort, and return the SQL that reads them."""
+    path = f"{folder_of(database)}/keyed.parquet"
+    batches = database.sql("FROM events").to_arrow_reader(SORTED_BATCH_ROWS)
+    schema = pa.schema([*batches.schema, ("coarse", pa.float64()), ("fine", pa.float64())])
+    with pq.ParquetWriter(path, schema) as writer:
+        for batch in batches:
+            coarse, fine = sort_keys(order, batch["moment"])
+            if len(bad := np.flatnonzero(np.isnan(coarse))):
+                (event,) = batch.slice(bad[0], 1).to_pylist()
+                raise _unordered(files, event["row"], event["moment"], order.name)
+            writer.write_batch(pa.record_batch([*batch.columns, coarse, fine], schema=schema))
+    return f"read_parquet({file_literal(path)}, hive_partitioning = false)"
+
+
+def _unordered(files: Sequence[StagedInput], row: int, cell: str | None, name: str) -> UserError:
+    file = next(file for file in files if row in file.rows)
+    place = f"{file.path}, row {file.rows.index(row) + 1}"
+    if cell is None:
+        return UserError(
+            f"{place}: column {quoted(name)} is empty, so --order cannot place the row. Fill it in,"
+            " or remove the row."
+        )
+    return UserError(
+        f"{place}: {quoted(cell)} in column {quoted(name)} cannot be ordered, since --order needs"
+        f" all numbers or all times. Mend it, or name its format, as in"
+        f" data.columns.{name}=time:%d.%m.%Y."
+    )
+
+
+def _with_histories(
+    file: StagedInput, implied: Collection[tuple[str, str]], windows: Windows, names: Sequence[str]
+) -> Iterator[pa.RecordBatch]:
+    """Yield a file's rows with their lists, and with a column for each partition not `implied`."""
+    done = file.rows.start
+    folders = {} if file.is_text else partitions(file.path)
+    for copied in file.batches():
+        present, start = set(map(same_name, copied.schema.names)), done
+        for lists in windows.lists(range(start, start + len(copied))):
+            batch = file.restored(copied.slice(done - start, len(lists[0])))
+            for name, value in folders.items():
+                if (name, value) not in implied and same_name(name) not in present:
+                    cell = pa.scalar(value or None, pa.string())
+                    batch = batch.append_column(name, pa.repeat(cell, len(batch)))
+            for name, column in zip(names, lists, strict=True):
+                batch = batch.append_column(name, column)
+            done += len(batch)
+            yield batch
