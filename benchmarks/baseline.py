@@ -22,13 +22,9 @@ from prectr.pipeline.data.dataset import Dataset
 
 def in_memory(rows: Dataset, device: torch.device) -> tuple[Tensor, Tensor]:
     """Load all rows as [N, F] ids, each numbered within its field, and [N] labels."""
+    # The papers' recipe has one label and no weights, and learns a missing label as 0.
     block = torch.from_numpy(
-        np.concatenate(
-            [
-                np.asarray(rows.read(group).select([*rows.schema.keys, "label"]))
-                for group in rows.groups
-            ]
-        )
+        np.concatenate([np.nan_to_num(np.asarray(rows.read(group))) for group in rows.groups])
     )
     return block[:, :-1].long().to(device), block[:, -1].float().to(device)
 

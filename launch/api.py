@@ -21,8 +21,8 @@ class Fitted:
     """This is the result of a finished run. It also serves as the path of the run's folder."""
 
     folder: str
-    valid: dict[str, float]
-    test: dict[str, float]
+    valid: dict[str, Any]
+    test: dict[str, Any]
     """`valid` and `test` hold the metrics of `result.json`."""
 
     def __fspath__(self) -> str:
@@ -33,7 +33,7 @@ def fit(
     data: Path | Sequence[Path] | Any,
     *,
     out: Path,
-    label: str | None = None,
+    label: str | Sequence[str] | None = None,
     preset: str | None = None,
     valid: Path | Sequence[Path] | Any = None,
     test: Path | Sequence[Path] | Any = None,
@@ -44,7 +44,8 @@ def fit(
     """Run `prectr fit` in this process.
 
     `data`, `valid` and `test` are paths, or rows as `Model.predict` takes them. `settings` has
-    dotted keys, as {"finetune.epochs": 2}, and lies over the `config` file.
+    dotted keys, as {"finetune.epochs": 2}, and lies over the `config` file. `label` is one column,
+    or a list of several.
     """
     with library_call(), tempfile.TemporaryDirectory(prefix="prectr-") as scratch:
         from prectr.launch import doctor

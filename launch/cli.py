@@ -18,7 +18,13 @@ _NEED_DATA = ("fit", "prepare", "pretrain", "compare", "tune", "predict", "histo
 _READING_SETTINGS = {
     "history": ("data.encoding=", "data.header=", "data.label=", "data.columns."),
     "predict": ("data.encoding=", "data.header="),
-    "evaluate": ("data.encoding=", "data.header=", "data.positive="),
+    "evaluate": (
+        "data.encoding=",
+        "data.header=",
+        "data.positive=",
+        "data.weight=",
+        "data.negative_rate=",
+    ),
 }
 _READING_HELP = (
     "Files are read as in training. For others, add a setting such as data.encoding=cp1252, or"
@@ -122,7 +128,9 @@ def _parser() -> _Parser:
             help="CSV, TSV, JSON Lines or Parquet files, or a folder",
         )
         command.add_argument("--out", required=True, metavar=out, help="the folder to write")
-        command.add_argument("--label", metavar="COL", help="the column that holds the click")
+        command.add_argument(
+            "--label", action="append", metavar="COL", help="the click's column, or several: a,b"
+        )
         command.add_argument("--preset", metavar="NAME", help=", ".join(get_args(PresetName)))
         for split in ("valid", "test"):
             text = f"a file or folder of {split} rows (default: cut from DATA)"
@@ -167,10 +175,14 @@ def _parser() -> _Parser:
     )
 
     command = verb("evaluate", "print a run's AUC and logloss as JSON", _READING_HELP)
-    command.epilog = f"{command.epilog} data.positive=4,5 names the labels that mean a click."
+    command.epilog = (
+        f"{command.epilog} data.positive=4,5 names the labels that mean a click, and"
+        " data.weight=COL the weights. DATA is taken for whole traffic, unless you give its"
+        " data.negative_rate."
+    )
     command.add_argument("run", metavar="RUN")
     command.add_argument("data", nargs="*", metavar="DATA", help="default: the run's own splits")
-    command.add_argument("--label", metavar="COL", help="default: the run's")
+    command.add_argument("--label", action="append", metavar="COL", help="default: the run's")
     command.add_argument("--group-by", metavar="FIELD", help="also the mean AUC within its values")
 
     command = verb("export", "write a folder with all that scoring needs")

@@ -55,9 +55,10 @@ def _train(arguments: Namespace) -> None:
             result = train.finetune(paths, overrides, arguments.pretrained, arguments.out, context)
         context.on_rank0(lambda: _report(arguments))
     for split in ("valid", "test") if is_rank0() else ():
-        print(
-            "{}: AUC {auc:.4f}, logloss {logloss:.4f}, {rows:,} rows".format(split, **result[split])
-        )
+        labels = result[split].get("labels", {})
+        named = {f"{split}, {label}": metrics for label, metrics in labels.items()}
+        for name, metrics in (named or {split: result[split]}).items():
+            print("{}: AUC {auc:.4f}, logloss {logloss:.4f}, {rows:,} rows".format(name, **metrics))
 
 
 def _report(arguments: Namespace) -> None:
@@ -147,6 +148,7 @@ def _plan(arguments: Namespace) -> None:
     cluster = dry_run.described_cluster(arguments.j, arguments.device, arguments.host_memory)
     schema = dry_run.described_schema(arguments.data, arguments.features, arguments.fields)
     config = resolve(overrides).with_data(dry_run.described_size(arguments.data)).config
+    schema = dry_run.with_labels(schema, arguments.data, config)
     planned = dry_run.plan_job(config, schema, cluster)
     print(json.dumps(planned) if arguments.json else "\n".join(dry_run.as_text(planned)))
 

@@ -23,14 +23,15 @@ class BatchPosition:
 class Batch(Pipelineable):  # type: ignore[misc]
     """A batch holds rows as they were read, or an objective's corrupted views of them, stacked.
 
-    Every rank holds equally many rows. Those that only fill up the batch have weight 0, and the
-    others have weight ranks / rows in the global batch: TorchRec averages gradients over ranks,
-    so a weighted sum on each rank gives the gradient of the global mean.
+    Every rank holds equally many rows. Those that only fill up the batch have a share of 0, and
+    the others one of ranks / rows in the global batch: TorchRec averages gradients over ranks, so a
+    sum by these shares on each rank gives the gradient of the global mean.
     """
 
     features: KeyedJaggedTensor
     labels: Tensor
-    weights: Tensor
+    """The [B, labels] labels are 1, 0, or negative where one is missing."""
+    shares: Tensor
     position: BatchPosition
     masked: Tensor | None = None
     """This [rows of all views, F] tensor is true where the backbone must see the mask vector."""
@@ -45,10 +46,19 @@ class Batch(Pipelineable):  # type: ignore[misc]
     """The floats of the fields that have any, of shape [B, floats]. All views share them."""
     unrolled: KeyedJaggedTensor | None = None
     """Where there are sequences, this is `features` with a key for each of their positions."""
+    weights: Tensor | None = None
+    """The [B] sample weights, if there are any. A real row may weigh 0."""
+    traffic_weights: Tensor | None = None
+    """The [B] weights that also make up for dropped negatives, and that every metric uses."""
+
+    @property
+    def real(self) -> Tensor:
+        """This [B] mask is false for the rows that only fill up the batch."""
+        return self.shares > 0
 
     def mean(self, per_row: Tensor) -> Tensor:
         """Reduce [B] values to this rank's part of their mean over the global batch."""
-        return (per_row * self.weights).sum()
+        return (per_row * self.shares).sum()
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
         moved = {

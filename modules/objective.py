@@ -24,7 +24,7 @@ class ObjectiveOutput(NamedTuple):
     losses: dict[str, Tensor]
     """The named terms that add up to the loss."""
     logits: Tensor | None = None
-    """The [B] click logits, if the objective predicts clicks."""
+    """The [B, labels] logits, if the objective predicts clicks."""
     rates: dict[str, Tensor] | None = None
     """In evaluation, each named rate has a [2, F] tensor of its hits and cases in each field."""
 

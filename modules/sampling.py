@@ -25,8 +25,8 @@ class Draws:
 
     def __init__(self, batch: Batch, purpose: str) -> None:
         self._position = batch.position
-        self._rows = len(batch.weights)
-        self._device = batch.weights.device
+        self._rows = len(batch.shares)
+        self._device = batch.shares.device
         seed = derive_seed(batch.position.seed, purpose)
         self._generator = torch.Generator(self._device).manual_seed(seed)
 

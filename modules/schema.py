@@ -23,6 +23,8 @@ class Schema:
     fingerprint: str
     rows: int
     """The training rows that were counted, or after updates the most that one run counted."""
+    labels: tuple[str, ...] = ()
+    """The labels' names, if there are several."""
 
     @property
     def keys(self) -> list[str]:

@@ -40,9 +40,9 @@ class _Standalone(nn.Module):
         if features.keys() != self._keys or not features.lengths().all():
             raise ValueError(f"Each row needs at least one id for each of {self._keys}, in order.")
         rows, seed = features.stride(), int(torch.randint(1 << 62, ()))
-        weights = torch.full((rows,), 1 / rows, device=features.device())
+        shares = torch.full((rows,), 1 / rows, device=features.device())
         batch: Batch = self.corruption(
-            Batch(features, weights, weights, BatchPosition(seed, 0, rows))
+            Batch(features, shares.new_zeros(rows, 0), shares, BatchPosition(seed, 0, rows))
         )
         return batch
 

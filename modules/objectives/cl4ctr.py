@@ -14,6 +14,7 @@ from prectr.modules.backbone import Encoding, reduced
 from prectr.modules.batch import Batch
 from prectr.modules.errors import Unsuitable
 from prectr.modules.geometry import alignment, uniformity
+from prectr.modules.heads.base import MemberHeads
 from prectr.modules.layers.cross import CrossNetV2
 from prectr.modules.layers.mlp import MLP
 from prectr.modules.layers.transformer import TransformerStack
@@ -59,8 +60,10 @@ class CL4CTR(Click):
 
     sizes: Tensor
 
-    def __init__(self, config: Config, schema: Schema, sizes: Sizes) -> None:
-        super().__init__(config, schema, sizes)
+    def __init__(
+        self, config: Config, schema: Schema, sizes: Sizes, heads: MemberHeads | None = None
+    ) -> None:
+        super().__init__(config, schema, sizes, heads)
         if sizes.width == sizes.members:
             raise Unsuitable(
                 "it shapes embedding vectors, and this model has one number for each feature"
@@ -79,13 +82,13 @@ class CL4CTR(Click):
         output = super().forward(encoding, batch)
         if not self.training:
             return output
-        config, losses, rows = self.config, output.losses, len(batch.weights)
+        config, losses, rows = self.config, output.losses, len(batch.shares)
         if self.auxiliary is not None:
             distances = self.auxiliary(encoding.embeddings[:rows])
             losses["contrastive"] = config.alpha * batch.mean(distances)
         spread = encoding.embeddings[-rows:]  # These are the table's sample, or else the batch.
         if config.beta and config.alignment:
-            distance = alignment(spread, batch.weights > 0, self.sizes)
+            distance = alignment(spread, batch.real, self.sizes)
             losses["alignment"] = config.beta * batch.mean(distance)
         if config.beta and config.uniformity:
             losses["uniformity"] = config.beta * batch.mean(uniformity(spread, self.sizes))

@@ -1,4 +1,4 @@
-"""Click prediction."""
+"""Click prediction, for one label or for several."""
 
 import torch
 from torch import Tensor, nn
@@ -6,6 +6,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, linear
 
 from prectr.modules.backbone import Encoding
 from prectr.modules.batch import Batch
+from prectr.modules.heads.base import MemberHeads
 from prectr.modules.objective import Objective, ObjectiveOutput, Sizes
 from prectr.modules.schema import Schema
 
@@ -15,20 +16,58 @@ class Click(Objective):
 
     In an ensemble each member has a separate loss. Under one loss on their mean, they would
     cover for each other's errors, and be no better than one wide model.
+
+    Several labels come with their `heads`. Their losses add up, and a missing label adds nothing.
     """
 
-    def __init__(self, config: Objective.Config, schema: Schema, sizes: Sizes) -> None:
+    def __init__(
+        self,
+        config: Objective.Config,
+        schema: Schema,
+        sizes: Sizes,
+        heads: MemberHeads | None = None,
+    ) -> None:
         super().__init__()
-        self.head = nn.Linear(sizes.q, 1)
+        self.head = heads or nn.Linear(sizes.q, 1)
         self.members = sizes.members
 
     def forward(self, encoding: Encoding, batch: Batch) -> ObjectiveOutput:
-        logits = self._logits(encoding.q).float()
-        labels = batch.labels[:, None].expand_as(logits)
-        losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
-        return ObjectiveOutput({"click": batch.mean(losses.mean(1))}, logits.mean(1))
+        logits, labels = self._logits(encoding.q).float(), batch.labels
+        if isinstance(self.head, MemberHeads):
+            labels = self.head.kind.completed(labels)
+        targets = labels[:, None].expand_as(logits)
+        losses = binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1)
+        loss = batch.mean(_weighted_sum(losses, labels, batch))
+        return ObjectiveOutput({"click": loss}, logits.mean(1))
+
+    @torch.no_grad()
+    def shift_first_label(self, shift: float) -> None:
+        """Add a constant to every logit of the first label."""
+        head = self.head
+        for bias in head.first_biases() if isinstance(head, MemberHeads) else [head.bias]:
+            bias.add_(shift)
 
     def _logits(self, q: Tensor) -> Tensor:
-        """Return [B, members] logits, whose mean is the head's output."""
+        """Return [B, members, labels] logits, whose mean over the members is the head's output."""
+        if isinstance(self.head, MemberHeads):
+            logits: Tensor = self.head(q)
+            return logits
         rows = self.head.weight.view(self.members, 1, -1) * self.members
-        return linear(q, torch.block_diag(*rows), self.head.bias)
+        return linear(q, torch.block_diag(*rows), self.head.bias)[:, :, None]
+
+
+def _weighted_sum(losses: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+    """Reduce the [B, labels] losses to each row's.
+
+    Dropping negatives shifts the first label's logit by a constant, which scoring takes back. It
+    distorts the other labels in no such simple way, so they learn from the traffic's weights.
+    """
+    if labels.shape[1] == 1:
+        return losses[:, 0] if batch.weights is None else losses[:, 0] * batch.weights.float()
+    known = losses * (labels >= 0)
+    first, others = known[:, 0], known[:, 1:].sum(1)
+    if batch.weights is not None:
+        first = first * batch.weights.float()
+    if batch.traffic_weights is not None:
+        others = others * batch.traffic_weights.float()
+    return first + others

@@ -57,7 +57,7 @@ class ReplacedFeatureDetection(Objective):
         chance = corrupted_fields(self.schema, self.config.corrupt_ratio) / sum(
             field.is_corrupted for field in self.schema.fields
         )
-        rates = _rates(logits.sigmoid() > chance, replaced > 0, batch.weights > 0)
+        rates = _rates(logits.sigmoid() > chance, replaced > 0, batch.real)
         return output._replace(rates=rates)
 
 

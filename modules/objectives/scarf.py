@@ -45,7 +45,7 @@ class SCARF(Objective):
         logits = (clean / self.config.temperature @ corrupted.T).float()
         # Padding repeats real rows, and must not stand against them.
         diagonal = torch.eye(len(logits), dtype=torch.bool, device=logits.device)
-        logits = logits.masked_fill(~diagonal & (batch.weights == 0), -torch.inf)
+        logits = logits.masked_fill(~diagonal & ~batch.real, -torch.inf)
         return ObjectiveOutput({"scarf": batch.mean(logits.logsumexp(1) - logits.diagonal())})
 
 

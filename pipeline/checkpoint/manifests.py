@@ -1,5 +1,8 @@
 """The manifests of a stage: that of the weights it keeps, and those of its checkpoints."""
 
+import math
+from collections.abc import Sequence
+from operator import not_
 from typing import ClassVar
 
 from pydantic import BaseModel, Field, PositiveFloat
@@ -27,6 +30,35 @@ class Weights(Manifest, TensorIndex):
     epoch: int
     calibration: Calibration | None = Field(default=None, exclude_if=lambda value: value is None)
     """The correction that every way of scoring applies, if validation showed a need for one."""
+    labels: tuple[str, ...] = Field(default=(), exclude_if=not_)
+    """The names of the head's labels, if it has several. `calibration` is the first one's."""
+    other_calibrations: tuple[Calibration | None, ...] = Field(default=(), exclude_if=not_)
+
+    @property
+    def calibrations(self) -> list[Calibration | None]:
+        return [self.calibration, *self.other_calibrations]
+
+    def with_calibrations(self, lines: Sequence[Calibration | None]) -> "Weights":
+        first, *others = lines
+        return self.model_copy(update={"calibration": first, "other_calibrations": tuple(others)})
+
+
+def score_lines(
+    calibrations: Sequence[Calibration | None], labels: int, negative_rate: float | None
+) -> list[list[float]] | None:
+    """Return the slopes and the intercepts that make scores of the logits, unless none is needed.
+
+    The first label is calibrated first, and then corrected for the rate of its negatives
+    (He et al., 2014, section 6.3).
+    """
+    if not (any(calibrations) or negative_rate):
+        return None
+    slopes, intercepts = [1.0] * labels, [0.0] * labels
+    for label, line in enumerate(calibrations):
+        if line:
+            slopes[label], intercepts[label] = line.slope, line.intercept
+    intercepts[0] += math.log(negative_rate or 1)
+    return [slopes, intercepts]
 
 
 CHECKPOINTS = "checkpoints"

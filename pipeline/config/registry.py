@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from prectr.modules.embedder import Embedder
 from prectr.modules.ensemble import Ensemble
 from prectr.modules.errors import Unsuitable
+from prectr.modules.heads import HEADS
+from prectr.modules.heads.base import Head, HeadShape, MemberHeads
 from prectr.modules.interaction import Interaction
 from prectr.modules.interactions import INTERACTIONS
 from prectr.modules.schema import Schema
@@ -98,3 +100,28 @@ def build_embedder(config: Config, schema: Schema) -> Embedder | None:
         return Embedder(schema, model.table_width, new_encoder)
     except Unsuitable as reason:
         raise UserError(f"The sequence encoder cannot be used: {reason}.") from reason
+
+
+def find_head(config: Config) -> type[Head]:
+    return HEADS[config.finetune.head or "shared_bottom"]
+
+
+def build_heads(config: Config, schema: Schema, q: int) -> MemberHeads | None:
+    """Build the heads for several labels. One label has a linear head, and gets None."""
+    finetune = config.finetune
+    sizes: dict[str, Any] = {
+        "tower_hidden": finetune.head_tower,
+        "expert_hidden": finetune.head_expert,
+        "experts": finetune.head_experts,
+        "levels": finetune.head_levels,
+    }
+    sizes = {name: size for name, size in sizes.items() if size is not None}
+    if schema.labels:
+        rate = config.data.negative_rate or 1.0
+        shape = HeadShape(q, len(schema.labels), negative_rate=rate, **sizes)
+        return MemberHeads(find_head(config), shape, config.model.members)
+    if finetune.head or sizes:
+        raise UserError(
+            "finetune.head, with its sizes, needs several labels. Give --label a,b, or omit it."
+        )
+    return None

@@ -60,6 +60,18 @@ Words = Annotated[
 """An empty list is the same as none, so `data.positive=` takes back what an earlier run set."""
 
 
+def _joined(value: Any) -> Any:
+    """Spell a list of labels as the command line does, so that both name the same run."""
+    return ",".join(map(typed, value)) or None if isinstance(value, list | tuple) else value
+
+
+def _unset_if_blank(value: Any) -> Any:
+    return None if value == "" else value
+
+
+Rate = Annotated[float, Field(ge=1e-9, le=1)]
+
+
 class OnResume(Enum):
     """Whether a setting may change when a run is resumed. One without this mark may not."""
 
@@ -81,11 +93,19 @@ class OnWarmStart(Enum):
 
 
 class DataSettings(Settings):
-    label: Annotated[str | None, OnWarmStart.FREE] = None
-    """The column that holds the click. This is the same as `--label`."""
+    label: Annotated[str | None, BeforeValidator(_joined), OnWarmStart.FREE] = None
+    """The column that holds the click, or several labels as `a,b`. This is the same as
+    `--label`."""
+    weight: Annotated[str | None, BeforeValidator(_unset_if_blank), OnWarmStart.FREE] = None
+    """The column of sample weights, for the loss of finetuning and for every metric. It is no
+    input."""
+    negative_rate: Annotated[Rate | None, BeforeValidator(_unset_if_blank), OnWarmStart.FREE] = None
+    """The share of the first label's negatives that the data kept. Scores and metrics are corrected
+    for it."""
     positive: Annotated[Words, OnWarmStart.FREE] = None
     """The labels that mean a click, such as `4,5` or `>50K`. Any other label then means no click.
-    If unset, labels must be 0/1, -1/1, true/false or yes/no."""
+    If unset, labels must be 0/1, -1/1, true/false or yes/no. With several labels, `stars:5` is a
+    value of the label `stars` alone."""
     header: Annotated[Words, OnWarmStart.FREE] = None
     """The names of all columns, in order, for files that have no header. Such a file may lack the
     label's column. A file that has a header is still read by it."""
@@ -232,6 +252,11 @@ class PretrainSettings(StageSettings):
     exp(-`table_decay`) in one pass over all training rows."""
 
 
+HeadName = Literal["shared_bottom", "mmoe", "ple", "esmm"]
+HEAD_SETTINGS = "finetune.head"
+"""Every key that shapes the head for several labels starts with this."""
+
+
 class FinetuneSettings(StageSettings):
     objective: Name = "click"
     """The finetuning objective. It adds its own keys, and those of other objectives are ignored."""
@@ -252,6 +277,20 @@ class FinetuneSettings(StageSettings):
     serves any rate."""
     freeze: Literal["none", "embeddings", "interaction", "both"] = "none"
     """The part of the backbone that stays as pretraining left it."""
+    head: Annotated[HeadName, BeforeValidator(normal_name)] | None = None
+    """The head for several labels. If unset, it is `shared_bottom`. In `esmm`, each label can only
+    follow the one before it, as a conversion follows a click."""
+    head_tower: CommaList[PositiveInt] | None = None
+    """The hidden widths of each label's tower. If unset, there is one layer of 64, and an empty
+    list makes the towers linear."""
+    head_expert: Annotated[CommaList[PositiveInt], Field(min_length=1)] | None = None
+    """The widths of the layers of each expert in `mmoe` and `ple`. If unset, there is one of
+    128."""
+    head_experts: int | None = Field(None, ge=1, le=64)
+    """The number of experts. If unset, `mmoe` has 4, and `ple` has 2 for each label and 2 shared
+    ones."""
+    head_levels: int | None = Field(None, ge=1, le=16)
+    """The number of extraction levels of `ple`. If unset, it has 2."""
 
     def freezes(self, part: str) -> bool:
         return self.freeze in (part, "both")

@@ -1,19 +1,21 @@
 """A prepared folder holds ids in Parquet, beside the encoder that made them."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import not_
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from prectr.modules.schema import Schema
 from prectr.pipeline.data.features.encoder import load_schema
 from prectr.pipeline.data.features.vocabulary import flat
+from prectr.pipeline.data.targets import LABEL, WEIGHT, Tally, Targets, Weighting, extra_columns
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.manifest import Manifest
@@ -33,6 +35,22 @@ class Split(BaseModel):
     parts: dict[str, list[int]]
     """These are the sizes of each file's row groups."""
     positives: int
+    """This many rows have 1 as their first label."""
+    tally: Tally | None = Field(default=None, exclude_if=not_)
+    """A split has a tally if it has weights or several labels."""
+    negative_rate: float | None = Field(default=None, exclude_if=not_)
+    """The split kept this share of the first label's negatives."""
+
+    @property
+    def classes(self) -> Sequence[tuple[float, float]]:
+        """Each label's negatives and positives have these summed weights."""
+        return self.tally.classes if self.tally else [(self.rows - self.positives, self.positives)]
+
+    @property
+    def weighting(self) -> Weighting:
+        weight = self.tally.weight if self.tally else None
+        mean = None if weight is None else weight / self.rows
+        return Weighting(mean, self.negative_rate, self.classes[0][0] / (weight or self.rows))
 
     @property
     def rows(self) -> int:
@@ -40,10 +58,12 @@ class Split(BaseModel):
 
     @classmethod
     def joined(cls, splits: Iterable["Split"]) -> "Split":
-        whole = cls(parts={}, positives=0)
+        whole, tallies = cls(parts={}, positives=0), []
         for split in splits:
             whole.parts |= split.parts
             whole.positives += split.positives
+            tallies += [split.tally] if split.tally else []
+        whole.tally = Tally.total(tallies) if tallies else None
         return whole
 
 
@@ -52,6 +72,8 @@ class Prepared(Manifest):
     VERSION: ClassVar[int] = 2
     fingerprint: str
     labelled: bool
+    labels: tuple[str, ...] = Field(default=(), exclude_if=not_)
+    """These are the labels' names, if there are several."""
     splits: dict[str, Split]
     request: dict[str, Any]
     """These are the digests and settings that the folder was made from."""
@@ -69,7 +91,7 @@ def stored_columns(schema: Schema) -> pa.Schema:
 
 
 def write_part(folder: str, split: str, number: int, rows: pa.RecordBatch) -> Split:
-    """Write one file of a split. The rows must have the `stored_columns`."""
+    """Write one file of a split. The rows must have the `stored_columns`, and any extra targets."""
     file = f"{split}/part-{number:05d}.parquet"
     groups = [rows.slice(start, GROUP_ROWS) for start in range(0, len(rows), GROUP_ROWS)]
     with (
@@ -86,7 +108,8 @@ def write_part(folder: str, split: str, number: int, rows: pa.RecordBatch) -> Sp
         for group in groups:
             writer.write_batch(group)
     positives = int(rows["label"].fill_null(0).to_numpy().sum())
-    return Split(parts={file: list(map(len, groups))}, positives=positives)
+    tally = Tally.of(rows) if {f"{LABEL}1", WEIGHT} & {*rows.schema.names} else None
+    return Split(parts={file: list(map(len, groups))}, positives=positives, tally=tally)
 
 
 def write_rows(
@@ -106,6 +129,7 @@ class Dataset:
     folder: str
     schema: Schema
     groups: tuple[RowGroup, ...]
+    weighting: Weighting
 
     @classmethod
     def of(cls, folder: str, schema: Schema, split: Split) -> "Dataset":
@@ -114,7 +138,7 @@ class Dataset:
             for file, sizes in split.parts.items()
             for number, rows in enumerate(sizes)
         )
-        return cls(folder, schema, tuple(groups))
+        return cls(folder, schema, tuple(groups), split.weighting)
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:
@@ -124,7 +148,7 @@ class Dataset:
         return int(self.sizes.sum())
 
     def __add__(self, other: "Dataset") -> "Dataset":
-        return Dataset(self.folder, self.schema, self.groups + other.groups)
+        return replace(self, groups=self.groups + other.groups)
 
     def share(self, fraction: float) -> "Dataset":
         """Return the first rows, which are a random sample as training rows are stored shuffled."""
@@ -133,13 +157,36 @@ class Dataset:
             if wanted > 0:
                 kept.append(group._replace(rows=min(group.rows, wanted)))
             wanted -= group.rows
-        return Dataset(self.folder, self.schema, tuple(kept))
+        return replace(self, groups=tuple(kept))
 
-    def read(self, group: RowGroup) -> pa.RecordBatch:
-        """Return each field's ids, any floats, and then the label, which is 0 where there is
-        none."""
-        path = storage.join(self.folder, group.file)
+    def read(self, group: RowGroup, extra_targets: bool = False) -> pa.RecordBatch:
+        """Return each field's ids, any floats, and then the first label, which may be null.
+
+        With `extra_targets`, the other labels and any weight follow.
+        """
         names = stored_columns(self.schema).names[:-1]
+        rows = self._read(group, [*names, *(self._extra_targets if extra_targets else ())])
+        for column, size in zip(rows.columns, self.schema.sizes, strict=False):
+            # A fused kernel would read row 0 for an id out of range, and say nothing.
+            values = flat(column).to_numpy()
+            if values.min() < 0 or values.max() >= size:
+                raise UserError(
+                    f"{storage.join(self.folder, group.file)} holds an id outside its vocabulary."
+                    " Prepare the data again."
+                )
+        return rows
+
+    def targets(self) -> Iterator[Targets]:
+        """Yield the labels and the weights of each row group, without reading its ids."""
+        names = [LABEL, *self._extra_targets]
+        return (self.weighting.targets(self._read(group, names)) for group in self.groups)
+
+    @property
+    def _extra_targets(self) -> list[str]:
+        return list(extra_columns(len(self.schema.labels), self.weighting.mean is not None))
+
+    def _read(self, group: RowGroup, names: list[str]) -> pa.RecordBatch:
+        path = storage.join(self.folder, group.file)
         try:
             with (
                 storage.open_binary(path) as source,
@@ -151,20 +198,10 @@ class Dataset:
                 table = file.read_row_group(group.number, names, use_threads=False)[: group.rows]
         except (pa.ArrowException, OSError) as error:
             raise UserError(f"{path} is damaged. Prepare the data again.") from error
-        *ids, labels = (column.combine_chunks() for column in table.columns)
-        for column, size in zip(ids, self.schema.sizes, strict=False):
-            # A fused kernel would read row 0 for an id out of range, and say nothing.
-            values = flat(column).to_numpy()
-            if values.min() < 0 or values.max() >= size:
-                raise UserError(
-                    f"{path} holds an id outside its vocabulary. Prepare the data again."
-                )
-        return pa.record_batch([*ids, labels.fill_null(0)], names=names)
-
-    def labels(self) -> Iterator[NDArray[np.int8]]:
-        return (self.read(group)["label"].to_numpy() for group in self.groups)
+        return pa.record_batch([column.combine_chunks() for column in table.columns], names=names)
 
 
 def open_splits(folder: str) -> dict[str, Dataset]:
-    prepared, schema = Prepared.load(folder), load_schema(folder)
+    prepared = Prepared.load(folder)
+    schema = replace(load_schema(folder), labels=prepared.labels)
     return {name: Dataset.of(folder, schema, split) for name, split in prepared.splits.items()}

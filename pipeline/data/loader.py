@@ -98,7 +98,7 @@ class BatchLoader:
             index, begins = int(order[place]), ends[place] - sizes[place]
             low, high = max(start, begins), min(stop, ends[place])
             picked = self._shuffle(sizes[place], epoch, index)[low - begins : high - begins]
-            part = self.rows.read(self.rows.groups[index]).take(picked)
+            part = self.rows.read(self.rows.groups[index], extra_targets=True).take(picked)
             parts.append(part.append_column("number", pa.array(picked + firsts[index])))
         # Padding repeats real rows, which keeps batch statistics realistic.
         by_step = np.arange(length).reshape(-1, window.steps).T.flatten() % (stop - start)
@@ -108,18 +108,24 @@ class BatchLoader:
         return np.random.default_rng(derive_seed(self.seed, "order", *key)).permutation(size)
 
     def _batch(self, rows: pa.RecordBatch, window: _Window, step: int, epoch: int) -> Batch:
-        schema, (*_, labels, numbers) = self.rows.schema, rows.columns
+        schema, targets = self.rows.schema, self.rows.weighting.targets(rows)
         dense = None
         if schema.dense_width:
             dense = torch.tensor(rows["dense"].flatten().to_numpy()).view(len(rows), -1)
         first, real = self.rank * len(rows), window.real_rows(step)
-        weights = (torch.arange(first, first + len(rows)) < real) * (self.ranks / real)
+        shares = (torch.arange(first, first + len(rows)) < real) * (self.ranks / real)
         seed = derive_seed(self.seed, "batch", epoch, window.first_step + step)
         return Batch(
             features=to_features(schema, rows.columns[: len(schema.fields)]),
-            labels=torch.from_numpy(labels.to_numpy().astype(np.float32)),
-            weights=weights,
+            labels=torch.from_numpy(targets.labels.astype(np.float32)),
+            shares=shares,
             position=BatchPosition(seed, first, real),
-            numbers=torch.tensor(numbers.to_numpy()),
+            numbers=torch.tensor(rows["number"].to_numpy()),
             dense=dense,
+            weights=_tensor(targets.weights),
+            traffic_weights=_tensor(targets.traffic_weights),
         )
+
+
+def _tensor(weights: NDArray[np.float64] | None) -> torch.Tensor | None:
+    return None if weights is None else torch.from_numpy(weights)

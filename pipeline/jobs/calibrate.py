@@ -1,20 +1,33 @@
 """The last step of finetuning, which checks the kept epoch's scores against the click rate."""
 
 import logging
+import math
 
 import numpy as np
+import torch
 from scipy.special import expit
 
 from prectr.pipeline.checkpoint.manifests import Calibration, Weights
 from prectr.pipeline.checkpoint.weights import load_weights
+from prectr.pipeline.config.registry import find_head
+from prectr.pipeline.config.schema import Config
 from prectr.pipeline.data.dataset import Dataset, Prepared
-from prectr.pipeline.metrics.calibration import Clicks, fit_calibration, target_rate
-from prectr.pipeline.metrics.score_sample import ScoreSampler
+from prectr.pipeline.metrics.auc import weights_of
+from prectr.pipeline.metrics.calibration import (
+    RATE_TOLERANCE,
+    Clicks,
+    class_sums,
+    fit_calibration,
+    target_rate,
+)
+from prectr.pipeline.metrics.score_sample import ScoreSample, ScoreSampler
 from prectr.pipeline.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 _TRAINING_SAMPLE_ROWS = 1 << 20
+_DOWN_SAMPLED_TOLERANCE = 0.02
+"""Down-sampled rows hold many clicks for their number, and so tell the rate more closely."""
 
 
 def calibrated(
@@ -25,25 +38,66 @@ def calibrated(
     trainer.optimizer.fold_scale()
     load_weights(trainer.model, folder, kept, valid.schema.fingerprint, context)
     trainer.evaluate(valid, sampler.add)
-    sample = sampler.gathered(context)
+    samples, config = sampler.gathered(context), trainer.config
 
-    def fit() -> Calibration | None:
+    def fit() -> list[Calibration | None]:
         # Training rows are stored shuffled, so their first ones are a random sample.
-        labels = np.concatenate(list(train.share(_TRAINING_SAMPLE_ROWS / len(train)).labels()))
-        rate = target_rate(Clicks(int(labels.sum()), len(labels)), clicks_of(valid, "valid"))
-        logits = sample.logit.astype(np.float64)
-        if line := fit_calibration(logits, sample.clicked, rate):
-            logger.info(
-                f"finetune: calibrated on validation rows, where the mean score was"
-                f" {expit(logits).mean():.3g} for a click rate of {rate:.3g}: logits are now"
-                f" {line.slope:.3g} x logit {line.intercept:+.3g}"
-            )
-        return line
+        in_train = _counted(train.share(_TRAINING_SAMPLE_ROWS / len(train)), config)
+        rates = map(target_rate, in_train, clicks_of(valid, "valid", config))
+        names = [f" {label}" for label in valid.schema.labels] or [""]
+        negative_rates = [config.data.negative_rate, *[None] * (len(names) - 1)]
+        return list(map(_fit, samples, rates, names, negative_rates))
 
-    return kept.model_copy(update={"calibration": context.on_rank0(fit)})
+    return kept.with_calibrations(context.on_rank0(fit))
 
 
-def clicks_of(rows: Dataset, split: str) -> Clicks:
-    """Look up the clicks of a whole split, which its prepared folder has counted."""
+def _fit(
+    sample: ScoreSample, rate: float, name: str, negative_rate: float | None
+) -> Calibration | None:
+    """Fit one label's line, which acts before the correction for any `negative_rate`.
+
+    It is judged after the correction, on the traffic's weights. A mean score that is right for the
+    down-sampled rows can still be wrong for the traffic.
+    """
+    logits = sample.logit.astype(np.float64)
+    tolerance = _DOWN_SAMPLED_TOLERANCE if negative_rate else RATE_TOLERANCE
+    if not (line := fit_calibration(logits, sample.clicked, rate, sample.weight, tolerance)):
+        return None
+    mean = np.average(expit(logits), weights=sample.weight)
+    logger.info(
+        f"finetune: calibrated{name} on validation rows, where the mean score was"
+        f" {mean:.3g} for a click rate of {rate:.3g}: logits are now"
+        f" {line.slope:.3g} x logit {line.intercept:+.3g}"
+    )
+    intercept = line.intercept + (line.slope - 1) * math.log(negative_rate or 1)
+    return Calibration(slope=line.slope, intercept=intercept)
+
+
+def carried_over(old: Weights, kept: Weights, shift: float) -> Weights:
+    """Return weights that took no step with the calibration that keeps the old run's scores.
+
+    Another negative rate has moved the first label's logits by `shift`, and its correction back.
+    """
+    first, *others = old.calibrations
+    if first:
+        intercept = first.intercept + (1 - first.slope) * shift
+        first = Calibration(slope=first.slope, intercept=intercept)
+    return kept.with_calibrations([first, *others])
+
+
+def clicks_of(rows: Dataset, split: str, config: Config) -> list[Clicks]:
+    """Return each label's clicks in a whole split. Its folder has counted those of plain rows."""
+    if rows.schema.labels or not rows.weighting.is_uniform:
+        return _counted(rows, config)
     counted = Prepared.load(rows.folder).splits[split]
-    return Clicks(counted.positives, counted.rows)
+    return [Clicks(counted.positives, counted.rows)]
+
+
+def _counted(rows: Dataset, config: Config) -> list[Clicks]:
+    """Count each label's clicks by the traffic's weights."""
+    sums = np.zeros((len(rows.schema.labels) or 1, 2, 2))
+    for stored, _, weights in rows.targets():
+        labels = find_head(config).completed(torch.from_numpy(stored)).numpy()
+        for number, values in enumerate(labels.T):
+            sums[number] += class_sums(values[values >= 0] > 0, weights_of(values >= 0, weights))
+    return list(map(Clicks.effective, sums))

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from prectr.modules.fields.base import Field
 from prectr.modules.schema import Schema
 from prectr.pipeline.config.defaults import DataSize
+from prectr.pipeline.config.labels import label_names
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.data.dataset import Prepared, open_splits
 from prectr.pipeline.data.features.encoder import load_schema
@@ -60,6 +62,14 @@ def described_schema(folders: Sequence[str], features: int | None, fields: int) 
     return Schema(
         tuple(Field(f"f{i}", count) for i, count in enumerate(counts)), "", rows=_MANY_ROWS
     )
+
+
+def with_labels(schema: Schema, folders: Sequence[str], config: Config) -> Schema:
+    """Add the labels of the prepared folder, or else those that `data.label` names."""
+    if folders:
+        return replace(schema, labels=Prepared.load(folders[0]).labels)
+    names = label_names(config.data.label, lambda _: False)
+    return replace(schema, labels=tuple(names) if len(names) > 1 else ())
 
 
 def described_size(folders: Sequence[str]) -> DataSize:

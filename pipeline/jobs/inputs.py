@@ -1,16 +1,21 @@
 """The data that a job was given: raw files or a prepared folder, and the checks that it passes."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.config.changes import first_difference
 from prectr.pipeline.config.loading import Overrides
+from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.dataset import Dataset, Prepared
 from prectr.pipeline.data.prepare.preparation import Preparation
-from prectr.pipeline.errors import UserError
+from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import outputs
+
+logger = logging.getLogger(__name__)
 
 Paths = Mapping[str, Sequence[str]]
 """Files by split, or one prepared folder as the `train` entry."""
@@ -68,10 +73,26 @@ def check_labelled(data: str) -> None:
         raise UserError(f"{data} has no labels. Give labelled files, and --label.")
 
 
+def warn_if_no_funnel(train: Dataset, config: Config) -> None:
+    """Warn where a sample of the training rows has what ESMM rules out."""
+    if config.finetune.head != "esmm":
+        return
+    labels = next(train.targets()).labels
+    for number, (earlier, later) in enumerate(pairwise(map(quoted, train.schema.labels))):
+        positive = labels[:, number + 1] == 1
+        if (alone := labels[positive, number] == 0).any():
+            logger.warning(
+                f"{alone.mean():.1%} of the rows with {later} have no {earlier}, though"
+                " finetune.head=esmm takes each label to follow the one before it. Check the order"
+                " of the labels, or choose another head."
+            )
+
+
 def check_label_fraction(train: Dataset, fraction: float) -> None:
     rows, seen = train.share(fraction), set()
-    for labels in rows.labels():
-        seen |= {labels.min(), labels.max()}
+    for labels, weights, _ in rows.targets():
+        first = labels[:, 0] if weights is None else labels[weights > 0, 0]
+        seen |= {value for value in (0, 1) if value in first}
         if len(seen) == 2:
             return
     raise UserError(

@@ -31,6 +31,7 @@ from prectr.pipeline.jobs.inputs import (
     load_prepared,
     prepared_folder,
     raw_inputs,
+    warn_if_no_funnel,
 )
 from prectr.pipeline.jobs.resume import begin_run, fixed_stages, kept_defaults, record_settings
 from prectr.pipeline.metrics.gauc import grouping_field
@@ -138,6 +139,7 @@ def _check(job: Job, data: str, stages: Sequence[Stage], cluster: Cluster) -> No
         check_labelled(data)
         check_label_fraction(train, config.finetune.label_fraction)
         grouping_field(config, train.schema)
+        warn_if_no_funnel(train, config)
     check_suitable(config, [s for s in stages if not run.finished(s)], train.schema, cluster)
     if not any(map(run.finished, STAGES)):
         Encoder.copy(data, run.folder)

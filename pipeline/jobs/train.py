@@ -10,7 +10,7 @@ from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, STAGES, Stage
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.jobs.calibrate import calibrated
+from prectr.pipeline.jobs.calibrate import calibrated, carried_over
 from prectr.pipeline.jobs.evaluate import Result, final_result
 from prectr.pipeline.jobs.inputs import Paths
 from prectr.pipeline.jobs.setup import Job, set_up
@@ -19,6 +19,7 @@ from prectr.pipeline.training.trainer import new_trainer
 from prectr.pipeline.training.warm_start import (
     WarmStart,
     inherited_settings,
+    rate_shift,
     source_to_update,
     start_from,
 )
@@ -126,7 +127,7 @@ def _finetune(job: Job, source: WarmStart | None) -> None:
     def finish(kept: Weights) -> Weights:
         if source and not settings.epochs:  # The vocabulary has grown, and no score may change.
             old = job.context.on_rank0(lambda: Weights.load(source.folder))
-            return kept.model_copy(update={"calibration": old.calibration})
+            return carried_over(old, kept, rate_shift(source, trainer))
         if not job.context.on_rank0(lambda: RunManifest.load(job.run.folder).calibrates):
             return kept
         return calibrated(trainer, train, valid, job.run.stage_path(FINETUNE), kept)

@@ -14,10 +14,10 @@ from scipy.optimize import brentq, minimize_scalar
 from scipy.special import expit, logit
 
 from prectr.pipeline.checkpoint.manifests import Calibration
-from prectr.pipeline.metrics.auc import FEWEST_OF_A_CLASS
+from prectr.pipeline.metrics.auc import RowWeights, has_both_classes
 
 FEWEST_ROWS = 100
-_RATE_TOLERANCE = 0.05
+RATE_TOLERANCE = 0.05
 """The share of the click rate by which the mean score may miss it without a correction."""
 _SLOPES = (0.01, 100.0)
 _LEAST_GAIN = 0.005
@@ -29,14 +29,37 @@ Logits = NDArray[np.float64]
 
 
 class Clicks(NamedTuple):
-    """The clicks among some rows."""
+    """The clicks among some rows.
 
-    positives: int
-    rows: int
+    Weighted rows count as the unweighted rows that would have the same click rate and the same
+    standard error of it.
+    """
+
+    positives: float
+    rows: float
+
+    @classmethod
+    def effective(cls, sums: NDArray[np.float64]) -> "Clicks":
+        """Count rows from their `class_sums`. Weighted rows of one class count as none."""
+        (negatives, positives), squares = sums.tolist()
+        if sums[0].tolist() == squares:  # Every weight is 1, and so the counts are exact.
+            return cls(positives, negatives + positives)
+        if not (negatives and positives):
+            return cls(0, 0)
+        rate = positives / (negatives + positives)
+        variance = squares[0] * rate**2 + squares[1] * (1 - rate) ** 2
+        rows = negatives * positives / variance
+        return cls(rate * rows, rows)
 
     @property
     def rate(self) -> float:
         return self.positives / self.rows
+
+
+def class_sums(clicked: NDArray[np.bool_], weights: RowWeights) -> NDArray[np.float64]:
+    """Return the weight of the negatives and of the positives, and below them that of squares."""
+    squares = None if weights is None else np.square(weights)
+    return np.array([np.bincount(clicked, part, 2) for part in (weights, squares)], np.float64)
 
 
 def target_rate(train: Clicks, valid: Clicks) -> float:
@@ -45,34 +68,50 @@ def target_rate(train: Clicks, valid: Clicks) -> float:
     A few hundred validation rows miss the true rate by a tenth or more, so the training rows count
     too, unless the two rates differ by more than chance. Then the validation rows' rate holds.
     """
+    if not (train.rows and valid.rows):
+        return valid.rate if valid.rows else 0.0
     pooled = Clicks(train.positives + valid.positives, train.rows + valid.rows).rate
     error = math.sqrt(pooled * (1 - pooled) * (1 / train.rows + 1 / valid.rows))
     return pooled if abs(train.rate - valid.rate) < _SIGNIFICANT * error else valid.rate
 
 
-def fit_calibration(logits: Logits, clicked: NDArray[np.bool_], rate: float) -> Calibration | None:
+def fit_calibration(
+    logits: Logits,
+    clicked: NDArray[np.bool_],
+    rate: float,
+    weights: RowWeights = None,
+    tolerance: float = RATE_TOLERANCE,
+) -> Calibration | None:
     """Fit the line that brings the mean score to `rate`, or return None if none is called for."""
-    if len(logits) < FEWEST_ROWS or min(clicked.sum(), (~clicked).sum()) < FEWEST_OF_A_CLASS:
+    if len(logits) < FEWEST_ROWS or not has_both_classes(clicked, weights):
         return None
-    slope = _slope(logits, clicked)
-    if slope == 1 and abs(expit(logits).mean() / rate - 1) <= _RATE_TOLERANCE:
+    if weights is not None:
+        # The test of significance needs weights that add up to the effective number of rows.
+        weights = weights * weights.sum() / np.square(weights).sum()
+    slope = _slope(logits, clicked, weights)
+    if slope == 1 and abs(np.average(expit(logits), weights=weights) / rate - 1) <= tolerance:
         return None
-    return Calibration(slope=slope, intercept=_intercept(slope * logits, rate))
+    return Calibration(slope=slope, intercept=_intercept(slope * logits, rate, weights))
 
 
-def _intercept(logits: Logits, rate: float) -> float:
+def _intercept(logits: Logits, rate: float, weights: RowWeights) -> float:
     """Find the shift after which the mean score is `rate`."""
-    low, high = logit(rate) - logits.max() - 1, logit(rate) - logits.min() + 1
-    return float(brentq(lambda shift: expit(logits + shift).mean() - rate, low, high))
+
+    def excess(shift: float) -> float:
+        return float(np.average(expit(logits + shift), weights=weights)) - rate
+
+    return float(brentq(excess, logit(rate) - logits.max() - 1, logit(rate) - logits.min() + 1))
 
 
-def _slope(logits: Logits, clicked: NDArray[np.bool_]) -> float:
+def _slope(logits: Logits, clicked: NDArray[np.bool_], weights: RowWeights) -> float:
     """Find the slope of the least logloss, or return 1 where that is about as good."""
+    rate = float(np.average(clicked, weights=weights))
 
     def loss(log_slope: float) -> float:
         scaled = math.exp(log_slope) * logits
-        shifted = scaled + _intercept(scaled, float(clicked.mean()))
-        return float(np.logaddexp(0, np.where(clicked, -shifted, shifted)).sum())
+        shifted = scaled + _intercept(scaled, rate, weights)
+        losses = np.logaddexp(0, np.where(clicked, -shifted, shifted))
+        return float((losses if weights is None else losses * weights).sum())
 
     best = minimize_scalar(loss, bounds=np.log(_SLOPES), options={"xatol": 1e-3})
     unscaled, constant = loss(0), loss(-math.inf)

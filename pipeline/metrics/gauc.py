@@ -1,6 +1,10 @@
-"""GAUC: the AUC within each value of one field, such as the user, weighted by the groups' rows."""
+"""GAUC: the AUC within each value of one field, such as the user, weighted by the groups' rows.
+
+With sample weights, a group's AUC is weighted, and the group weighs as much as its rows together.
+"""
 
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,28 +12,29 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prectr.modules.batch import Batch
-from prectr.modules.objective import ObjectiveOutput
 from prectr.modules.schema import FIRST_VALUE, Schema
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.data.features.cells import same_name
 from prectr.pipeline.data.sql import file_literal, scratch_database
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError, quoted
+from prectr.pipeline.metrics.scored import Scored
 
 _SEND_ROWS = 1 << 19
 _QUERY = """
 WITH ties AS (
-    SELECT id, logit, sum(clicked::INT) AS positives, count(*) - positives AS negatives
-    FROM read_parquet({files}) GROUP BY id, logit
+    SELECT id, logit, count(*) AS size,
+        fsum(weight * clicked::INT) AS positives, fsum(weight * (NOT clicked)::INT) AS negatives
+    FROM read_parquet({files}) WHERE label = {label} GROUP BY id, logit
 ), ranked AS (
     SELECT *, sum(negatives) OVER (PARTITION BY id ORDER BY logit) - negatives / 2 AS beaten
     FROM ties
 ), groups AS (
     SELECT sum(positives * beaten) / sum(positives) / sum(negatives) AS auc,
-        sum(positives + negatives) AS size
+        sum(positives + negatives) AS weight, sum(size) AS size
     FROM ranked GROUP BY id HAVING sum(positives) > 0 AND sum(negatives) > 0
 )
-SELECT fsum(auc * size) / sum(size), coalesce(sum(size), 0) FROM groups
+SELECT fsum(auc * weight) / fsum(weight), coalesce(sum(size), 0) FROM groups
 """
 
 
@@ -60,24 +65,31 @@ class GroupedAuc:
         self._unsent = 0
         self._files: list[str] = []
 
-    def add(self, batch: Batch, output: ObjectiveOutput) -> None:
-        if self._key is None or output.logits is None:
+    def add(self, batch: Batch, scored: Sequence[Scored]) -> None:
+        if self._key is None:
             return
-        ids = batch.features[self._key].values()
-        kept = (batch.weights > 0) & (ids >= FIRST_VALUE)
-        columns = {"id": ids, "logit": output.logits, "clicked": batch.labels > 0}
-        self._waiting.append(pa.table({k: np.asarray(v[kept].cpu()) for k, v in columns.items()}))
+        ids = batch.features[self._key].values().cpu().numpy()
+        for label, (rows, logits, clicked, weights) in enumerate(scored):
+            columns = {
+                "label": np.full(len(rows), label, np.int8),
+                "id": ids[rows],
+                "logit": logits,
+                "clicked": clicked,
+                "weight": np.ones(len(rows)) if weights is None else weights,
+            }
+            self._waiting.append(pa.table(columns).filter(ids[rows] >= FIRST_VALUE))
         # The total is the same on every rank, so all of them send at the same step.
         self._unsent += batch.position.total
         if self._unsent >= _SEND_ROWS:
             self._send()
 
-    def result(self) -> dict[str, Any]:
+    def result(self, label: int) -> dict[str, Any]:
+        """Return the GAUC of the label with this number. Every rank must call this."""
         if self._key is None:
             return {}
         if self._waiting:
             self._send()
-        auc, rows = self._context.on_rank0(self._query)
+        auc, rows = self._context.on_rank0(lambda: self._query(label))
         return {"grouped_auc": auc, "grouped_rows": rows}
 
     def close(self) -> None:
@@ -89,7 +101,7 @@ class GroupedAuc:
         self._context.on_rank0(lambda: pq.write_table(table, self._files[-1]))
         self._waiting, self._unsent = [], 0
 
-    def _query(self) -> tuple[Any, ...]:
+    def _query(self, label: int) -> tuple[Any, ...]:
         files = f"[{', '.join(map(file_literal, self._files))}]"
         with scratch_database() as database:
-            return database.execute(_QUERY.format(files=files)).fetchall()[0]
+            return database.execute(_QUERY.format(files=files, label=label)).fetchall()[0]

@@ -1,5 +1,6 @@
 """A run's logits on a sample of its test rows. Every run on that data takes the same sample."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,21 +9,23 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from prectr.modules.batch import Batch
-from prectr.modules.objective import ObjectiveOutput
 from prectr.modules.schema import UNKNOWN
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import Damaged, UserError
 from prectr.pipeline.io import storage
+from prectr.pipeline.metrics.auc import RowWeights, weights_of
+from prectr.pipeline.metrics.scored import Scored
 
 SAMPLE_ROWS = 1 << 18
-_VERSION = 1
+_VERSION = 2
+"""Version 2 adds the columns `weight` and `label`. A file that needs neither has version 1."""
 # Multiples of the golden ratio spread evenly over 0 to 1, whatever pattern the file repeats.
 _GOLDEN = (5**0.5 - 1) / 2
 
 
 class ScoreSample(NamedTuple):
-    """A sample holds the labels and logits of some test rows, as one array for each column."""
+    """A sample holds one label and its logits on some test rows, as an array for each column."""
 
     number: NDArray[np.int64]
     """Each row's place in the test split, ascending."""
@@ -30,14 +33,18 @@ class ScoreSample(NamedTuple):
     logit: NDArray[np.float32]
     rarity: NDArray[np.int64]
     """The training count of each row's rarest feature, or 0 if one is out of vocabulary."""
+    weight: RowWeights = None
 
     @classmethod
-    def load(cls, path: str) -> "ScoreSample":
+    def load(cls, path: str, label: int = 0) -> "ScoreSample":
         try:
             table = pq.read_table(storage.local(path))
             if int((table.schema.metadata or {})[b"format_version"]) > _VERSION:
                 raise UserError(f"{path} was written by a newer prectr. Upgrade to read it.")
-            return cls(*(table[name].to_numpy() for name in cls._fields))
+            if "label" in table.column_names:
+                table = table.filter(table["label"].to_numpy() == label)
+            names = cls._fields if "weight" in table.column_names else cls._fields[:-1]
+            return cls(*(table[name].to_numpy() for name in names))
         except (pa.ArrowException, KeyError) as error:
             raise Damaged(f"{path} is damaged, or was not written by prectr.") from error
 
@@ -47,10 +54,11 @@ class ScoreSampler:
 
     def __init__(self, rows: Dataset) -> None:
         self._fields, self._share = rows.schema.fields, SAMPLE_ROWS / len(rows)
-        self._parts: list[ScoreSample] = []
+        self._parts: list[list[ScoreSample]] = []
+        """Each batch adds a part for each label."""
 
-    def add(self, batch: Batch, output: ObjectiveOutput) -> None:
-        assert batch.numbers is not None and output.logits is not None  # noqa: PT018
+    def add(self, batch: Batch, scored: Sequence[Scored]) -> None:
+        assert batch.numbers is not None
         numbers, features = batch.numbers.cpu().numpy(), batch.features
         ids, starts = features.values().cpu().numpy(), features.offsets().cpu().numpy()
         counts = np.empty(len(ids), np.int64)
@@ -59,26 +67,44 @@ class ScoreSampler:
             counts[start:stop] = field.counts[ids[start:stop]]
         counts[ids == UNKNOWN] = 0
         rarity = np.minimum.reduceat(counts, starts[:-1]).reshape(-1, len(numbers)).min(0)
-        kept = (batch.weights.cpu().numpy() > 0) & (numbers * _GOLDEN % 1 < self._share)
-        clicked, logits = batch.labels.cpu().numpy() > 0, output.logits.cpu().numpy()
-        if kept.any():
-            self._parts.append(
-                ScoreSample(numbers[kept], clicked[kept], logits[kept], rarity[kept])
-            )
+        is_sampled = numbers * _GOLDEN % 1 < self._share
+        parts = []
+        for rows, logits, clicked, weights in scored:
+            kept = is_sampled[rows]
+            columns = numbers[rows][kept], clicked[kept], logits[kept], rarity[rows][kept]
+            parts.append(ScoreSample(*columns, weights_of(kept, weights)))
+        if is_sampled.any():
+            self._parts.append(parts)
 
-    def gathered(self, context: DistributedContext) -> ScoreSample:
-        """Return the sample of all ranks, on every rank."""
-        parts = [part for rank_parts in context.all_gather(self._parts) for part in rank_parts]
-        columns: list[Any] = list(map(np.concatenate, zip(*parts, strict=True)))
-        order = columns[0].argsort()
-        return ScoreSample(*(column[order] for column in columns))
+    def gathered(self, context: DistributedContext) -> list[ScoreSample]:
+        """Return each label's sample of all ranks, on every rank."""
+        batches = [parts for of_rank in context.all_gather(self._parts) for parts in of_rank]
+        return list(map(_in_order, zip(*batches, strict=True)))
 
     def save(self, path: str, context: DistributedContext) -> None:
-        """Gather all ranks' samples, and write them as Parquet on rank 0."""
-        columns, metadata = list(self.gathered(context)), {"format_version": str(_VERSION)}
+        """Gather all ranks' samples, and write them as Parquet on rank 0, label after label."""
+        samples = self.gathered(context)
 
         def write() -> None:
+            table = pa.concat_tables(
+                pa.table({k: v for k, v in sample._asdict().items() if v is not None})
+                for sample in samples
+            )
+            if len(samples) > 1:
+                sizes = [len(sample.number) for sample in samples]
+                labels = np.arange(len(samples), dtype=np.int8).repeat(sizes)
+                table = table.append_column("label", pa.array(labels))
+            version = _VERSION if {"weight", "label"} & {*table.column_names} else 1
             with storage.writing(path) as draft:
-                pq.write_table(pa.table(columns, ScoreSample._fields, metadata=metadata), draft)
+                table = table.replace_schema_metadata({"format_version": str(version)})
+                pq.write_table(table, draft)
 
         context.on_rank0(write)
+
+
+def _in_order(parts: Sequence[ScoreSample]) -> ScoreSample:
+    columns: list[Any] = [
+        np.concatenate(column) for column in zip(*parts, strict=True) if column[0] is not None
+    ]
+    order = columns[0].argsort()
+    return ScoreSample(*(column[order] for column in columns))

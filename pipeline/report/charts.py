@@ -118,12 +118,7 @@ def of_runs(runs: Runs) -> Iterator[Chart]:
         names = {"loss": "training", "valid_loss": "validation"} if len(runs) == 1 else {"loss": ""}
         caption = "Each objective has a scale of its own."
         yield Chart("Pretraining", caption, _curves(runs, "pretrain", names, "Loss"))
-    first = next(iter(runs.values()))
-    caption = f"{first['sampled_rows']:,} test rows, in tenths by score. The dotted line is ideal."
-    yield Chart("Calibration", caption, _calibration(runs))
-    if first["rarity"]:
-        caption = "Test rows by the training count of their rarest feature, with their number."
-        yield Chart("AUC by feature rarity", caption, _rarity(runs))
+    yield from _of_samples(runs)
     for run, diagnostics in runs.items():
         if diagnostics["detection"]:
             fields = sorted(diagnostics["detection"], key=lambda field: -field["detected"])[
@@ -137,6 +132,27 @@ def of_runs(runs: Runs) -> Iterator[Chart]:
             )
             title = "Detection by field" + f": {run}" * bool(run)
             yield Chart(title, caption, _detection(fields))
+
+
+def of_label(diagnostics: Mapping[str, Any]) -> Iterator[Chart]:
+    """Yield the charts of one of a run's several labels."""
+    runs = {"": diagnostics}
+    if diagnostics["curves"]:
+        curves = _curves(runs, "finetune", {"valid_auc": ""}, "Validation AUC")
+        caption = "On the validation rows. The first label's best epoch is kept."
+        yield Chart("Finetuning: AUC", caption, curves)
+    yield from _of_samples(runs)
+
+
+def _of_samples(runs: Runs) -> Iterator[Chart]:
+    first = next(iter(runs.values()))
+    if first["calibration"]:
+        rows = first["sampled_rows"]
+        caption = f"{rows:,} test rows, in tenths by score. The dotted line is ideal."
+        yield Chart("Calibration", caption, _calibration(runs))
+    if first["rarity"]:
+        caption = "Test rows by the training count of their rarest feature, with their number."
+        yield Chart("AUC by feature rarity", caption, _rarity(runs))
 
 
 def of_arms(arms: Sequence[Mapping[str, Any]]) -> Iterator[Chart]:

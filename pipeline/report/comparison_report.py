@@ -60,11 +60,22 @@ def _table(group: Figures) -> Table:
     ]
 
 
+def _other_labels(group: Figures) -> Iterator[tuple[str, Figures]]:
+    """Yield each label but the first, with a group whose arms have that label's figures."""
+    for name in list(group["arms"][0].get("labels", ()))[1:]:
+        arms = [{**arm, **arm["labels"][name]} for arm in group["arms"]]
+        if arms[-1]["gain"]:  # A label with too few rows of a class has none.
+            yield name, {"arms": arms}
+
+
 def as_text(comparison: Figures) -> Iterator[str]:
     for group in comparison["groups"]:
         yield f"\n{_heading(group)}\n"
         yield from aligned(_table(group))
         yield f"\n{group['verdict']}"
+        for name, of_label in _other_labels(group):
+            yield f"\nLabel {name}\n"
+            yield from aligned(_table(of_label))
 
 
 def report_comparison(folder: str, comparison: Figures) -> None:
@@ -84,5 +95,9 @@ def report_comparison(folder: str, comparison: Figures) -> None:
         )
         shown = [*charts.of_arms(arms), *charts.of_runs(runs)]
         sections.append(Section(_heading(group), summary, _table(group), shown, settings))
+        for name, of_label in _other_labels(group):
+            summary = f"{verdict(of_label['arms'])} The arms were tuned for the first label."
+            shown, heading = list(charts.of_arms(of_label["arms"])), f"{_heading(group)}: {name}"
+            sections.append(Section(heading, summary, _table(of_label), shown, []))
     title = f"Does pretraining pay? {os.path.basename(storage.absolute(folder))}"
     write_report(folder, title, sections, comparison)

@@ -1,6 +1,7 @@
 """What a report shows of a finished run, as plain values."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from scipy.special import expit
 from prectr.pipeline.checkpoint.run_dir import SAMPLE, RunDir
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
 from prectr.pipeline.data.features.encoder import load_schema
-from prectr.pipeline.metrics.auc import auc
+from prectr.pipeline.metrics.auc import auc, weights_of
 from prectr.pipeline.metrics.score_sample import ScoreSample
 from prectr.pipeline.observability.metrics_file import logged_lines
 
@@ -18,16 +19,23 @@ _CURVE_POINTS = 500
 
 
 def calibration(sample: ScoreSample) -> list[dict[str, float]]:
-    """Return predicted and observed click rates in equal bins by score. Ties share a bin."""
-    edges = np.quantile(sample.logit, np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS)
+    """Return predicted and observed click rates in bins of equal weight. Ties share a bin."""
+    shares, weights = np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS, sample.weight
+    if not (len(sample.logit) if weights is None else weights.any()):
+        return []
+    if weights is None:
+        edges = np.quantile(sample.logit, shares)
+    else:
+        edges = np.quantile(sample.logit, shares, weights=weights, method="inverted_cdf")
     bins, scores = edges.searchsorted(sample.logit), expit(sample.logit.astype(np.float64))
+    filled = np.flatnonzero(np.bincount(bins, weights))
     return [
         {
-            "predicted": float(scores[in_bin].mean()),
-            "observed": float(sample.clicked[in_bin].mean()),
-            "rows": int(in_bin.sum()),
+            "predicted": float(np.average(scores[rows], weights=weights_of(rows, weights))),
+            "observed": float(np.average(sample.clicked[rows], weights=weights_of(rows, weights))),
+            "rows": int(rows.sum()),
         }
-        for in_bin in (bins == number for number in np.unique(bins))
+        for rows in (bins == number for number in filled)
     ]
 
 
@@ -37,17 +45,21 @@ def by_rarity(sample: ScoreSample) -> list[dict[str, float]]:
     bins, found = starts.searchsorted(sample.rarity, "right") - 1, []
     for number in np.unique(bins):
         clicked, logits = sample.clicked[bins == number], sample.logit[bins == number]
-        if (bin_auc := auc(logits, clicked)) is not None:
+        if (bin_auc := auc(logits, clicked, weights_of(bins == number, sample.weight))) is not None:
             low, high = starts[number].item(), starts[number + 1].item() - 1
             found.append({"from": low, "to": high, "auc": bin_auc, "rows": len(clicked)})
     return found
 
 
-def _curves(lines: list[dict[str, Any]]) -> dict[str, list[list[float]]]:
-    """Return each curve as [epoch, value] pairs. A long one is thinned to means of stretches."""
+def _curves(lines: list[dict[str, Any]], suffix: str = "") -> dict[str, list[list[float]]]:
+    """Return each curve as [epoch, value] pairs. A long one is thinned to means of stretches.
+
+    The lines hold one label's curves under names with a `suffix`.
+    """
     curves, steps_per_epoch = {}, lines[-1]["step"] / lines[-1]["epoch"]
     for name in ("loss", "valid_loss", "valid_logloss", "valid_auc"):
-        points = [(line["step"] / steps_per_epoch, line[name]) for line in lines if name in line]
+        key = name + suffix
+        points = [(line["step"] / steps_per_epoch, line[key]) for line in lines if key in line]
         if points:
             stretches = np.array_split(np.array(points), min(len(points), _CURVE_POINTS))
             curves[name] = [stretch.mean(0).tolist() for stretch in stretches]
@@ -77,11 +89,28 @@ def diagnose(run: RunDir, pretrained: RunDir | None) -> dict[str, Any]:
         "pretrain": stage_lines(pretrained or run, PRETRAIN),
         "finetune": stage_lines(run, FINETUNE),
     }
-    sample = ScoreSample.load(run.path(SAMPLE))
     return {
         "curves": {stage: _curves(logged) for stage, logged in lines.items() if logged},
+        **_of_sample(ScoreSample.load(run.path(SAMPLE))),
+        "detection": _detection(lines["pretrain"][-1], run) if lines["pretrain"] else [],
+    }
+
+
+def diagnose_labels(run: RunDir, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Collect the validation curves, calibration and AUC by rarity of each of several labels."""
+    lines = stage_lines(run, FINETUNE)
+    return {
+        name: {
+            "curves": {"finetune": _curves(lines, f"/{number}")} if lines else {},
+            **_of_sample(ScoreSample.load(run.path(SAMPLE), number)),
+        }
+        for number, name in enumerate(names)
+    }
+
+
+def _of_sample(sample: ScoreSample) -> dict[str, Any]:
+    return {
         "sampled_rows": len(sample.number),
         "calibration": calibration(sample),
         "rarity": by_rarity(sample),
-        "detection": _detection(lines["pretrain"][-1], run) if lines["pretrain"] else [],
     }

@@ -2,15 +2,19 @@
 
 import json
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from prectr.pipeline.checkpoint.run_dir import REPORTS, RESULT, RunDir
 from prectr.pipeline.config.keys import typed
 from prectr.pipeline.config.resolver import resolve
+from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.io import storage
 from prectr.pipeline.report import charts
-from prectr.pipeline.report.diagnostics import diagnose
-from prectr.pipeline.report.page import Section, write_report
+from prectr.pipeline.report.diagnostics import diagnose, diagnose_labels
+from prectr.pipeline.report.page import Section, Table, write_report
 
+_SPLITS = ("valid", "test")
 _METRICS = {
     "auc": "AUC",
     "logloss": "Logloss",
@@ -27,22 +31,50 @@ def report_run(folder: str, pretrained: str | None) -> None:
         return
     config, result = resolve(run.settings).config, json.loads(storage.read_text(run.path(RESULT)))
     found = diagnose(run, RunDir(pretrained) if pretrained else None)
-    shown = [key for key in _METRICS if None not in (result[s].get(key) for s in ("valid", "test"))]
-    table = [["", "Rows", *map(_METRICS.__getitem__, shown)]] + [
-        [split.title(), f"{result[split]['rows']:,}", *(f"{result[split][k]:.4f}" for k in shown)]
-        for split in ("valid", "test")
-    ]
+    names = list(result["test"].get("labels", ()))
+    labels = diagnose_labels(run, names)
+    whose = f" for {names[0]}" if names else ""
     summary = (
-        f"Epoch {result['best_epoch']} has a test AUC of {result['test']['auc']:.4f}, and predicts"
-        f" {result['test']['calibration']:.2f} clicks for each real one. One run cannot tell"
-        " whether pretraining pays: prectr compare does."
+        f"Epoch {result['best_epoch']} has a test AUC of {result['test']['auc']:.4f}{whose}, and"
+        f" predicts {result['test']['calibration']:.2f} clicks for each real one."
+        f"{_weighting(config.data)} One run cannot tell whether pretraining pays: prectr compare"
+        " does."
     )
     stages = f"pretraining: {config.pretrain.objective}, finetuning: {config.finetune.objective}"
     heading = f"{config.model.name} ({stages})"
     settings = [["Key", "Value"], *([key, typed(value)] for key, value in config.flat().items())]
-    write_report(
-        folder,
-        f"prectr run {os.path.basename(storage.absolute(folder))}",
-        [Section(heading, summary, table, list(charts.of_runs({"": found})), settings)],
-        {"result": result, "settings": config.flat(), **found},
+    drawn = list(charts.of_runs({"": found}))
+    sections = [Section(heading, summary, _table(result), drawn, settings)]
+    sections += [_label_section(name, result, labels[name]) for name in names[1:]]
+    figures = {"result": result, "settings": config.flat(), **found}
+    if labels:
+        figures |= {"format_version": 2, "labels": labels}
+    title = f"prectr run {os.path.basename(storage.absolute(folder))}"
+    write_report(folder, title, sections, figures)
+
+
+def _table(result: Mapping[str, Any]) -> Table:
+    shown = [key for key in _METRICS if None not in (result[s].get(key) for s in _SPLITS)]
+    return [["", "Rows", *map(_METRICS.__getitem__, shown)]] + [
+        [split.title(), f"{result[split]['rows']:,}", *(f"{result[split][k]:.4f}" for k in shown)]
+        for split in _SPLITS
+    ]
+
+
+def _weighting(data: DataSettings) -> str:
+    """Say how the rows are weighted in all metrics and charts, if they are."""
+    weighted = f" Rows are weighted by {data.weight}." if data.weight else ""
+    if data.negative_rate:
+        weighted += f" Figures are for the traffic before {data.negative_rate:g} of its negatives"
+        weighted += " were kept."
+    return weighted
+
+
+def _label_section(name: str, result: Mapping[str, Any], diagnostics: Mapping[str, Any]) -> Section:
+    of_label = {split: result[split]["labels"][name] for split in _SPLITS}
+    summary = (
+        f"The test AUC for {name} is {of_label['test']['auc']:.4f}, and the model predicts"
+        f" {of_label['test']['calibration']:.2f} positives for each real one."
     )
+    drawn = list(charts.of_label(diagnostics))
+    return Section(f"Label {name}", summary, _table(of_label), drawn, [])

@@ -4,6 +4,7 @@ import json
 import logging
 import struct
 from collections.abc import Iterable
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from prectr.modules.inference import table_widths
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.adoption import adopt
 from prectr.pipeline.checkpoint.run_dir import RUN, RunDir
+from prectr.pipeline.config.schema import HEAD_SETTINGS
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.features.encoder import Encoder, load_schema
@@ -31,7 +33,8 @@ logger = logging.getLogger(__name__)
 
 ONNX = "model.onnx"
 EXPORT = outputs.FolderKind(".prectr-export", ("encoder", TENSORS, ONNX, Export.FILE))
-_KEPT_SETTINGS = ("model.", "data.label", "data.encoding", "data.header")
+_KEPT_DATA_SETTINGS = ("label", "weight", "negative_rate", "encoding", "header")
+_KEPT_SETTINGS = ("model.", HEAD_SETTINGS, *(f"data.{name}" for name in _KEPT_DATA_SETTINGS))
 _NARROWEST_INT8 = 4
 """A row's scale takes 4 bytes, so a narrower table would not shrink by half."""
 _TYPES = {torch.float32: "F32", torch.float64: "F64", torch.int64: "I64", torch.int32: "I32"}
@@ -59,6 +62,7 @@ def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -
         onnx.require()
     config, schema = make_config(run.settings), load_schema(folder)
     source, interaction = RunTensors(folder, config, schema), new_interaction(config, schema)
+    schema = replace(schema, labels=source.weights.labels)
     dense, width = source.dense(), config.model.table_width
     tensors = {
         name: _Streamed(tensor.dtype, tuple(tensor.shape), [tensor])
@@ -85,6 +89,7 @@ def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -
             settings={k: v for k, v in config.flat().items() if k.startswith(_KEPT_SETTINGS)},
             fingerprint=schema.fingerprint,
             digest=digest,
+            labels=schema.labels,
             versions={name: version(name) for name in ("prectr", "torch")},
         ).save(out)
     logger.info(f"Wrote {sum(map(len, places.values())) / 2**20:,.1f} MiB of weights to {out}.")

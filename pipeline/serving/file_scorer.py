@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from prectr.modules.schema import MISSING, UNKNOWN
 from prectr.pipeline.data.features.arrays import texts_of
+from prectr.pipeline.data.features.cells import same_name
 from prectr.pipeline.data.features.encoder import Encoder
 from prectr.pipeline.data.features.text import LIST_MARK, NULL_MARK
 from prectr.pipeline.data.prepare.header import Reader
@@ -19,6 +20,7 @@ from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import RawFile
 from prectr.pipeline.data.sql import Database, identifier
 from prectr.pipeline.data.table_writer import is_parquet
+from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
 from prectr.pipeline.serving.encoding import ChunkEncoder
 from prectr.pipeline.serving.loading import load_network, settings_of
@@ -65,6 +67,9 @@ class FileScorer:
         typed = is_parquet(request.out) and len(kinds) == 1
         self._typed = kinds.pop() if typed else (None,) * len(request.keep)
         self._network = load_network(request.folder, config, self.encoder.schema)
+        for name in self._network.score_names:
+            if same_name(name) in map(same_name, request.keep):
+                raise UserError(f"--keep cannot name {quoted(name)}, which is a column of scores.")
         self.tallies = np.zeros((3, len(self.encoder.schema.fields)))
         """These count each field's values, its unknown ones and its missing ones."""
         self.warnings: list[str] = []
@@ -108,7 +113,9 @@ class FileScorer:
                         (values == UNKNOWN).sum(),
                         (values == MISSING).sum(),
                     )
-                yield pa.record_batch([*kept, scores(self._network, ids)], names=[*keep, SCORE])
+                found, names = scores(self._network, ids).T, self._network.score_names
+                of_names = [found[0], *found][: len(names)]
+                yield pa.record_batch([*kept, *of_names], names=[*keep, *names])
 
     def _warn(self, warning: str) -> None:
         self.warnings = distinct_warnings([*self.warnings, warning])

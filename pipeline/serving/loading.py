@@ -1,9 +1,12 @@
 """Loading a model from a run or from an export."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from operator import not_
 from typing import Any, ClassVar
 
 import torch
+from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -13,10 +16,10 @@ from prectr.modules.inference_model import InferenceModel
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
 from prectr.pipeline.checkpoint import state_names
-from prectr.pipeline.checkpoint.manifests import Weights
+from prectr.pipeline.checkpoint.manifests import Weights, score_lines
 from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest
 from prectr.pipeline.checkpoint.tensor_files import FILE_BYTES, read_rows, verify
-from prectr.pipeline.config.registry import build_embedder, build_interaction
+from prectr.pipeline.config.registry import build_embedder, build_heads, build_interaction
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.config.validation import make_config
@@ -39,6 +42,8 @@ class Export(Manifest):
     digest: str
     """The digest of the tensors' file."""
     versions: dict[str, str]
+    labels: tuple[str, ...] = Field(default=(), exclude_if=not_)
+    """The labels' names, if there are several."""
 
 
 def settings_of(folder: str, allow_import: bool) -> Config:
@@ -70,6 +75,7 @@ class RunTensors:
     def __init__(self, folder: str, config: Config, schema: Schema) -> None:
         self.folder, self.schema = RunDir(folder).stage_path(FINETUNE), schema
         self.weights = Weights.load(self.folder)
+        self._negative_rate = config.data.negative_rate
         self._keys = [state_names.SHARED_TABLE] if config.tables.shared else list(schema.tables)
         if self.weights.fingerprint != schema.fingerprint:
             raise UserError(f"{self.folder} was trained with another vocabulary than its run's.")
@@ -82,9 +88,9 @@ class RunTensors:
             for name, stored in self.weights.tensors.items()
             if (renamed := state_names.inference_name(name))
         }
-        if calibration := self.weights.calibration:
-            line = [calibration.slope, calibration.intercept]
-            tensors[state_names.CALIBRATION] = torch.tensor(line, dtype=torch.float64)
+        labels = len(self.weights.labels) or 1
+        if lines := score_lines(self.weights.calibrations, labels, self._negative_rate):
+            tensors[state_names.CALIBRATION] = torch.tensor(lines, dtype=torch.float64).squeeze(1)
         return tensors
 
     def blocks(self, table: str, width: int) -> Iterator[Tensor]:
@@ -125,7 +131,8 @@ def assemble(
     }
     with torch.random.fork_rng(devices=[]):
         embedder, calibration = build_embedder(config, schema), tensors.get(state_names.CALIBRATION)
-        network = InferenceModel(schema, tables, interaction, embedder, calibration)
+        heads = build_heads(config, schema, interaction.output_dim)
+        network = InferenceModel(schema, tables, interaction, embedder, calibration, heads)
     network.load_state_dict(tensors)  # This skips the copy of a tensor onto itself.
     return network.eval().requires_grad_(False)
 
@@ -135,10 +142,11 @@ def load_network(folder: str, config: Config, schema: Schema) -> InferenceModel:
     interaction, width = new_interaction(config, schema), config.model.table_width
     try:
         if Export.is_in(folder):
-            tensors = _exported(folder, schema)
+            labels, tensors = Export.load(folder).labels, _exported(folder, schema)
         else:
-            tensors = RunTensors(folder, config, schema).whole(table_widths(width, interaction))
-        return assemble(config, schema, interaction, tensors)
+            source = RunTensors(folder, config, schema)
+            labels, tensors = source.weights.labels, source.whole(table_widths(width, interaction))
+        return assemble(config, replace(schema, labels=labels), interaction, tensors)
     except (KeyError, RuntimeError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:200]
         raise Damaged(f"{folder} is damaged, or holds another model: {cause}") from error

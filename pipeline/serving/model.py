@@ -12,6 +12,7 @@ from torch import Tensor
 
 from prectr.modules.inference import Bag, Jagged
 from prectr.modules.inference_model import InferenceModel
+from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.data.features.ids import Ids
 from prectr.pipeline.serving.encoding import RowEncoder
 from prectr.pipeline.serving.loading import load_network, settings_of
@@ -54,7 +55,7 @@ def _tensor(ids: Any) -> Tensor:
 
 
 def scores(network: InferenceModel, ids: Ids) -> NDArray[np.float64]:
-    """Return click probabilities in float64. In float32, all logits above 17 would tie at 1."""
+    """Return [rows, labels] probabilities in float64. In float32, logits above 17 would tie."""
     return torch.cat([logits for logits, _ in _outputs(network, ids)]).double().sigmoid().numpy()
 
 
@@ -73,10 +74,22 @@ class Model(RowEncoder):
         config = settings_of(os.fspath(folder), allow_import)
         super().__init__(folder)
         self._network = load_network(os.fspath(folder), config, self._encoder.schema)
+        label = config.data.label or PRESETS[config.data.preset].label or "label"
+        self._labels = self._network.labels or (label,)
+
+    @property
+    def labels(self) -> list[str]:
+        """These are the labels that the model predicts."""
+        return list(self._labels)
 
     def predict(self, rows: Any) -> NDArray[np.float64]:
-        """Return each row's click probability, as [rows]."""
-        return self._each(scores, rows, np.empty(0))
+        """Return each row's click probability, as [rows]. Of several labels, it is the first's."""
+        return self.predict_labels(rows)[self._labels[0]]
+
+    def predict_labels(self, rows: Any) -> dict[str, NDArray[np.float64]]:
+        """Return each label's [rows] probabilities, by its name."""
+        found = self._each(scores, rows, np.empty((0, len(self._labels))))
+        return dict(zip(self._labels, np.ascontiguousarray(found.T), strict=True))
 
     def embed(self, rows: Any) -> NDArray[np.float32]:
         """Return what the click head sees of each row, as [rows, Q]."""

@@ -23,9 +23,10 @@ class _Scores(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         logits, q = self.network(*inputs)
-        return logits.sigmoid().float(), q
+        scores = logits.sigmoid().float()
+        return scores[:, 0], q, *(scores[:, label] for label in range(len(self.network.labels)))
 
 
 def require() -> None:
@@ -55,7 +56,7 @@ def serialised(
                 scores,
                 (list(example.values()),),
                 input_names=list(example),
-                output_names=["score", "q"],
+                output_names=["score", "q", *network.score_names[1:]],
                 dynamic_shapes=(axes,),
                 optimize=False,
                 verbose=False,
@@ -105,8 +106,11 @@ def _check(graph: bytes, folder: str, scores: _Scores, schema: Schema) -> None:
     inputs = _random_inputs(schema, 16)
     if any(isinstance(node.shape[0], int) for node in session.get_inputs()):
         raise UserError("This model fixes the count of rows. Let it use x.shape[0], not len(x).")
-    (found,) = session.run(["score"], {name: ids.numpy() for name, ids in inputs.items()})
-    error = np.abs(found - scores(list(inputs.values()))[0].numpy()).max()
+    found = session.run(
+        scores.network.score_names, {name: ids.numpy() for name, ids in inputs.items()}
+    )
+    first, _, *of_labels = scores(list(inputs.values()))
+    error = np.abs(np.stack(found) - torch.stack([first, *of_labels]).numpy()).max()
     if not error <= TOLERANCE:
         raise UserError(
             f"The ONNX model's scores differ from torch's by {error:.1e}. Export without --onnx."

@@ -14,8 +14,9 @@ from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 from prectr.pipeline.jobs.evaluate import Result
 from prectr.pipeline.jobs.inputs import Paths
-from prectr.pipeline.metrics.auc import FEWEST_OF_A_CLASS
+from prectr.pipeline.metrics.auc import FEWEST_OF_A_CLASS, has_both_classes
 from prectr.pipeline.metrics.score_sample import SAMPLE_ROWS, ScoreSample
+from prectr.pipeline.metrics.scored import Metrics, by_label
 from prectr.pipeline.report.comparison_report import report_comparison, verdict
 from prectr.pipeline.report.diagnostics import diagnose
 from prectr.pipeline.study.arms import Arm, make_groups
@@ -122,6 +123,8 @@ def _space(study: Study, arm: Arm, searched: Space) -> Space:
 def _check_test_rows(study: Study) -> None:
     test = study.prepared.splits["test"]
     fewest = min(test.positives, test.rows - test.positives)
+    if test.tally and test.tally.weight is None:  # Some rows may lack the first label.
+        fewest = int(min(test.classes[0]))
     if fewest * min(1, SAMPLE_ROWS / test.rows) < FEWEST_OF_A_CLASS:
         raise UserError(
             f"Only {fewest:,} of {test.rows:,} test rows are of one class, which is too few to"
@@ -148,15 +151,11 @@ def _spread(values: list[float]) -> Figures:
 
 def _group(study: Study, group: list[_Tested], comparisons: int) -> Figures:
     scratch = group[0]
-    base = [ScoreSample.load(run.path(SAMPLE)) for run in scratch.runs]
     arms = [_arm(study, tested) for tested in group]
     for tested, figures in zip(group[1:], arms[1:], strict=True):
-        logits = [ScoreSample.load(run.path(SAMPLE)).logit for run in tested.runs]
-        of_sample = rows_variance(logits, [sample.logit for sample in base], base[0].clicked)
-        of_rows = of_sample * len(base[0].clicked) / scratch.results[0]["test"]["rows"]
-        pairs = zip(figures["test_auc"]["seeds"], arms[0]["test_auc"]["seeds"], strict=True)
-        gain = interval([auc - scratch_auc for auc, scratch_auc in pairs], of_rows, comparisons)
-        figures |= {"gain": gain._asdict(), "verdict": gain.verdict}
+        figures |= _gain(tested, scratch, 0, comparisons)
+        for number, of_label in enumerate(figures.get("labels", {}).values()):
+            of_label |= _gain(tested, scratch, number, comparisons)
     return {
         "model": scratch.arm.model,
         "label_fraction": scratch.arm.label_fraction,
@@ -165,18 +164,45 @@ def _group(study: Study, group: list[_Tested], comparisons: int) -> Figures:
     }
 
 
+def _metrics(tested: _Tested, split: str, label: int) -> list[Metrics]:
+    """Return one label's metrics for each seed."""
+    return [by_label(result[split])[label] for result in tested.results]
+
+
+def _gain(tested: _Tested, scratch: _Tested, label: int, comparisons: int) -> Figures:
+    """Return one label's gain over training from scratch, unless a class has too few rows."""
+    samples, base = (
+        [ScoreSample.load(run.path(SAMPLE), label) for run in arm.runs] for arm in (tested, scratch)
+    )
+    clicked, weights = base[0].clicked, base[0].weight
+    if label and not has_both_classes(clicked, weights):
+        return {}
+    of_sample = rows_variance(
+        [sample.logit for sample in samples], [sample.logit for sample in base], clicked, weights
+    )
+    after, before = (_metrics(arm, "test", label) for arm in (tested, scratch))
+    gains = [new["auc"] - old["auc"] for new, old in zip(after, before, strict=True)]
+    gain = interval(gains, of_sample * len(clicked) / before[0]["rows"], comparisons)
+    return {"gain": gain._asdict(), "verdict": gain.verdict}
+
+
+def _spreads(tested: _Tested, label: int) -> Figures:
+    figures: Figures = {"gain": None, "verdict": None}
+    for split in ("valid", "test"):
+        seeds = _metrics(tested, split, label)
+        for name, value in seeds[0].items():
+            if value is not None and not name.endswith("rows"):
+                figures[f"{split}_{name}"] = _spread([metrics[name] for metrics in seeds])
+    return figures
+
+
 def _arm(study: Study, tested: _Tested) -> Figures:
     pretraining = statistics.mean(seconds_of(run, PRETRAIN) for run in tested.backbones)
+    labels = {name: _spreads(tested, number) for number, name in enumerate(study.prepared.labels)}
     return {
         "objective": tested.arm.objective,
-        "gain": None,
-        "verdict": None,
-        **{
-            f"{split}_{metric}": _spread([result[split][metric] for result in tested.results])
-            for split in ("valid", "test")
-            for metric, value in tested.results[0][split].items()
-            if value is not None and not metric.endswith("rows")
-        },
+        **_spreads(tested, 0),
+        **({"labels": labels} if labels else {}),
         "seconds": pretraining + statistics.mean(seconds_of(run, FINETUNE) for run in tested.runs),
         "pretrain_seconds": pretraining,
         "settings": resolve(tested.runs[0].settings).config.flat(),

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from prectr.pipeline.metrics.auc import placements
+from prectr.pipeline.metrics.auc import RowWeights, placements
 
 CONFIDENCE = 0.95
 Logits = Sequence[NDArray[np.floating]]
@@ -29,13 +29,27 @@ class Gain(NamedTuple):
         return "gain" if self.low > 0 else "loss" if self.high < 0 else "no detectable gain"
 
 
-def rows_variance(arm: Logits, scratch: Logits, clicked: NDArray[np.bool_]) -> float:
+def rows_variance(
+    arm: Logits, scratch: Logits, clicked: NDArray[np.bool_], weights: RowWeights = None
+) -> float:
     """Return the mean covariance of two seeds' gains, over draws of so many test rows."""
-    pairs = zip(arm, scratch, strict=True)
     gains = np.array(
-        [placements(logits, clicked) - placements(base, clicked) for logits, base in pairs]
+        [
+            placements(logits, clicked, weights) - placements(base, clicked, weights)
+            for logits, base in zip(arm, scratch, strict=True)
+        ]
     )
-    matrix = sum(np.cov(gains[:, rows]) / rows.sum() for rows in (clicked, ~clicked))
+
+    def covariance_of_means(rows: NDArray[np.bool_]) -> NDArray[np.float64]:
+        terms = gains[:, rows]
+        if weights is not None:
+            # A row moves a weighted mean by its weight times its distance from that mean.
+            relative = weights[rows] / weights[rows].mean()
+            terms = relative * (terms - np.average(terms, 1, relative, keepdims=True))
+        covariance: NDArray[np.float64] = np.cov(terms) / rows.sum()
+        return covariance
+
+    matrix = covariance_of_means(clicked) + covariance_of_means(~clicked)
     return max(0.0, float(np.asarray(matrix)[np.triu_indices(len(gains), 1)].mean()))
 
 

@@ -9,7 +9,7 @@ from prectr.modules.objective import Model, Sizes
 from prectr.modules.objectives import OBJECTIVES
 from prectr.modules.sampling import derive_seed
 from prectr.modules.schema import Schema
-from prectr.pipeline.config.registry import build_embedder, build_interaction
+from prectr.pipeline.config.registry import build_embedder, build_heads, build_interaction
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import Stage
 from prectr.pipeline.errors import UserError
@@ -21,8 +21,11 @@ def build_model(config: Config, stage: Stage, schema: Schema) -> Model:
     settings, interaction = config.stage(stage), build_interaction(config, schema, stage)
     sizes = Sizes(config.model.table_width, interaction.output_dim, config.model.members)
     objective_class: Any = OBJECTIVES[stage.name][settings.objective]
+    heads = [build_heads(config, schema, sizes.q)] if stage.supervised else []
     try:
-        objective = objective_class(objective_class.Config(**settings.options), schema, sizes)
+        objective = objective_class(
+            objective_class.Config(**settings.options), schema, sizes, *heads
+        )
     except Unsuitable as reason:
         raise UserError(
             f"{stage}.objective={settings.objective} does not go with"

@@ -17,6 +17,7 @@ from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.distributed.signals import SignalExchange, deferring_sigterm
 from prectr.pipeline.errors import Terminated
 from prectr.pipeline.io import storage
+from prectr.pipeline.metrics.scored import Metrics
 from prectr.pipeline.observability.metrics_logger import MetricsLogger
 from prectr.pipeline.sharding.planner import describe_plan
 from prectr.pipeline.training.checkpointer import Checkpointer
@@ -60,6 +61,11 @@ def run_stage(
             checkpoints.drop_weights(but=kept)
     if any(context.all_gather(sigterm.is_set())):
         raise Terminated(f"Stopped by SIGTERM after {stage}. The same command goes on from there.")
+
+
+def _validation_values(metrics: Metrics, suffix: str = "") -> dict[str, float]:
+    names = (name for name in metrics if name not in ("rows", "labels"))
+    return {f"valid_{name}{suffix}": metrics[name] for name in names}
 
 
 class _Loop:
@@ -159,6 +165,8 @@ class _Loop:
         if trainer.stage.keeps_optimizer_state:
             shards += list(trainer.optimizer.state(shards))
         kept = save_weights(shards, self.folder, fingerprint, epoch, trainer.context)
+        if trainer.stage.supervised:
+            kept = kept.model_copy(update={"labels": self.rows.schema.labels})
         progress.kept = kept
         self.checkpoints.drop_weights(but=kept)
         return kept
@@ -171,14 +179,16 @@ class _Loop:
             self.progress.losses += map(self.trainer.finite, means.tolist())
             self._losses = []
 
-    def _log(self, trained_at: float, metrics: dict[str, float], ends_epoch: bool) -> None:
+    def _log(self, trained_at: float, metrics: Metrics, ends_epoch: bool) -> None:
         trainer, progress = self.trainer, self.progress
         total, share = math.fsum(progress.losses), len(progress.losses) / trainer.steps_per_epoch
         values = {
             "loss": total / len(progress.losses),
             "lr": self.settings.lr * trainer.schedule.factor(trainer.step - 1),
             "rows_per_s": share * len(self.rows) / (trained_at - progress.logged_at),
-        } | {f"valid_{name}": value for name, value in metrics.items() if name != "rows"}
+        } | _validation_values(metrics)
+        for number, of_label in enumerate(metrics.get("labels", {}).values()):
+            values |= _validation_values(of_label, f"/{number}")
         self.metrics_logger.log(trainer.step, progress.epoch, values, self._seconds(), ends_epoch)
         progress.epoch_loss += total / trainer.steps_per_epoch
         progress.losses, progress.logged_at = [], self._seconds()

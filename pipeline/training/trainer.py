@@ -2,8 +2,8 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,9 @@ from prectr.modules.batch import Batch
 from prectr.modules.objective import ObjectiveOutput
 from prectr.modules.sampling import derive_seed
 from prectr.modules.schema import Schema
-from prectr.pipeline.checkpoint.manifests import Calibration
+from prectr.pipeline.checkpoint.manifests import Calibration, score_lines
 from prectr.pipeline.config.defaults import table_decay
+from prectr.pipeline.config.registry import find_head
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import Stage
 from prectr.pipeline.data.dataset import Dataset
@@ -22,6 +23,7 @@ from prectr.pipeline.data.loader import BatchLoader
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import Diverged
 from prectr.pipeline.metrics.binary import ClickMetrics, field_rates
+from prectr.pipeline.metrics.scored import Metrics, Scored, joined, scored_by_label
 from prectr.pipeline.sharding.apply import shard
 from prectr.pipeline.training.batch_norm import RunningStatistics
 from prectr.pipeline.training.build import build_model
@@ -97,30 +99,38 @@ class Trainer:
     def evaluate(
         self,
         rows: Dataset,
-        after_batch: Callable[[Batch, ObjectiveOutput], None] = lambda *_: None,
-        calibration: Calibration | None = None,
-    ) -> dict[str, float]:
-        """Return AUC and logloss if the objective predicts clicks, and else its loss and rates."""
+        after_batch: Callable[[Batch, Sequence[Scored]], None] = lambda *_: None,
+        calibrations: Sequence[Calibration | None] = (),
+    ) -> Metrics:
+        """Return AUC and logloss if the objective predicts clicks, and else its loss and rates.
+
+        The logits are calibrated, and then corrected for `data.negative_rate`.
+        """
         self.sharded.eval()
-        total = torch.zeros((), dtype=torch.float64, device=self.context.device)
+        device, names = self.context.device, rows.schema.labels
+        total = torch.zeros((), dtype=torch.float64, device=device)
         tallies: dict[str, Tensor] = {}
-        with closing(ClickMetrics()) as clicks:
+        head, labels = find_head(self.config), len(names) or 1
+        found = score_lines(calibrations, labels, self.config.data.negative_rate)
+        lines = torch.tensor(found, dtype=torch.float64, device=device) if found else None
+        with ExitStack() as stack:
+            metrics = [stack.enter_context(closing(ClickMetrics())) for _ in range(labels)]
             for loss, output, batch in self._run(self.loader(rows).epoch(0)):
                 total += loss * batch.position.total / self.context.size
-                if calibration and output.logits is not None:
-                    corrected = output.logits.double() * calibration.slope + calibration.intercept
-                    output = output._replace(logits=corrected.float())
-                if output.logits is not None:
-                    real = batch.weights > 0
-                    logits, labels = output.logits[real].cpu(), batch.labels[real].bool().cpu()
-                    clicks.add(logits.numpy(), labels.numpy())
+                scored = []
+                if (logits := output.logits) is not None:
+                    if lines is not None:
+                        logits = head.constrained(logits.double() * lines[0] + lines[1]).float()
+                    scored = scored_by_label(batch, head.completed(batch.labels), logits)
+                for of_label, part in zip(metrics, scored, strict=False):
+                    of_label.add(part.logits, part.clicked, part.weights)
                 for name, counts in (output.rates or {}).items():
                     tallies[name] = tallies.get(name, 0) + counts
-                after_batch(batch, output)
+                after_batch(batch, scored)
             mean = self.finite(self.context.all_reduce_sum(total).item() / len(rows))
             if output.logits is None:
                 return {"loss": mean, "rows": len(rows)} | field_rates(tallies, self.context)
-            return clicks.result(self.context)
+            return joined([of_label.result(self.context) for of_label in metrics], names)
 
     def finite(self, loss: float) -> float:
         """Return the loss, or raise `Diverged` if it is not finite."""

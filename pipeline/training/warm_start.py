@@ -1,9 +1,11 @@
 """Starting a run from another's settings, weights and optimizer state. That run is only read."""
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from prectr.modules.objectives.click import Click
 from prectr.modules.schema import Schema
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.dcp_storage import read_shards
@@ -14,12 +16,13 @@ from prectr.pipeline.checkpoint.tensor_files import verify
 from prectr.pipeline.config.changes import first_difference, is_finetuning_only, on_warm_start
 from prectr.pipeline.config.loading import Overrides, over_earlier_run
 from prectr.pipeline.config.presets import PRESETS
+from prectr.pipeline.config.registry import find_head
 from prectr.pipeline.config.resolver import resolve
-from prectr.pipeline.config.schema import Config, OnWarmStart
+from prectr.pipeline.config.schema import HEAD_SETTINGS, Config, OnWarmStart
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.features.cells import same_name
-from prectr.pipeline.errors import UserError
+from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import outputs
 from prectr.pipeline.training.table_growth import TableGrowth, known_ids
 from prectr.pipeline.training.trainer import Trainer
@@ -43,22 +46,37 @@ class WarmStart(NamedTuple):
 
 
 def source_to_update(folder: str, overrides: Mapping[str, Any]) -> WarmStart:
-    """Choose the finetuned model if the label is the same, and otherwise only a backbone."""
+    """Choose the finetuned model if its labels and head stay, and otherwise only a backbone."""
     run = RunDir(folder)
     if not (RunManifest.is_in(folder) and run.finished(PRETRAIN)):
         run.require(FINETUNE)
-    if run.finished(FINETUNE) and _label(run.settings) == _label(
-        Overrides(run.settings) | overrides
-    ):
-        return WarmStart(run, FINETUNE, continues=True, grows=True)
+    before, after = make_config(run.settings), make_config(Overrides(run.settings) | overrides)
+    if run.finished(FINETUNE) and _labels(before) == _labels(after):
+        if _head(before) == _head(after):
+            return WarmStart(run, FINETUNE, continues=True, grows=True)
+        return WarmStart(run, FINETUNE, grows=True)
     return WarmStart(run, PRETRAIN if run.finished(PRETRAIN) else FINETUNE, grows=True)
 
 
-def _label(settings: Mapping[str, Any]) -> tuple[str, set[str]]:
-    """Return what the head predicts: a column, and those of its values that count as a click."""
-    data = make_config(settings).data
-    name = same_name(data.label or PRESETS[data.preset].label or "")
-    return name, set(map(same_name, data.positive or ()))
+def _labels(config: Config) -> list[str]:
+    data = config.data
+    return list(map(same_name, (data.label or PRESETS[data.preset].label or "").split(",")))
+
+
+def _head(config: Config) -> dict[str, Any]:
+    settings = {key: value for key, value in config.flat().items() if key.startswith(HEAD_SETTINGS)}
+    return settings | {HEAD_SETTINGS: find_head(config)}
+
+
+def _check_negative_rate(source: WarmStart, merged: Overrides, chosen: Mapping[str, Any]) -> None:
+    """A rate belongs to one label, so the user must say what holds for another."""
+    before, after = make_config(source.run.settings), make_config(merged)
+    rate, label = before.data.negative_rate, _labels(before)[0]
+    if rate and label not in ("", _labels(after)[0]) and "data.negative_rate" not in chosen:
+        raise UserError(
+            f"{source.run.folder} has data.negative_rate={rate:g} for the label {quoted(label)}."
+            " Give the new first label's rate, or data.negative_rate=1 if it is not down-sampled."
+        )
 
 
 def inherited_settings(source: WarmStart, overrides: Mapping[str, Any], out: str) -> Overrides:
@@ -88,6 +106,7 @@ def inherited_settings(source: WarmStart, overrides: Mapping[str, Any], out: str
     )
     if changed := first_difference(before, after):
         raise UserError(f"{source.run.folder} fixes this setting: {changed}.")
+    _check_negative_rate(source, merged, overrides)
     return merged
 
 
@@ -114,3 +133,13 @@ def start_from(source: WarmStart, trainer: Trainer, data: str, schema: Schema) -
             lambda: TableGrowth(source.folder, weights, schema, known).fill(shards)
         )
     drop_cached_rows(trainer.model)
+    if source.continues:
+        objective = trainer.model.objective
+        assert isinstance(objective, Click)
+        objective.shift_first_label(rate_shift(source, trainer))
+
+
+def rate_shift(source: WarmStart, trainer: Trainer) -> float:
+    """Return what a change of `data.negative_rate` adds to the logits of the down-sampled rows."""
+    before = trainer.context.on_rank0(lambda: make_config(source.run.settings).data.negative_rate)
+    return math.log((before or 1) / (trainer.config.data.negative_rate or 1))

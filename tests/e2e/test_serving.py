@@ -186,7 +186,7 @@ def test_every_model_in_onnx(tmp_path, name):
     inputs = {"ids": ids.numpy(), "f1": bags}
     (found,) = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(["score"], inputs)
     logits, _ = network(ids, Jagged(torch.tensor([4, 2, 7]), torch.tensor([1, 2])))
-    np.testing.assert_allclose(found, logits.sigmoid(), atol=1e-5)
+    np.testing.assert_allclose(found, logits[:, 0].sigmoid(), atol=1e-5)
 
 
 def test_the_encoder_needs_no_torch(run):

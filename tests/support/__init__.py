@@ -162,8 +162,8 @@ def batch_of(rows, seed=1, first=0, total=None, padding=0):
         lengths=torch.tensor(list(map(len, bags)), dtype=torch.int32),
     )
     real = len(rows) - padding
-    weights, labels = (torch.arange(len(rows)) < real) / real, torch.arange(len(rows)) % 2.0
-    return Batch(features, labels, weights, BatchPosition(seed, first, total or real))
+    shares, labels = (torch.arange(len(rows)) < real) / real, torch.arange(len(rows)) % 2.0
+    return Batch(features, labels[:, None], shares, BatchPosition(seed, first, total or real))
 
 
 def stage_of(objective):

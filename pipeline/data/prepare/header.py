@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from prectr.pipeline.config.labels import MAX_LABELS, label_names, possible_names
 from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data.features.cells import same_name
@@ -27,7 +28,7 @@ _PANDAS_INDEX = "__index_level_0__"
 class Header(NamedTuple):
     """The columns of a request are named as in the first file that has labels."""
 
-    label: str | None
+    labels: Sequence[str]
     roles: dict[str, str | None]
     """These columns are used, each with the role that was set for it, if any."""
     hashed: dict[str, int]
@@ -59,14 +60,14 @@ class Reader:
         self._database, self._settings, self._encoder = database, settings, encoder
         self._preset = PRESETS[settings.preset]
         self._label = settings.label or self._preset.label
+        self._possible_targets = [*possible_names(self._label), *filter(None, [settings.weight])]
 
     @property
     def layouts(self) -> Sequence[Sequence[str]]:
         """A file without a header has one of these lists of columns."""
         if header := self._settings.header:
-            inputs = tuple(
-                name for name in header if same_name(name) != same_name(self._label or "")
-            )
+            targets = set(map(same_name, self._possible_targets))
+            inputs = tuple(name for name in header if same_name(name) not in targets)
             return (header, inputs) if inputs and inputs != header else (header,)
         return self._encoder.layouts if self._encoder else self._preset.layouts
 
@@ -74,7 +75,7 @@ class Reader:
         """Open a file, or raise `NoRows` if it has none."""
         encoder, settings = self._encoder, self._settings
         known = encoder.names if encoder else [*self._preset.roles, *settings.columns]
-        known = [*known, self._label] if self._label else known
+        known = [*known, *self._possible_targets]
         file = open_file(self._database, path, known, self.layouts, settings.encoding)
         if encoder and isinstance(file, TextFile) and libfm.is_libfm(file.text.start()):
             libfm.check_fields(file.text, file.names, encoder)
@@ -85,32 +86,38 @@ class Reader:
             with suppress(NoRows):
                 yield self.open(path)
 
-    def header(self, paths: Sequence[str], needs_label: bool) -> Header:
-        settings, label, files = self._settings, self._label, self._with_rows(paths)
+    def header(self, paths: Sequence[str], needs_label: bool, trains: bool = True) -> Header:
+        settings, files = self._settings, self._with_rows(paths)
         file = next(files, None) or self.open(paths[0])
-        if label and file.find(label) is None:
-            file = next((later for later in files if later.find(label) is not None), file)
+        if self._label and not self._has_first_label(file):
+            file = next(filter(self._has_first_label, files), file)
         if isinstance(file, TextFile) and file.dialect and file.dialect.header_looks_like_data:
             logger.warning(
                 f"The first row of {file.path} looks like data, and is taken for its header."
                 f" {NAME_THE_COLUMNS}."
             )
-        if label:
-            if needs_label or settings.label:
-                file.index(label, "label column")
-            label = None if file.find(label) is None else label
+        labels = self._labels_in(file)
+        if labels and (needs_label or settings.label):
+            file.index(labels[0], "label column")
+        targets = self._targets(labels if self._has_first_label(file) else [])
+        labels = [name for name, what in targets.items() if what == "label"]
+        for name, what in targets.items():
+            if trains and file.find(name) is None and not self._any_has(paths, name):
+                file.index(name, f"{what} column")
         chosen = dict.fromkeys(_enclosing(file, paths), "drop") | self._chosen(file)
         of_moments = chosen.get(file.index(settings.split_by)) if settings.split_by else None
         if self._encoder:
-            if label and same_name(label) in map(same_name, self._encoder.names):
-                raise UserError(
-                    f"The label {quoted(label)} is one of the model's inputs."
-                    " Pretrain again with --label or data.drop naming it."
-                )
+            for name, what in targets.items():
+                if same_name(name) in map(same_name, self._encoder.names):
+                    setting = "--label" if what == "label" else "data.weight"
+                    raise UserError(
+                        f"The {what} {quoted(name)} is one of the model's inputs."
+                        f" Pretrain again with {setting} or data.drop naming it."
+                    )
             return Header(
-                label, dict.fromkeys(self._encoder.names), {}, of_moments, file.path, file.names
+                labels, dict.fromkeys(self._encoder.names), {}, of_moments, file.path, file.names
             )
-        for name in (*settings.drop, *([label] if label else [])):
+        for name in (*settings.drop, *targets):
             if file.find(name) is not None or not self._any_has(paths, name):
                 chosen[file.index(name)] = "drop"
         roles = {
@@ -122,7 +129,28 @@ class Reader:
         if not roles:
             raise UserError(f"{file.path} has no column left to learn from.")
         hashed = {file.names[file.index(name)]: size for name, size in settings.hash.items()}
-        return Header(label, roles, hashed, of_moments, file.path, [*file.names, *settings.drop])
+        return Header(
+            labels, roles, hashed, of_moments, file.path, [*file.names, *settings.drop, *targets]
+        )
+
+    def _labels_in(self, file: RawFile) -> list[str]:
+        return label_names(self._label, lambda name: file.find(name) is not None)
+
+    def _has_first_label(self, file: RawFile) -> bool:
+        return any(file.find(label) is not None for label in self._labels_in(file)[:1])
+
+    def _targets(self, labels: Sequence[str]) -> dict[str, str]:
+        """Say of each column that must never be an input whether it is a label or the weight."""
+        names, weight = list(map(same_name, labels)), self._settings.weight
+        if len(labels) > MAX_LABELS:
+            raise UserError(f"--label names {len(labels)} columns. The limit is {MAX_LABELS}.")
+        if twice := [label for label in labels if names.count(same_name(label)) > 1]:
+            raise UserError(f"--label names {quoted(twice[0])} twice. Name each label once.")
+        if weight and same_name(weight) in names:
+            raise UserError(
+                f"{quoted(weight)} cannot be both a label and the weight. Change data.weight."
+            )
+        return dict.fromkeys(labels, "label") | ({weight: "weight"} if weight else {})
 
     def _any_has(self, paths: Sequence[str], name: str) -> bool:
         return any(file.find(name) is not None for file in self._with_rows(paths))

@@ -1,6 +1,7 @@
 """Writing the encoded rows as the parts of a prepared folder's splits."""
 
 import math
+from collections.abc import Collection
 
 import pyarrow as pa
 
@@ -24,7 +25,9 @@ PREPARED_FILES = (
 """These patterns match the files that preparing writes."""
 
 
-def write_splits(folder: str, work: Fitting, encoder: Encoder, part_rows: int) -> dict[str, Split]:
+def write_splits(
+    folder: str, work: Fitting, encoder: Encoder, part_rows: int, extra_targets: Collection[str]
+) -> dict[str, Split]:
     """Ranks share the pieces to encode, and then the buckets of parts to write."""
     group, places, columns = work.group, work.layout.places, stored_columns(encoder.schema)
     buckets = buckets_of(range(math.ceil(max(span.stop for span in places.values()) / part_rows)))
@@ -33,6 +36,9 @@ def write_splits(folder: str, work: Fitting, encoder: Encoder, part_rows: int) -
 
     def encode(piece: Piece) -> pa.RecordBatch:
         rows = pa.record_batch([*work.encode(piece, encoder), piece.rows], schema=columns)
+        targets = piece.targets()
+        for name in extra_targets:
+            rows = rows.append_column(name, targets[name])
         storage.remove(piece.path)
         return rows.append_column("place", pa.array(piece.places(work.layout)))
 

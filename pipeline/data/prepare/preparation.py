@@ -1,7 +1,7 @@
 """Preparation turns raw files into a prepared folder."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,16 +9,16 @@ from prectr.pipeline.config.keys import flatten
 from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import dataset
-from prectr.pipeline.data.dataset import Dataset, Prepared, Split
+from prectr.pipeline.data.dataset import Dataset, Prepared
 from prectr.pipeline.data.features.encoder import Encoder, owners
-from prectr.pipeline.data.prepare import review
+from prectr.pipeline.data.prepare import balance, review
 from prectr.pipeline.data.prepare.fitting import Fitting
 from prectr.pipeline.data.prepare.header import Header, Reader
-from prectr.pipeline.data.prepare.labels import Labels
 from prectr.pipeline.data.prepare.parts import write_splits
 from prectr.pipeline.data.prepare.splitting import lay_out
 from prectr.pipeline.data.prepare.staging import Piece, Staging, numbered
 from prectr.pipeline.data.prepare.stratifying import stratified
+from prectr.pipeline.data.prepare.target_reader import TargetReader
 from prectr.pipeline.data.prepare.time_split import split_by_time
 from prectr.pipeline.data.readers.files import MAX_COLUMNS
 from prectr.pipeline.data.readers.listing import list_files, partitions
@@ -86,19 +86,26 @@ class Preparation:
             shared_scratch(storage.join(folder, SCRATCH), group) as scratch,
         ):
             reader = Reader(database, self.settings, self.encoder)
-            header = group.on_rank0(lambda: reader.header(self._files, self.needs_label))
-            pieces, sources = numbered(self._stage(database, scratch, reader, header))
-            shares = self.preset.shares if header.label else None
+            trains = "train" in self.paths
+            header = group.on_rank0(lambda: reader.header(self._files, self.needs_label, trains))
+            labels, settings = header.labels, self.settings
+            targets = TargetReader(labels, settings.weight, settings.positive or ())
+            pieces, sources = numbered(self._stage(database, scratch, reader, header, targets))
+            shares = self.preset.shares if header.labels else None
             layout = lay_out(sources, shares, self.settings.split_seed, part_rows, self._files[0])
-            layout = stratified(layout, pieces, group)
+            layout = stratified(layout, pieces, labels, group)
             fitting = Fitting(database, scratch, pieces, layout, group)
             encoder = self._fit(fitting, header, reader.layouts)
-            splits = write_splits(folder, fitting, encoder, part_rows)
-        if header.label:
-            _check_classes(splits, self._way_to_both_classes)
+            splits = write_splits(folder, fitting, encoder, part_rows, targets.extra_columns)
+        if labels:
+            balance.check_classes(splits, labels, self._way_to_both_classes)
+            splits = balance.with_negative_rates(splits, settings, list(self.paths))
+            if trains:
+                balance.warn_if_corrected_twice(splits["train"], settings)
         prepared = Prepared(
             fingerprint=encoder.schema.fingerprint,
-            labelled=header.label is not None,
+            labelled=bool(labels),
+            labels=tuple(labels) if len(labels) > 1 else (),
             splits=splits,
             request=self.request,
         )
@@ -108,9 +115,7 @@ class Preparation:
         group.on_rank0(lambda: encoder.save(folder))
         group.on_rank0(lambda: prepared.save(folder))
         for name, split in splits.items():
-            clicks = (
-                f"{split.positives / split.rows:.1%} positive" if header.label else "unlabelled"
-            )
+            clicks = balance.describe(split, labels)
             unused = "for pretraining only" if "train" in splits else "left out"
             logger.info(
                 f"{name}: {split.rows:,} rows, {unused if name == 'unlabelled' else clicks}"
@@ -135,13 +140,15 @@ class Preparation:
         )
 
     def _stage(
-        self, database: Database, scratch: str, reader: Reader, header: Header
+        self,
+        database: Database,
+        scratch: str,
+        reader: Reader,
+        header: Header,
+        targets: TargetReader,
     ) -> list[Piece]:
-        split_by = self.settings.split_by if header.label else None
-        labels = Labels(self.settings.positive)
-        staging = Staging(
-            database, scratch, list(header.roles), header.label, labels, split_by, reader.open
-        )
+        split_by = self.settings.split_by if header.labels else None
+        staging = Staging(database, scratch, list(header.roles), targets, split_by, reader.open)
         files = staging.run(self.paths, self.group)
         if not self.encoder:
             header.warn_of_other_columns(files)
@@ -164,9 +171,7 @@ class Preparation:
                 f"The vocabulary grows by {added:,} features, to {encoder.schema.features:,}."
             )
             return encoder
-        columns = fitting.columns(
-            header.roles, header.hashed, [header.label] if header.label else [], self.settings
-        )
+        columns = fitting.columns(header.roles, header.hashed, header.labels, self.settings)
         if (fields := len(owners(columns))) > MAX_COLUMNS:
             raise UserError(f"The columns make {fields:,} fields. The limit is {MAX_COLUMNS:,}.")
         vocabularies = fitting.vocabularies(columns, min_count)
@@ -178,13 +183,3 @@ class Preparation:
 def _digests(path: str) -> list[str]:
     digests = [storage.digest(file) for file in (path, *companions(path))]
     return [*digests, *map("=".join, partitions(path).items())]
-
-
-def _check_classes(splits: Mapping[str, Split], way_out: Callable[[str], str]) -> None:
-    for name, split in splits.items():
-        if name != "unlabelled" and split.positives in (0, split.rows):
-            raise UserError(
-                f"The {name} split has one class: all its {split.rows:,} labels are"
-                f" {min(split.positives, 1)}. It needs both clicked and unclicked rows."
-                f" {way_out(name)}."
-            )

@@ -11,6 +11,7 @@ from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.features.encoder import Encoder, owners
 from prectr.pipeline.data.features.profile import Profile
 from prectr.pipeline.data.features.vocabulary import flat
+from prectr.pipeline.data.targets import label_matrix
 from prectr.pipeline.errors import quoted
 from prectr.pipeline.metrics.auc import auc
 from prectr.pipeline.observability.console import format_table
@@ -45,7 +46,8 @@ def describe(encoder: Encoder, roles: Mapping[str, str | None]) -> None:
 
 def doubts(encoder: Encoder, train: Dataset) -> Iterator[str]:
     """Yield warnings about columns. Leaks are sought in the first row group, a random sample."""
-    *ids, labels = train.read(train.groups[0]).columns
+    rows = train.read(train.groups[0], extra_targets=True)
+    ids, labels = rows.columns, label_matrix(rows).T
     fields = zip(encoder.schema.fields, ids, strict=False)
     for column in encoder.columns:
         parts = [next(fields) for _ in column.field_names]
@@ -58,7 +60,11 @@ def doubts(encoder: Encoder, train: Dataset) -> Iterator[str]:
         elif all(np.count_nonzero(field.counts) == 1 for field, _ in parts):
             yield f"{name} is the same in every training row, and teaches nothing."
         elif not parts[0][0].is_jagged:
-            found = max(_auc_alone(values.to_numpy(), labels.to_numpy() > 0) for _, values in parts)
+            found = max(
+                _auc_alone(values.to_numpy()[label >= 0], label[label >= 0] > 0)
+                for _, values in parts
+                for label in labels
+            )
             if found >= LEAK_AUC:
                 yield (
                     f"{name} alone has an AUC of {found:.3f}. If it is known only after the click,"
@@ -68,6 +74,8 @@ def doubts(encoder: Encoder, train: Dataset) -> Iterator[str]:
 
 def _auc_alone(ids: NDArray[np.int32], clicked: NDArray[np.bool_]) -> float:
     """Return the AUC of each value's click rate in one half of the rows, on the other half."""
+    if not len(ids):
+        return 0.0
     values, which = np.unique(ids, return_inverse=True)
     clicks = np.bincount(which[::2], clicked[::2], len(values))
     rates = (clicks + clicked.mean()) / (np.bincount(which[::2], minlength=len(values)) + 1)

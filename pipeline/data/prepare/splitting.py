@@ -37,6 +37,16 @@ def permute(numbers: Numbers, size: int, seed: int) -> Numbers:
     return result.astype(np.int64)
 
 
+def moved(numbers: Numbers, moves: tuple[Numbers, Numbers] | None) -> Numbers:
+    """Replace each of the first, sorted, numbers of `moves` by the second at its position."""
+    if moves is None:
+        return numbers
+    (old, new), result = moves, numbers.copy()
+    is_moved = np.isin(numbers, old)
+    result[is_moved] = new[old.searchsorted(numbers[is_moved])]
+    return result
+
+
 class Layout(NamedTuple):
     """All splits lie in one sequence of places. Each starts at a multiple of a part's rows."""
 
@@ -62,11 +72,7 @@ class Layout(NamedTuple):
             if source == "unlabelled":
                 within = permute(within, self.sources[source], self.seed)
             return within + self.places[source].start
-        shuffled = permute(within, self.sources[source], self.seed)
-        if self.moves:
-            old, new = self.moves
-            moved = np.isin(shuffled, old)
-            shuffled[moved] = new[old.searchsorted(shuffled[moved])]
+        shuffled = moved(permute(within, self.sources[source], self.seed), self.moves)
         targets = [self.places[split] for split in (*self.cut, "train")]
         starts = np.cumsum([0, *map(len, targets[:-1])])
         shifts = np.array([target.start for target in targets]) - starts

@@ -13,11 +13,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from prectr.pipeline.data import scratch
-from prectr.pipeline.data.prepare.labels import Labels
 from prectr.pipeline.data.prepare.splitting import SPLITS, UNLABELLED, Layout, Numbers
+from prectr.pipeline.data.prepare.target_reader import TargetReader
 from prectr.pipeline.data.readers.diagnosis import NoRows, warn_of_empty
 from prectr.pipeline.data.readers.files import RawFile
 from prectr.pipeline.data.sql import Database
+from prectr.pipeline.data.targets import LABEL, NO_LABEL, label_matrix
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
@@ -38,7 +39,8 @@ class Piece(NamedTuple):
     """The piece has this many rows in each of the SPLITS, before any random cut."""
     starts: tuple[int, ...] = ()
     """The pieces before this one have this many rows in each of the SPLITS."""
-    positives: int = 0
+    classes: tuple[tuple[int, int], ...] = ()
+    """Each label has this many negatives and positives in the piece."""
 
     @property
     def rows(self) -> Numbers:
@@ -48,6 +50,10 @@ class Piece(NamedTuple):
         """Read the columns' text, named c0, c1 and so on, and then `label`."""
         (batch,) = scratch.read(self.path)
         return batch
+
+    def targets(self) -> pa.RecordBatch:
+        """Read each label and any weight, under their stored names."""
+        return scratch.read_one(f"{self.path}-targets", 0)
 
     def moments(self) -> pa.DictionaryArray:
         """Read the text of the column that `data.split_by` names."""
@@ -89,13 +95,12 @@ class StagedFile(NamedTuple):
 
 
 class Staging(NamedTuple):
-    """Staging reads the named columns and the label of raw files, and writes them as pieces."""
+    """Staging reads the named columns and the targets of raw files, and writes pieces."""
 
     database: Database
     folder: str
     names: Sequence[str]
-    label: str | None
-    labels: Labels
+    targets: TargetReader
     split_by: str | None
     open_file: Callable[[str], RawFile]
 
@@ -108,7 +113,7 @@ class Staging(NamedTuple):
         staged = group.map_sharded(
             lambda index: self._stage(index, *files[index]), range(len(files))
         )
-        self.labels.check(group.all_gather(self.labels.seen), trains="train" in paths)
+        self.targets.check(group, trains="train" in paths)
         total = 0
         for file in staged:
             file.pieces[:] = [piece._replace(file_start=total) for piece in file.pieces]
@@ -123,11 +128,18 @@ class Staging(NamedTuple):
             if not any(piece.sizes[SPLITS.index(split)] for piece in pieces):
                 raise UserError(f"{pieces[0].file} has no row with a label.")
         warn_of_empty([file.why_empty for file in staged if not file.pieces])
+        self.targets.warn_of_unweighted(
+            [
+                (path, file.names)
+                for (split, path), file in zip(files, staged, strict=True)
+                if file.pieces and split != "train"
+            ]
+        )
         return staged
 
     def _check(self, split: str, path: str) -> None:
         with suppress(NoRows):
-            self.has_labels(self.open_file(path), split)
+            self._columns(self.open_file(path), split)
 
     def _stage(self, index: int, split: str, path: str) -> StagedFile:
         with storage.borrowed(path):
@@ -139,38 +151,31 @@ class Staging(NamedTuple):
         return StagedFile(pieces, file.names, f"{path} has a header but no rows.")
 
     def _pieces(self, index: int, split: str, file: RawFile) -> Iterator[Piece]:
-        done = 0
-        label = self.label if self.has_labels(file, split) else None
-        split_by = self.split_by if split == "train" else None
-        for cells in file.chunks(self.database, [*self.names, *filter(None, (split_by, label))]):
-            rows = range(done, done + len(cells[0]))
+        done, (inputs, targets) = 0, self._columns(file, split)
+        for chunk in file.chunks(self.database, [*inputs, *targets]):
+            rows, cells = range(done, done + len(chunk[0])), chunk[: len(inputs)]
             piece = Piece(storage.join(self.folder, f"raw-{index}-{done}"), split, file.path, rows)
-            labels = self._labels(piece, cells.pop()) if label else pa.nulls(len(rows), pa.int8())
-            if split_by:
+            texts = dict(zip(targets, chunk[len(inputs) :], strict=True))
+            parsed = self.targets.parse(texts, file.path, rows)
+            scratch.write(f"{piece.path}-targets", parsed)
+            if len(inputs) > len(self.names):
                 scratch.write(f"{piece.path}-moments", pa.record_batch({"v": cells.pop()}))
             columns = {f"c{i}": _narrowed(column) for i, column in enumerate(cells)}
-            scratch.write(piece.path, pa.record_batch(columns | {"label": labels}))
-            done = rows.stop
+            scratch.write(piece.path, pa.record_batch(columns | {LABEL: parsed[LABEL]}))
+            done, labels = rows.stop, label_matrix(parsed)
             splits = np.full(len(rows), SPLITS.index(split), np.int8)
-            if self.label:
-                splits[np.asarray(labels.is_null())] = UNLABELLED
-            yield piece.with_splits(splits)._replace(positives=pc.sum(labels).as_py() or 0)
+            if self.targets.labels:
+                splits[(labels == NO_LABEL).all(1)] = UNLABELLED
+            classes = zip(*((labels == value).sum(0).tolist() for value in (0, 1)), strict=True)
+            yield piece.with_splits(splits)._replace(classes=tuple(classes))
 
-    def has_labels(self, file: RawFile, split: str) -> bool:
-        """Check a file's columns, and say whether it has labels. Only a training file may not."""
-        if self.label and split != "train":
-            file.index(self.label, "label column")
-        for name in (*self.names, *([self.split_by] if self.split_by and split == "train" else [])):
+    def _columns(self, file: RawFile, split: str) -> tuple[list[str], list[str]]:
+        """Check a file's columns, and return the inputs and the targets to read from it."""
+        targets = self.targets.columns_of(file, trains=split == "train")
+        inputs = [*self.names, *([self.split_by] if self.split_by and split == "train" else [])]
+        for name in inputs:
             file.index(name)
-        return self.label is not None and file.find(self.label) is not None
-
-    def _labels(self, piece: Piece, cells: pa.DictionaryArray) -> pa.Array:
-        def place_of(value: int) -> str:
-            row = pc.index(cells.indices, value).as_py()
-            return f"{piece.file}, row {piece.in_file[row] + 1}"
-
-        labels = self.labels.parse(cells.dictionary.to_pylist(), place_of)
-        return pa.array(labels, pa.int8()).take(cells.indices)
+        return inputs, targets
 
 
 def _narrowed(cells: pa.DictionaryArray) -> pa.DictionaryArray:

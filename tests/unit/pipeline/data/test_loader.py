@@ -25,12 +25,12 @@ def global_batches(rows, batch_size, ranks, epoch=0):
     streams = [BatchLoader(rows, batch_size, 3, rank, ranks) for rank in range(ranks)]
     batches = []
     for parts in zip(*(own.epoch(epoch) for own in streams), strict=True):
-        assert len({len(part.weights) for part in parts}) == 1
-        assert len(parts[0].weights) >= 2
-        weights = torch.cat([part.weights for part in parts])
+        assert len({len(part.shares) for part in parts}) == 1
+        assert len(parts[0].shares) >= 2
+        weights = torch.cat([part.shares for part in parts])
         assert weights.sum().item() == pytest.approx(ranks)
         ids = torch.cat([part.features.values() for part in parts])
-        assert torch.equal(torch.cat([part.labels for part in parts]), (ids % 3 == 0).float())
+        assert torch.equal(torch.cat([part.labels[:, 0] for part in parts]), (ids % 3 == 0).float())
         batches.append(ids[weights > 0].tolist())
     assert len(batches) == streams[0].steps
     return batches
@@ -68,7 +68,9 @@ def test_epochs_mix_rows_anew(tmp_path):
 
 def test_a_rank_reads_about_its_share(tmp_path, monkeypatch):
     rows, read, original = numbered(tmp_path, 1600), [], dataset.Dataset.read
-    monkeypatch.setattr(dataset.Dataset, "read", lambda *a: read.append(a[1]) or original(*a))
+    monkeypatch.setattr(
+        dataset.Dataset, "read", lambda *a, **k: read.append(a[1]) or original(*a, **k)
+    )
     list(BatchLoader(rows, 200, 0, rank=1, ranks=4).epoch(0))
     assert 25 <= len(read) <= 28
 
