@@ -5,22 +5,25 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
 
-from prectr.modules.interaction import Interaction
+from torch import nn
+
 from prectr.modules.interactions import INTERACTIONS
-from prectr.modules.objective import Objective
 from prectr.modules.objectives import OBJECTIVES
+from prectr.modules.sequence_encoders import SEQUENCE_ENCODERS
+from prectr.modules.settings import Settings
 from prectr.pipeline.config.keys import typed
 from prectr.pipeline.config.registry import find_interaction
 from prectr.pipeline.config.schema import normal_name
 
 
 def describe(name: str | None = None) -> dict[str, dict[str, Any]]:
-    """Return the summary and the settings of every model and objective, or of the named one.
+    """Return the summary and the settings of each model, objective and encoder, or of one.
 
     The result is keyed by the setting that chooses among them, and then by name.
     """
-    groups: dict[str, Mapping[str, type[Interaction | Objective]]] = {"model.name": INTERACTIONS}
+    groups: dict[str, Mapping[str, type[nn.Module]]] = {"model.name": INTERACTIONS}
     groups |= {f"{stage}.objective": table for stage, table in OBJECTIVES.items()}
+    groups["model.sequence_encoder"] = SEQUENCE_ENCODERS
     if name:
         name = normal_name(name)
         named = {key: {name: table[name]} for key, table in groups.items() if name in table}
@@ -31,9 +34,9 @@ def describe(name: str | None = None) -> dict[str, dict[str, Any]]:
     }
 
 
-def _entry(section: str, kind: type[Interaction | Objective]) -> dict[str, Any]:
+def _entry(section: str, kind: type[nn.Module]) -> dict[str, Any]:
     settings = {}
-    for name, field in kind.Config.model_fields.items():
+    for name, field in getattr(kind, "Config", Settings).model_fields.items():
         default = None if field.is_required() else field.get_default(call_default_factory=True)
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else None
         settings[f"{section}.{name}"] = {"default": default, "choices": choices}

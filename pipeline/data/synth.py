@@ -7,6 +7,7 @@ and of pairs. Every trait is a hash of its id, so memory depends on neither rows
 
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,7 @@ MIN_FEATURES, MAX_FEATURES = 20, 10**12
 _CHUNK_ROWS = 1 << 18
 _AUC_BINS = 1 << 20
 _TASTES = 8
+_CONTENT = 8
 _START, _SECONDS = np.datetime64("2024-01-01T00:00:00"), 14 * 86_400
 _SMALL_FIELDS = {
     "category": 40,
@@ -44,6 +46,7 @@ class _Log:
     rows: int
     features: int
     seed: int
+    ranking: bool = False
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -110,10 +113,32 @@ class _Log:
             text = pa.array(values, mask=values < 0).cast(pa.string())
             numeric = field in ("user", "item", "slot")
             columns[field] = values if numeric else pc.binary_join_element_wise(field, text, "-")
-        return pa.table(columns | {"price": price}), probability
+        columns["price"] = price
+        if self.ranking:
+            columns |= self._ranking_columns(user, item, columns["click"], random(rows))
+        return pa.table(columns), probability
+
+    def _ranking_columns(
+        self, user: Ints, item: Ints, clicked: NDArray[np.int8], uniform: Floats
+    ) -> dict[str, Any]:
+        """Return a conversion that follows a click, a sample weight, and a content vector."""
+        traits = np.stack([self.effect(f"content{n}", item) for n in range(_CONTENT)], axis=1)
+        logit = -1 + 0.5 * self.effect("buyer", user) + 0.5 * traits[:, 0] - 0.5 * traits[:, 1]
+        floats = pa.array(traits.round(3).ravel()).cast(pa.string())
+        joined = pc.binary_join(
+            pa.ListArray.from_arrays(np.arange(len(item) + 1) * _CONTENT, floats), ", "
+        )
+        return {
+            "buy": clicked * (uniform < 1 / (1 + np.exp(-logit))),
+            "weight": np.round(0.5 + 1.5 * self.trait("weight", user), 2),
+            # Every format can hold a list that is written out.
+            "content": pc.binary_join_element_wise("[", joined, "]", ""),
+        }
 
 
-def synthesise(out: str, rows: int, features: int, seed: int) -> float | None:
+def synthesise(
+    out: str, rows: int, features: int, seed: int, ranking: bool = False
+) -> float | None:
     """Write a log, and return the AUC of its true probabilities, or None if it has one class."""
     if rows < 1 or seed < 0 or not MIN_FEATURES <= features <= MAX_FEATURES:
         raise UserError(
@@ -121,7 +146,7 @@ def synthesise(out: str, rows: int, features: int, seed: int) -> float | None:
             f" to {MAX_FEATURES:,}."
         )
     check_format(out)
-    chunks = map(_Log(rows, features, seed).chunk, range(0, rows, _CHUNK_ROWS))
+    chunks = map(_Log(rows, features, seed, ranking).chunk, range(0, rows, _CHUNK_ROWS))
     first = next(chunks)
     histogram = np.zeros((2, _AUC_BINS))
     with table_writer(out, first[0].schema) as write:

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
@@ -37,3 +38,15 @@ def test_the_seed_decides_the_log(prectr, tmp_path):
         prectr("synth", "--rows", 50, "--seed", seed, "--out", tmp_path / "log.csv")
         logs.append((tmp_path / "log.csv").read_text())
     assert logs[0] == logs[1] != logs[2]
+
+
+def test_a_ranking_log_adds_a_conversion_a_weight_and_a_vector_to_the_same_rows(prectr, tmp_path):
+    prectr("synth", "--rows", 2000, "--out", tmp_path / "plain.csv")
+    prectr("synth", "--rows", 2000, "--ranking", "--out", tmp_path / "log.csv")
+    plain, rows = (pd.read_csv(tmp_path / name) for name in ("plain.csv", "log.csv"))
+    pd.testing.assert_frame_equal(rows.drop(columns=["buy", "weight", "content"]), plain)
+    assert 0 < rows["buy"].sum() == (rows["buy"] & rows["click"]).sum() < rows["click"].sum()
+    assert rows["weight"].between(0.5, 2).all()
+    assert rows.groupby("item")["content"].nunique().max() == 1
+    command = "prepare", tmp_path / "log.csv", "--label", "click", "--out", tmp_path / "data"
+    assert "vector of 8" in prectr(*command).err
