@@ -208,7 +208,7 @@ def test_failed_predict_keeps_the_earlier_scores(refused, log, run, tmp_path):
 
 def test_damaged_or_newer_runs(refused, prectr, log, run, tmp_path):
     prectr("prepare", log, "--out", tmp_path / "other")
-    newer = json.loads((run / "run.json").read_text()) | {"format_version": 2}
+    newer = json.loads((run / "run.json").read_text()) | {"format_version": 99}
     vocabulary = "encoder/vocabulary.parquet"
     for index, (name, content, cause) in enumerate(
         [

@@ -34,6 +34,8 @@ BLANKS = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n")
 
 _TIME_PARTS = ("weekday", "day_of_month", "hour_of_day", "is_weekend")
 _SPECIAL_TIMES = {"epoch": 0.0, "infinity": math.inf, "-infinity": -math.inf}
+_CERTAIN_DATES = ("%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y")
+"""A date in one of these forms has one meaning, whichever form the training rows had."""
 _SPANS_AWAY = 3
 _YEARS_AWAY = 5
 
@@ -114,7 +116,7 @@ class Column(BaseModel, frozen=True):
         if self.hash_size:
             return f"{self.role}, hashed"
         if self.role == "number":
-            return f"number, {len(self.edges) + 1} {'pieces' if self.piecewise else 'buckets'}"
+            return f"number, {len(self.edges) + 1} buckets"
         if self.role == "bag":
             return f"bag, split at {'spaces' if self.separator == ' ' else self.separator}"
         if self.role == "time":
@@ -204,6 +206,9 @@ class Column(BaseModel, frozen=True):
         if self.version == 1:
             is_written = self.time_format != times.ISO and self.time_format not in times.EPOCH_UNITS
             return _SPECIAL_TIMES.get(cell.lower(), seconds) if is_written else seconds
+        for time_format in _CERTAIN_DATES if not cell.isdigit() else ():
+            if not math.isnan(certain := times.read(cell, time_format, self.version)):
+                return certain
         # A count since 1970 is certain, unless its digits could as well be a date and an hour.
         ticks = times.certain_unit(count := numbers.read(cell))
         if not ticks or not math.isnan(times.read(cell, "%Y%m%d%H", self.version)):

@@ -38,6 +38,10 @@ SPAN = r"(-?[0-9]{1,9}) days?,? \+?([0-9]{1,2}):([0-9]{2}):([0-9]{2})(?:\.([0-9]
 _SPAN = re.compile(SPAN)
 
 
+_FULL_WIDTH = {code + 0xFEE0: code for code in map(ord, "0123456789+-.,%")}
+"""East Asian keyboards write these forms of the digits and their marks."""
+
+
 def read(text: str, decimal_comma: bool = False, thousands: str = "") -> float:
     """Read a number as people write it.
 
@@ -54,7 +58,8 @@ def read(text: str, decimal_comma: bool = False, thousands: str = "") -> float:
     if UNIT_MARK in text:
         return _float(in_seconds(text))
     if not (found := _WRITTEN.fullmatch(text)):
-        return span_seconds(text)
+        plain = text.translate(_FULL_WIDTH)
+        return span_seconds(text) if plain == text else read(plain, decimal_comma, thousands)
     digits = _plain_digits(found["digits"], decimal_comma, thousands)
     signs = [sign for sign in found.group("open", "sign", "late") if sign]
     if digits is None or len(signs) > 1 or bool(found["open"]) != bool(found["close"]):

@@ -43,7 +43,9 @@ def prepared(path, out, encoder=None, grows=False, **settings):
 
 def by_name(encoder, columns):
     names = [field.name for field in encoder.schema.fields]
-    return {name: column.to_pylist() for name, column in zip(names, columns, strict=True)}
+    return {
+        name: column.to_pylist() for name, column in zip(names, columns[: len(names)], strict=True)
+    }
 
 
 def ids_of_file(folder, path):
