@@ -44,12 +44,15 @@ class SequenceColumn(Column, frozen=True):
 
     def all_items(self, cell: str | None) -> list[str]:
         """Split a cell into the texts of its items, however many they are."""
-        items = self.items(cell) if cell else []
-        if cell and cell[0] in (LIST_MARK, "[") and items[:1] == [""]:
-            items = items[1:]  # This is what stands before the first mark.
-        if self.separator == " " and cell and cell[0] != LIST_MARK:
-            return list(filter(None, items))
-        return [] if items == [""] else items
+        text = self._marked(cell) if cell else LIST_MARK
+        return text[1:].split(LIST_MARK) if text != LIST_MARK else []
+
+    def _marked(self, cell: str) -> str:
+        """Write a cell as the text of a list, in which a mark stands before each item."""
+        if cell[0] == LIST_MARK:
+            return cell
+        items = self.items(cell)
+        return LIST_MARK + LIST_MARK.join(filter(None, items) if self.separator == " " else items)
 
     def newest(self, items: list[str]) -> list[Token]:
         """Return the tokens of the items that are kept. An empty list holds one missing value."""
@@ -75,9 +78,7 @@ class SequenceColumn(Column, frozen=True):
                 else cells
             )
             cells, as_is = pc.if_else(plain, marked, cells), as_is | plain
-        cells = replaced(
-            cells, ~as_is, lambda cell: LIST_MARK + LIST_MARK.join(self.all_items(cell))
-        )
+        cells = replaced(cells, ~as_is, self._marked)
         filled = as_mask(pc.not_equal(cells, LIST_MARK))
         lists = pc.split_pattern(pc.utf8_slice_codeunits(cells.filter(filled), 1), LIST_MARK)
         counts = np.zeros(len(cells), np.int64)

@@ -70,9 +70,10 @@ def read_floats(
     filled = as_mask(pc.not_equal(items, ""))
     items, owners = items.filter(filled), pc.list_parent_indices(lists).to_numpy()[filled]
     floats = parse_all(Column(name=column.name, role="number", version=VERSION), items)
-    bad = ~np.isfinite(floats)
+    bad = ~(np.abs(floats) <= np.finfo(np.float32).max)
     bad[bad] = ~as_mask(
         pc.is_in(pc.ascii_lower(items.filter(bad)), pa.array([*BLANKS, NULL_MARK], TEXT))
     )
+    floats[bad] = np.nan
     broken = np.bincount(owners[bad], minlength=len(cells)) > 0
     return floats, np.bincount(owners, minlength=len(cells)), broken
