@@ -208,6 +208,9 @@ def _parser() -> _Parser:
     command.add_argument("--rows", type=int, default=100_000, metavar="N")
     command.add_argument("--features", type=int, default=10_000, metavar="M", help="distinct ids")
     command.add_argument("--seed", type=int, default=0)
+    command.add_argument(
+        "--ranking", action="store_true", help="add a conversion, a weight and a content vector"
+    )
     command.add_argument("--out", required=True, metavar="FILE", help=_OUT_HELP)
 
     _bench_flags(verb("bench", "time the trainer against the papers' recipe", _SETTINGS_HELP))

@@ -184,7 +184,9 @@ def _history(arguments: Namespace) -> None:
 def _synth(arguments: Namespace) -> None:
     from prectr.pipeline.data.synth import synthesise
 
-    best = synthesise(arguments.out, arguments.rows, arguments.features, arguments.seed)
+    best = synthesise(
+        arguments.out, arguments.rows, arguments.features, arguments.seed, arguments.ranking
+    )
     bound = "undefined, as all labels are equal" if best is None else f"{best:.4f}"
     print(f"Wrote {arguments.rows:,} rows to {arguments.out}. Best possible AUC: {bound}")
 

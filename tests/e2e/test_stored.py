@@ -1,5 +1,6 @@
 """What earlier versions stored, from synthetic rows. Never rewrite a folder in stored/: add one."""
 
+import json
 import shutil
 
 import numpy as np
@@ -38,3 +39,18 @@ def test_prepared_data_trains_and_a_run_is_updated(prectr, stored):
     assert "rfd on 332 rows" in prectr("fit", "run/data", "--out", "new", *QUICK).err
     printed = prectr("fit", "clicks.csv", "--init-from", "run", "--out", "updated").err
     assert f"{result(stored / 'run')['valid']['auc']:.4f} before the first step" in printed
+
+
+def test_a_run_with_every_kind_of_field_and_two_labels_scores_as_it_did(prectr, tmp_path):
+    stored = ROOT / "tests" / "stored" / "2" / "ranking"
+    rows, expected = stored / "history" / "log.parquet", pd.read_csv(stored / "scores.csv")
+    for folder in ("run", "export"):
+        prectr("predict", stored / folder, rows, "--out", tmp_path / "again.csv")
+        pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "again.csv"), expected, atol=1e-6)
+    inputs = library.load_encoder(stored / "export").encode(pd.read_parquet(rows))
+    session = onnxruntime.InferenceSession(stored / "export" / "model.onnx")
+    np.testing.assert_allclose(
+        session.run(["score_buy"], inputs)[0], expected["score_buy"], atol=1e-5
+    )
+    measured = json.loads(prectr("evaluate", stored / "run").out)["test"]
+    assert measured["logloss"] == pytest.approx(result(stored / "run")["test"]["logloss"], abs=1e-5)

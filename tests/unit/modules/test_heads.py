@@ -9,8 +9,9 @@ from support import batch_of, schema_of
 from torch import nn
 
 from prectr.modules.backbone import Encoding
-from prectr.modules.heads import ESMM, HEADS
+from prectr.modules.heads import HEADS
 from prectr.modules.heads.base import HeadShape, MemberHeads
+from prectr.modules.heads.esmm import ESMM
 from prectr.modules.objective import Sizes
 from prectr.modules.objectives.click import Click
 
