@@ -99,7 +99,10 @@ def _check_out(run: str, out: str) -> None:
     """An export may have a folder inside its run, but none that the run itself writes."""
     written = [storage.join(run, name) for name in RUN.names]
     if storage.is_same_file(out, run) or any(storage.lies_in(out, path) for path in written):
-        raise UserError(f"--out {out} is part of the run {run}. Choose another --out.")
+        raise UserError(
+            f"--out {out} is part of the run {run}, whose files this command would replace."
+            " Choose another --out."
+        )
     outputs.check_not_replaced([run], out, EXPORT.names)
 
 

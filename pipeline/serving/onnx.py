@@ -101,6 +101,7 @@ def _check(graph: bytes, folder: str, scores: _Scores, schema: Schema) -> None:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # It would list each constant that it cannot fold.
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     inputs = _random_inputs(schema, 16)

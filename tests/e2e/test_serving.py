@@ -152,7 +152,8 @@ def test_an_export_stands_alone(prectr, fitted, frame, tmp_path, monkeypatch, in
     for name in ("load", "loads", "Unpickler"):
         monkeypatch.delattr(pickle, name)
     tensors = load_file(out / "model.safetensors")
-    assert {name.partition(".")[0] for name in tensors} == {"tables", "interaction", "head"}
+    parts = {name.partition(".")[0] for name in tensors}
+    assert parts == {"tables", "embedder", "interaction", "head", "calibration"}
     assert tensors["tables.embeddings.rows"].dtype == (torch.int8 if int8 else torch.float32)
     expected, found = (library.load(own).predict(frame) for own in (fitted, out))
     assert np.abs(found - expected).max() <= (0.005 if int8 else 0)
@@ -181,7 +182,7 @@ def test_every_model_in_onnx(tmp_path, name):
         table: WholeTable(torch.randn(36, width) / 2, None) for table, width in widths.items()
     }
     network = InferenceModel(schema, tables, interaction).eval().requires_grad_(False)
-    onnx.write(str(tmp_path / "a.onnx"), network, schema, "", {})
+    (tmp_path / "a.onnx").write_bytes(onnx.serialised(network, schema, str(tmp_path / "none"), {}))
     ids, bags = torch.randint(9, (2, 3)), np.array([[4, -1], [2, 7]])
     inputs = {"ids": ids.numpy(), "f1": bags}
     (found,) = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(["score"], inputs)

@@ -14,7 +14,7 @@ from prectr.pipeline.data.features.arrays import TEXT, as_mask
 from prectr.pipeline.data.features.cells import SPACES
 from prectr.pipeline.data.features.columns import BLANKS, UNREADABLE, VERSION, Column
 from prectr.pipeline.data.features.numbers import Numbers
-from prectr.pipeline.data.features.text import NULL_MARK
+from prectr.pipeline.data.features.text import LIST_MARK, NULL_MARK
 from prectr.pipeline.data.features.tokens import Tokens, parse_all, split_all
 from prectr.pipeline.errors import quoted
 
@@ -66,7 +66,7 @@ def read_floats(
 ) -> tuple[Numbers, NDArray[np.int64], NDArray[np.bool_]]:
     """Return the floats of each cell in turn, their count, and whether any is no finite number."""
     lists = split_all(column, cells)
-    items = pc.utf8_trim(lists.flatten(), SPACES)
+    items = pc.utf8_trim(lists.flatten(), SPACES + LIST_MARK)
     filled = as_mask(pc.not_equal(items, ""))
     items, owners = items.filter(filled), pc.list_parent_indices(lists).to_numpy()[filled]
     floats = parse_all(Column(name=column.name, role="number", version=VERSION), items)
