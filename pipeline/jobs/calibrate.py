@@ -43,7 +43,10 @@ def calibrated(
     def fit() -> list[Calibration | None]:
         # Training rows are stored shuffled, so their first ones are a random sample.
         in_train = _counted(train.share(_TRAINING_SAMPLE_ROWS / len(train)), config)
-        rates = map(target_rate, in_train, clicks_of(valid, "valid", config))
+        request = Prepared.load(valid.folder).request
+        is_random_split = not (request.get("valid files") or request.get("data.split_by"))
+        pairs = zip(in_train, clicks_of(valid, "valid", config), strict=True)
+        rates = [target_rate(*pair, is_random_split) for pair in pairs]
         names = [f" {label}" for label in valid.schema.labels] or [""]
         negative_rates = [config.data.negative_rate, *[None] * (len(names) - 1)]
         return list(map(_fit, samples, rates, names, negative_rates))

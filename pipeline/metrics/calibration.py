@@ -62,15 +62,18 @@ def class_sums(clicked: NDArray[np.bool_], weights: RowWeights) -> NDArray[np.fl
     return np.array([np.bincount(clicked, part, 2) for part in (weights, squares)], np.float64)
 
 
-def target_rate(train: Clicks, valid: Clicks) -> float:
+def target_rate(train: Clicks, valid: Clicks, is_random_split: bool = False) -> float:
     """Choose the click rate that the mean score should have.
 
     A few hundred validation rows miss the true rate by a tenth or more, so the training rows count
     too, unless the two rates differ by more than chance. Then the validation rows' rate holds.
+    After a random split, any difference is chance.
     """
     if not (train.rows and valid.rows):
         return valid.rate if valid.rows else 0.0
     pooled = Clicks(train.positives + valid.positives, train.rows + valid.rows).rate
+    if is_random_split:
+        return pooled
     error = math.sqrt(pooled * (1 - pooled) * (1 / train.rows + 1 / valid.rows))
     return pooled if abs(train.rate - valid.rate) < _SIGNIFICANT * error else valid.rate
 

@@ -57,6 +57,7 @@ def test_too_few_rows_or_clicks_give_no_line():
 def test_training_rows_steady_the_rate_unless_it_has_drifted():
     assert target_rate(Clicks(320, 3200), Clicks(48, 400)) == 368 / 3600
     assert target_rate(Clicks(320, 3200), Clicks(100, 400)) == 0.25
+    assert target_rate(Clicks(320, 3200), Clicks(100, 400), is_random_split=True) == 420 / 3600
 
 
 @pytest.mark.parametrize(
