@@ -3,9 +3,8 @@
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.config.changes import first_difference
 from prectr.pipeline.config.loading import Overrides
 from prectr.pipeline.config.schema import Config
@@ -14,6 +13,9 @@ from prectr.pipeline.data.dataset import Dataset, Prepared
 from prectr.pipeline.data.prepare.preparation import Preparation
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import outputs
+
+if TYPE_CHECKING:  # Importing torch would add seconds to `prepare`.
+    from prectr.pipeline.checkpoint.manifests import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ def data_settings(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load_prepared(
-    data: str, overrides: Mapping[str, Any], start: Weights | None = None
+    data: str, overrides: Mapping[str, Any], start: "Weights | None" = None
 ) -> Prepared:
     """Open a prepared folder, unless the settings or the starting weights ask for other data."""
     prepared = Prepared.load(data)

@@ -197,6 +197,15 @@ def test_the_encoder_needs_no_torch(run):
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_prepare_needs_no_torch(log, tmp_path):
+    arguments = ["prepare", str(log), "--label", "click", "--out", str(tmp_path / "prepared")]
+    code = (
+        "import sys; from prectr.launch.cli import main;"
+        f" assert main({arguments!r}) == 0; assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_bad_exports(prectr, refused, run, log, tmp_path):
     before, out = snapshot(run), tmp_path / "export"
     assert "would replace" in refused("export", run, "--out", run)
