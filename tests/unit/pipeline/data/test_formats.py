@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support import QUICK, read_scores, write_csv
+from support.logs import decoded
 
 from prectr.pipeline.data.features.columns import MAX_BAG
 from prectr.pipeline.data.features.encoder import Encoder
@@ -20,16 +21,7 @@ def stored(prectr, tmp_path):
     def run(path, *more):
         out = tmp_path / f"{path.name}-prepared"
         prectr("prepare", path, "--out", out, *more)
-        encoder = Encoder.load(str(out))
-        rows = pq.read_table(list(out.glob("*/part-*"))).sort_by("row").to_pydict()
-        found = {"label": rows["label"]}
-        for index, field in enumerate(encoder.schema.fields):
-            names = [None, "?", *encoder.vocabularies[index].values.to_pylist()]
-            found[field.name] = [
-                [names[i] for i in own] if field.is_jagged else names[own]
-                for own in rows[f"f{index}"]
-            ]
-        return found, encoder.schema
+        return decoded(out), Encoder.load(str(out)).schema
 
     return run
 
