@@ -22,6 +22,7 @@ from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
 
 NO_PRETRAINING = "none"
 MAX_WIDTH = 2048
+MAX_SEQUENCE_LENGTH = 4096
 
 
 def normal_name(name: Any) -> Any:
@@ -126,7 +127,7 @@ class DataSettings(Settings):
     """How a column with the role `number` is [embedded](data.md#numbers): by its bucket alone, or
     also by a piecewise-linear function that keeps the numbers' order. If unset, it is the
     latter."""
-    sequence_length: int | None = Field(None, ge=1, le=4096)
+    sequence_length: int | None = Field(None, ge=1, le=MAX_SEQUENCE_LENGTH)
     """The most items that a [sequence](sequences.md) keeps, which are the newest. If unset, it is
     the longest list in the training sample, and 100 at most."""
     split_seed: Annotated[NonNegativeInt, OnWarmStart.FREE] = 0

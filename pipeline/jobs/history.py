@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Collection, Sequence
 
-from prectr.pipeline.config.schema import DataSettings
+from prectr.pipeline.config.schema import MAX_SEQUENCE_LENGTH, DataSettings
 from prectr.pipeline.data.dataset import Prepared
 from prectr.pipeline.data.features.cells import same_name
 from prectr.pipeline.data.history.building import write_histories
@@ -16,8 +16,6 @@ from prectr.pipeline.io.lock import locked
 from prectr.pipeline.io.record import RECORD, Record, recording
 
 logger = logging.getLogger(__name__)
-
-MAX_LAST = 4096
 
 
 def history(
@@ -47,8 +45,8 @@ def history(
 
 
 def _check_request(columns: Columns, last: int) -> None:
-    if not 1 <= last <= MAX_LAST:
-        raise UserError(f"--last {last:,} is out of range. Choose 1 to {MAX_LAST:,}.")
+    if not 1 <= last <= MAX_SEQUENCE_LENGTH:
+        raise UserError(f"--last {last:,} is out of range. Choose 1 to {MAX_SEQUENCE_LENGTH:,}.")
     for flag, names in (("--by", columns.by), ("--order", [columns.order]), ("--of", columns.of)):
         seen = list(map(same_name, names))
         if not all(seen):
