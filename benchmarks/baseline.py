@@ -17,7 +17,7 @@ from torch.nn.functional import (
 
 from prectr.benchmarks.workload import Workload
 from prectr.modules.backbone import reduced
-from prectr.modules.corruption import count_of
+from prectr.modules.pretraining.corruption import count_of
 from prectr.modules.schema import Schema
 from prectr.pipeline.config.registry import build_interaction
 from prectr.pipeline.data.dataset import Dataset

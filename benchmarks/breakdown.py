@@ -9,7 +9,7 @@ from torch import nn
 from torch.profiler import profile, record_function
 
 from prectr.modules.batch import Batch
-from prectr.modules.tables import named_tables
+from prectr.modules.embedding.tables import named_tables
 from prectr.pipeline.training.trainer import Trainer
 
 PARTS = ("reading", "corruption", "lookup", "communication", "dense", "optimizer")

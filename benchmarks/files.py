@@ -25,7 +25,7 @@ from prectr.pipeline.checkpoint.run_dir import RunDir
 from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.data.dataset import open_splits
-from prectr.pipeline.data.features.ids import Ids
+from prectr.pipeline.data.encoding.ids import Ids
 from prectr.pipeline.data.synth import long_tail, synthesise
 from prectr.pipeline.distributed.hardware import keep_freed_memory
 from prectr.pipeline.serving.encoding import RowEncoder

@@ -24,7 +24,7 @@ from prectr.benchmarks.workload import Workload, terabyte_shape, write_rows
 from prectr.modules.fields.counts import is_large
 from prectr.modules.layers.dropout import Dropout
 from prectr.modules.objective import Model
-from prectr.modules.sampling import FeatureSampler
+from prectr.modules.pretraining.sampling import FeatureSampler
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.sharding.apply import Layout, uses_ddp

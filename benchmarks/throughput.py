@@ -18,7 +18,7 @@ from prectr.benchmarks import breakdown
 from prectr.benchmarks.remote import Remote
 from prectr.benchmarks.rivals import BASELINE, BF16, FUSED, RECHUB, has_rechub, rival
 from prectr.benchmarks.workload import Workload
-from prectr.modules.tables import dense_parameters, named_tables
+from prectr.modules.embedding.tables import dense_parameters, named_tables
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.distributed.context import DistributedContext, init_distributed
 from prectr.pipeline.distributed.hardware import peak_memory

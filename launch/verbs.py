@@ -178,7 +178,7 @@ def _predict(arguments: Namespace) -> None:
 
 
 def _serve(arguments: Namespace) -> None:
-    from prectr.pipeline.server.supervisor import serve
+    from prectr.pipeline.serving.server.supervisor import serve
 
     serve(arguments.run, arguments.host, arguments.port, arguments.workers, arguments.allow_import)
 

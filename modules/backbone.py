@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from prectr.modules.embedder import Embedder, Items
+from prectr.modules.embedding.embedder import Embedder, Items
+from prectr.modules.embedding.number_addends import NumberAddends
+from prectr.modules.embedding.tables import Tables, named_tables
+from prectr.modules.embedding.unrolling import EmbedderInputs
 from prectr.modules.interaction import Interaction
-from prectr.modules.number_addends import NumberAddends
 from prectr.modules.schema import Schema
-from prectr.modules.tables import Tables, named_tables
-from prectr.modules.unrolling import EmbedderInputs
 
 INIT_STD = 0.01
 

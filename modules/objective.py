@@ -6,13 +6,13 @@ from torch import Tensor, nn
 
 from prectr.modules.backbone import Backbone
 from prectr.modules.batch import Batch
-from prectr.modules.corruption import SharedNumbering
-from prectr.modules.embedder import Embedder
+from prectr.modules.embedding.embedder import Embedder
+from prectr.modules.embedding.unrolling import Unrolling
 from prectr.modules.interaction import Interaction
+from prectr.modules.pretraining.corruption import SharedNumbering
 from prectr.modules.schema import Schema
 from prectr.modules.settings import Settings
 from prectr.modules.side_inputs.layer import SideInputs
-from prectr.modules.unrolling import Unrolling
 
 
 class ObjectiveOutput(NamedTuple):

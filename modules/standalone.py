@@ -12,12 +12,12 @@ from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 
 from prectr.modules.backbone import Encoding, Mask
 from prectr.modules.batch import Batch, BatchPosition
+from prectr.modules.embedding.tables import named_tables
 from prectr.modules.fields.base import Field
 from prectr.modules.objective import Objective, Sizes
-from prectr.modules.objectives.mfp import MaskedFeaturePrediction
-from prectr.modules.objectives.rfd import ReplacedFeatureDetection
+from prectr.modules.pretraining.mfp import MaskedFeaturePrediction
+from prectr.modules.pretraining.rfd import ReplacedFeatureDetection
 from prectr.modules.schema import Schema
-from prectr.modules.tables import named_tables
 
 
 class _Standalone(nn.Module):

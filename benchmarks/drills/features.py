@@ -10,8 +10,8 @@ import psutil
 from prectr.benchmarks.drills.processes import PRECTR, peaks
 from prectr.benchmarks.drills.rehearsal import expect, new_folder
 from prectr.benchmarks.remote import Remote
-from prectr.modules.sampling import FeatureSampler, take_shares
-from prectr.pipeline.data.features.encoder import load_schema
+from prectr.modules.pretraining.sampling import FeatureSampler, take_shares
+from prectr.pipeline.data.encoding.encoder import load_schema
 from prectr.pipeline.data.sql import connect, literal
 from prectr.pipeline.distributed.context import init_distributed
 from prectr.pipeline.distributed.hardware import peak_memory

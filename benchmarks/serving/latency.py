@@ -17,7 +17,7 @@ import torch
 
 from prectr.benchmarks.serving import models
 from prectr.benchmarks.serving.client import Client, Server
-from prectr.pipeline.data.features.encoder import load_schema
+from prectr.pipeline.data.encoding.encoder import load_schema
 from prectr.pipeline.distributed.hardware import keep_freed_memory
 from prectr.pipeline.serving.encoding import RowEncoder
 from prectr.pipeline.serving.export import ONNX

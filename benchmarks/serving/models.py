@@ -14,11 +14,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prectr.benchmarks.drills.processes import PRECTR
-from prectr.modules.inference import MAIN
+from prectr.modules.inference.backbone import MAIN
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.config.validation import make_config
-from prectr.pipeline.data.features.encoder import Encoder
-from prectr.pipeline.data.features.vocabulary import Vocabulary
+from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.vocabulary import Vocabulary
 from prectr.pipeline.data.synth import synthesise
 from prectr.pipeline.io import storage
 from prectr.pipeline.serving import onnx

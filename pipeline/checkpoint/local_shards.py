@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torchrec.distributed.types import ShardedModule
 
-from prectr.modules.tables import named_tables
+from prectr.modules.embedding.tables import named_tables
 
 
 class Shard(NamedTuple):

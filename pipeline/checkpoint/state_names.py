@@ -20,7 +20,7 @@ KEY is `fN` for the N-th field, or `all` for a shared table. An export holds the
 
 import re
 
-from prectr.modules.inference import MAIN
+from prectr.modules.inference.backbone import MAIN
 
 SHARED_TABLE = "all"
 CALIBRATION = "calibration"

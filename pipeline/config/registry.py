@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from prectr.modules.embedder import Embedder
+from prectr.modules.embedding.embedder import Embedder
 from prectr.modules.ensemble import Ensemble
 from prectr.modules.errors import Unsuitable
 from prectr.modules.heads import HEADS

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from prectr.modules.schema import Schema
-from prectr.pipeline.data.features.encoder import load_schema
-from prectr.pipeline.data.features.vocabulary import flat
+from prectr.pipeline.data.encoding.encoder import load_schema
+from prectr.pipeline.data.encoding.vocabulary import flat
 from prectr.pipeline.data.targets import LABEL, WEIGHT, Tally, Targets, Weighting, extra_columns
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage

@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from prectr.pipeline.data.features.cells import same_name
+from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import Damaged
 from prectr.pipeline.io import storage
-from prectr.pipeline.io.manifest import check_version
+from prectr.pipeline.migrations.manifests import check_version
 
 FILE = "held-out.parquet"
 VERSION = 1

@@ -20,7 +20,7 @@ import torch
 from numpy.typing import NDArray
 
 from prectr.modules.batch import Batch, BatchPosition
-from prectr.modules.sampling import derive_seed
+from prectr.modules.pretraining.sampling import derive_seed
 from prectr.pipeline.data.dataset import MOMENT, Dataset
 from prectr.pipeline.data.jagged import IdColumns
 

@@ -5,14 +5,9 @@ from typing import ClassVar, Self
 
 from pydantic import BaseModel
 
-from prectr.pipeline.errors import Damaged, UserError
+from prectr.pipeline.errors import Damaged
 from prectr.pipeline.io import storage
-
-
-def check_version(path: str, found: int, newest: int) -> None:
-    """Refuse a stored file whose format is newer than any that this release reads."""
-    if found > newest:
-        raise UserError(f"{path} was written by a newer prectr. Upgrade to read it.")
+from prectr.pipeline.migrations.manifests import upgraded
 
 
 class Manifest(BaseModel):
@@ -34,7 +29,6 @@ class Manifest(BaseModel):
         path = storage.join(folder, cls.FILE)
         try:
             content = json.loads(storage.read_text(path))
-            check_version(path, content["format_version"], cls.VERSION)
-            return cls.model_validate(content)
+            return cls.model_validate(upgraded(path, content, cls.VERSION))
         except (ValueError, KeyError, TypeError) as error:
             raise Damaged(f"{path} is damaged, or was not written by prectr.") from error

@@ -14,7 +14,7 @@ from prectr.pipeline.config.defaults import DataSize
 from prectr.pipeline.config.labels import label_names
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.data.dataset import Prepared, open_splits
-from prectr.pipeline.data.features.encoder import load_schema
+from prectr.pipeline.data.encoding.encoder import load_schema
 from prectr.pipeline.data.readers.files import MAX_COLUMNS
 from prectr.pipeline.distributed.hardware import GPU_GIB, job_shape, usable_memory
 from prectr.pipeline.distributed.log_filters import quiet_libraries

@@ -21,9 +21,9 @@ from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.dataset import open_splits
-from prectr.pipeline.data.features.cells import same_name
-from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.prepare.preparation import Preparation
+from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.distributed.group import SINGLE_PROCESS
 from prectr.pipeline.errors import UserError

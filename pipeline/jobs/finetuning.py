@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from scipy.special import logit
 
-from prectr.modules.objectives.click import Click
+from prectr.modules.click import Click
 from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest
 from prectr.pipeline.config.stage import FINETUNE
+from prectr.pipeline.data.cold_start import hiding_for
 from prectr.pipeline.data.dataset import Dataset, Prepared
-from prectr.pipeline.data.novelty import hiding_for
 from prectr.pipeline.errors import quoted
 from prectr.pipeline.jobs.calibrate import calibrated, carried_over, kept_scores
 from prectr.pipeline.jobs.setup import Job

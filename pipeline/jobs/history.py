@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 
 from prectr.pipeline.config.schema import MAX_SEQUENCE_LENGTH, DataSettings
 from prectr.pipeline.data.dataset import Prepared
-from prectr.pipeline.data.features.cells import same_name
 from prectr.pipeline.data.history.building import write_histories
 from prectr.pipeline.data.history.naming import output_names
 from prectr.pipeline.data.history.staging import Columns
+from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import access, outputs, storage
 from prectr.pipeline.io.lock import locked

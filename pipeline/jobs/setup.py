@@ -14,7 +14,7 @@ from prectr.pipeline.config.resolver import Resolution, pretrains_on_labels, res
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
 from prectr.pipeline.data.dataset import open_splits
-from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.held_out import HeldOut
 from prectr.pipeline.data.prepare.carryover import Carryover
 from prectr.pipeline.data.prepare.parts import PREPARED_FILES

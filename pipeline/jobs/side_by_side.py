@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from prectr.pipeline.data.dataset import Prepared
-from prectr.pipeline.data.features.cells import same_name
+from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.metrics.paired import Gain, auc_gain, logloss_gain
 from prectr.pipeline.metrics.score_sample import ScoreSample

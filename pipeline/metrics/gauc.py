@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 from prectr.modules.batch import Batch
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN, Schema
 from prectr.pipeline.config.schema import Config
-from prectr.pipeline.data.features.cells import same_name
 from prectr.pipeline.data.held_out import HeldOut
 from prectr.pipeline.data.sql import file_literal, scratch_database
+from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.metrics.scored import Scored

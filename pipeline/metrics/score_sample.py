@@ -15,9 +15,9 @@ from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import Damaged
 from prectr.pipeline.io import storage
-from prectr.pipeline.io.manifest import check_version
 from prectr.pipeline.metrics.auc import RowWeights, weights_of
 from prectr.pipeline.metrics.scored import Scored
+from prectr.pipeline.migrations.manifests import check_version
 
 SAMPLE_ROWS = 1 << 18
 _VERSION = 2

@@ -9,7 +9,7 @@ from scipy.special import expit
 
 from prectr.pipeline.checkpoint.run_dir import SAMPLE, RunDir
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
-from prectr.pipeline.data.features.encoder import load_schema
+from prectr.pipeline.data.encoding.encoder import load_schema
 from prectr.pipeline.metrics.auc import auc, weights_of
 from prectr.pipeline.metrics.score_sample import ScoreSample
 from prectr.pipeline.observability.metrics_file import logged_lines

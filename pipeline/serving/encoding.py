@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from prectr.pipeline.data.features.cells import Cells, cells_of
-from prectr.pipeline.data.features.doubts import Doubts, Unreadable
-from prectr.pipeline.data.features.encoder import Encoded, Encoder
-from prectr.pipeline.data.features.ids import Bags, Ids
-from prectr.pipeline.data.features.sequences import first_unequal
-from prectr.pipeline.data.features.skew import SkewMonitor
-from prectr.pipeline.data.features.untyped import as_in_training
+from prectr.pipeline.data.encoding.encoder import Encoded, Encoder
+from prectr.pipeline.data.encoding.ids import Bags, Ids
+from prectr.pipeline.data.encoding.sequences import first_unequal
+from prectr.pipeline.data.encoding.untyped import as_in_training
 from prectr.pipeline.data.readers import dataframes
+from prectr.pipeline.data.skew.ambiguity import Doubts, Unreadable
+from prectr.pipeline.data.skew.monitor import SkewMonitor
+from prectr.pipeline.data.values.cells import Cells, cells_of
 from prectr.pipeline.errors import UserError
 
 

@@ -13,14 +13,14 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from prectr.modules.inference import table_widths
+from prectr.modules.inference.backbone import table_widths
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.adoption import adopt
 from prectr.pipeline.checkpoint.run_dir import RUN, RunDir
 from prectr.pipeline.config.schema import HEAD_SETTINGS
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.config.validation import make_config
-from prectr.pipeline.data.features.encoder import Encoder, load_schema
+from prectr.pipeline.data.encoding.encoder import Encoder, load_schema
 from prectr.pipeline.data.prepare.parts import ENCODER_FILES
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import outputs, storage

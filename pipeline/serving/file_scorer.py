@@ -11,15 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from prectr.modules.schema import MISSING, UNKNOWN
-from prectr.pipeline.data.features.arrays import texts_of
-from prectr.pipeline.data.features.cells import same_name
-from prectr.pipeline.data.features.encoder import Encoder
-from prectr.pipeline.data.features.text import LIST_MARK, NULL_MARK
+from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.prepare.header import Reader
 from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import RawFile
 from prectr.pipeline.data.sql import Database, identifier
 from prectr.pipeline.data.table_writer import is_parquet
+from prectr.pipeline.data.values.arrays import texts_of
+from prectr.pipeline.data.values.cells import same_name
+from prectr.pipeline.data.values.text import LIST_MARK, NULL_MARK
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage

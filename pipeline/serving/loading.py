@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from prectr.modules.inference import WholeTable, table_widths
-from prectr.modules.inference_model import InferenceModel
+from prectr.modules.inference.backbone import WholeTable, table_widths
+from prectr.modules.inference.model import InferenceModel
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
 from prectr.modules.side_inputs.statistics import within

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from prectr.modules.inference import Bag, Jagged
-from prectr.modules.inference_model import InferenceModel
+from prectr.modules.inference.backbone import Bag, Jagged
+from prectr.modules.inference.model import InferenceModel
 from prectr.pipeline.config.presets import PRESETS
-from prectr.pipeline.data.features.ids import Ids
+from prectr.pipeline.data.encoding.ids import Ids
 from prectr.pipeline.serving.encoding import RowEncoder
 from prectr.pipeline.serving.loading import load_network, settings_of
 

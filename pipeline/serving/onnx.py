@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prectr.modules.inference_model import InferenceModel
+from prectr.modules.inference.model import InferenceModel
 from prectr.modules.schema import Schema
 from prectr.pipeline.errors import UserError
 

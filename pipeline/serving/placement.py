@@ -5,8 +5,8 @@ import logging
 import torch
 from torch import Tensor
 
-from prectr.modules.inference import WholeTable
-from prectr.modules.inference_model import InferenceModel
+from prectr.modules.inference.backbone import WholeTable
+from prectr.modules.inference.model import InferenceModel
 from prectr.pipeline.distributed.group import RankGroup
 
 logger = logging.getLogger(__name__)

@@ -10,12 +10,12 @@ import pyarrow as pa
 
 from prectr.pipeline.checkpoint.run_dir import RUN
 from prectr.pipeline.data import scratch
-from prectr.pipeline.data.features.cells import same_name
 from prectr.pipeline.data.readers.diagnosis import warn_of_empty
 from prectr.pipeline.data.readers.listing import list_files
 from prectr.pipeline.data.readers.movielens import companions
 from prectr.pipeline.data.sql import scratch_database
 from prectr.pipeline.data.table_writer import check_format, table_writer
+from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
 from prectr.pipeline.distributed.hardware import keep_freed_memory
 from prectr.pipeline.errors import UserError

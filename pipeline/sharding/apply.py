@@ -11,10 +11,10 @@ from torchrec.distributed.model_parallel import (
 )
 from torchrec.distributed.types import ShardingPlan
 
+from prectr.modules.embedding.tables import dense_parameters, named_tables
 from prectr.modules.objective import Model
-from prectr.modules.sampling import derive_seed, take_shares
+from prectr.modules.pretraining.sampling import derive_seed, take_shares
 from prectr.modules.schema import Schema
-from prectr.modules.tables import dense_parameters, named_tables
 from prectr.pipeline.checkpoint.local_shards import drop_cached_rows, local_shards
 from prectr.pipeline.config.schema import TableSettings
 from prectr.pipeline.distributed.context import DistributedContext

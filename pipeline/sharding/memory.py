@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from prectr.modules.embedding.tables import named_tables
 from prectr.modules.fields.counts import stays_stored
 from prectr.modules.objective import Model
-from prectr.modules.sampling import sampler_bytes
+from prectr.modules.pretraining.sampling import sampler_bytes
 from prectr.modules.schema import Schema
-from prectr.modules.tables import named_tables
 
 BYTES_PER_WEIGHT = 20
 """A weight is held in fp32, with its gradient, the copy that ranks exchange and two moments."""

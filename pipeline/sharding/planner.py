@@ -27,11 +27,11 @@ from torchrec.distributed.planner.types import ParameterConstraints, PlannerErro
 from torchrec.distributed.types import CacheParams, ShardingPlan
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
+from prectr.modules.embedding.tables import named_tables
 from prectr.modules.objective import Model
 from prectr.modules.schema import Schema
-from prectr.modules.tables import named_tables
 from prectr.pipeline.config.schema import TableSettings
-from prectr.pipeline.data.features.cells import same_name
+from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.sharding.memory import MemoryEstimate, gib

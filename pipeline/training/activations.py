@@ -12,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
-from prectr.modules.bags import single_valued
 from prectr.modules.batch import Batch, BatchPosition
+from prectr.modules.embedding.tables import named_tables
 from prectr.modules.objective import Model
+from prectr.modules.pretraining.bags import single_valued
 from prectr.modules.schema import FIRST_VALUE, Schema
-from prectr.modules.tables import named_tables
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import Stage
 from prectr.pipeline.distributed.context import has_fast_bf16

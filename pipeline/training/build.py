@@ -7,7 +7,7 @@ import torch
 from prectr.modules.errors import Unsuitable
 from prectr.modules.objective import Model, Sizes
 from prectr.modules.objectives import OBJECTIVES
-from prectr.modules.sampling import derive_seed
+from prectr.modules.pretraining.sampling import derive_seed
 from prectr.modules.schema import Schema
 from prectr.modules.side_inputs.key_index import State
 from prectr.pipeline.config.registry import (

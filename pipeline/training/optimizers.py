@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from prectr.modules.tables import Tables, dense_parameters, named_tables
+from prectr.modules.embedding.tables import Tables, dense_parameters, named_tables
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.local_shards import Shard, drop_cached_rows, local_shards, shards_of
 from prectr.pipeline.config.schema import StageSettings

@@ -10,8 +10,8 @@ from prectr.pipeline.checkpoint.dcp_storage import read_shards
 from prectr.pipeline.checkpoint.local_shards import Shard
 from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.checkpoint.tensor_files import read_rows
-from prectr.pipeline.data.features.encoder import Encoder
-from prectr.pipeline.data.features.id_map import IdMap
+from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.id_map import IdMap
 from prectr.pipeline.distributed.group import SINGLE_PROCESS
 from prectr.pipeline.errors import UserError
 

@@ -13,7 +13,7 @@ from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
 from prectr.modules.batch import Batch
 from prectr.modules.objective import ObjectiveOutput
-from prectr.modules.sampling import derive_seed
+from prectr.modules.pretraining.sampling import derive_seed
 from prectr.modules.schema import Schema
 from prectr.modules.side_inputs.key_index import State
 from prectr.pipeline.checkpoint.manifests import Calibration, score_lines

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from prectr.modules.objectives.click import Click
+from prectr.modules.click import Click
 from prectr.modules.schema import Schema
 from prectr.modules.side_inputs.key_index import State
 from prectr.pipeline.checkpoint import state_names
@@ -24,8 +24,8 @@ from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.config.schema import HEAD_SETTINGS, Config, OnWarmStart
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
 from prectr.pipeline.config.validation import make_config
-from prectr.pipeline.data.features.cells import same_name
-from prectr.pipeline.data.features.id_map import IdMap
+from prectr.pipeline.data.encoding.id_map import IdMap
+from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import outputs

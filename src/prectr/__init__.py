@@ -3,5 +3,5 @@
 from prectr.launch.api import Fitted, fit, load, load_encoder
 from prectr.pipeline.errors import UserError
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["Fitted", "UserError", "fit", "load", "load_encoder"]

@@ -9,10 +9,10 @@ from support import QUICK, fit, make_rows, on_ranks, schema_of, slow
 from test_any_ranks import first_losses
 
 from prectr.modules.fields import counts
-from prectr.modules.sampling import FeatureSampler, sampler_bytes, take_shares
+from prectr.modules.pretraining.sampling import FeatureSampler, sampler_bytes, take_shares
 from prectr.pipeline.config.loading import read_settings
-from prectr.pipeline.data.features.encoder import Encoder, load_schema
-from prectr.pipeline.data.features.vocabulary_file import StoredField, StoredVocabulary
+from prectr.pipeline.data.encoding.encoder import Encoder, load_schema
+from prectr.pipeline.data.encoding.vocabulary_file import StoredField, StoredVocabulary
 from prectr.pipeline.data.prepare import lookups
 from prectr.pipeline.data.readers import files
 from prectr.pipeline.errors import UserError

@@ -13,9 +13,9 @@ from support.reference import read_whole
 
 import prectr as library
 from prectr.modules.schema import UNKNOWN
+from prectr.pipeline.data.cold_start import Hiding, hiding_for
 from prectr.pipeline.data.dataset import open_splits
 from prectr.pipeline.data.loader import BatchLoader
-from prectr.pipeline.data.novelty import Hiding, hiding_for
 
 pytestmark = pytest.mark.usefixtures("no_report")
 BRIEF = ["--label", "click", "pretrain.objective=none", "precision=fp32"]

@@ -15,7 +15,7 @@ from support.reference import read_whole
 import prectr as library
 from prectr.modules.schema import FIRST_VALUE, MISSING
 from prectr.modules.sequence_encoders import SEQUENCE_ENCODERS
-from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.encoding.encoder import Encoder
 
 pytestmark = pytest.mark.usefixtures("no_report")
 SCRATCH = [*QUICK, "pretrain.objective=none"]

@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 from support import QUICK, read_scores
 
-from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.encoding.encoder import Encoder
 
 pytestmark = pytest.mark.usefixtures("no_report")
 BRIEF = ["pretrain.epochs=1", "finetune.epochs=2"]

@@ -23,7 +23,7 @@ import sys
 sys.modules.update(torchrec=None, fbgemm_gpu=None)  # Importing either now raises.
 sys.modules["prectr.pipeline.training"] = None
 from prectr.launch.cli import main
-from prectr.pipeline.server import limits
+from prectr.pipeline.serving.server import limits
 
 limits.MAX_WAITING, limits.MAX_WAITING_BYTES, limits.BODY_SECONDS = 3, 1 << 20, 5
 sys.exit(main())

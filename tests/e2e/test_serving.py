@@ -21,8 +21,8 @@ from sklearn.metrics import roc_auc_score
 from support import QUICK, on_ranks, read_csv, read_scores, schema_of, settings, slow, snapshot
 
 import prectr as library
-from prectr.modules.inference import Jagged, WholeTable, table_widths
-from prectr.modules.inference_model import InferenceModel
+from prectr.modules.inference.backbone import Jagged, WholeTable, table_widths
+from prectr.modules.inference.model import InferenceModel
 from prectr.modules.interactions import INTERACTIONS
 from prectr.pipeline.config.loading import read_settings
 from prectr.pipeline.data.readers import files as raw

@@ -10,7 +10,7 @@ import prectr as library
 from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.checkpoint.tensor_files import read_rows
 from prectr.pipeline.config.loading import read_settings
-from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.jobs import train as jobs
 from prectr.pipeline.training import table_growth
 

@@ -7,21 +7,21 @@ import pyarrow as pa
 import torch
 from support import settings, stage_of
 
-from prectr.modules.bags import from_columns
 from prectr.modules.fields.base import Field
 from prectr.modules.fields.multi_hot import MultiHotField
 from prectr.modules.fields.number import NumberField
 from prectr.modules.fields.sequence import SequenceField
 from prectr.modules.fields.vector import VectorField
 from prectr.modules.heads import HEADS
-from prectr.modules.inference import WholeTable, table_widths
-from prectr.modules.inference_model import InferenceModel
+from prectr.modules.inference.backbone import WholeTable, table_widths
+from prectr.modules.inference.model import InferenceModel
 from prectr.modules.interactions import INTERACTIONS
 from prectr.modules.objectives import OBJECTIVES
+from prectr.modules.pretraining.bags import from_columns
 from prectr.modules.schema import Schema
 from prectr.modules.sequence_encoders import SEQUENCE_ENCODERS
 from prectr.pipeline.data.dataset import Dataset, write_rows
-from prectr.pipeline.data.features.ids import Bags, Ids
+from prectr.pipeline.data.encoding.ids import Bags, Ids
 from prectr.pipeline.training.activations import blank_batch
 from prectr.pipeline.training.build import build_model
 from prectr.pipeline.training.side_inputs import levels, tallies

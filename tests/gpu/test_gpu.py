@@ -16,8 +16,8 @@ from test_large_vocabularies import as_if_large
 from test_sharding import ROWS, compare, exact_settings, train_sharded
 
 import prectr as library
+from prectr.modules.embedding.tables import named_tables
 from prectr.modules.objective import Uncorrupted
-from prectr.modules.tables import named_tables
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.distributed.context import init_distributed
 from prectr.pipeline.serving.model import scores

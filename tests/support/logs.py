@@ -6,7 +6,7 @@ import random
 
 import pyarrow.parquet as pq
 
-from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.encoding.encoder import Encoder
 
 NAMES = ["click", "user", "site", "price"]
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn.functional import embedding_bag
 
-from prectr.modules.tables import named_tables
+from prectr.modules.embedding.tables import named_tables
 from prectr.pipeline.training.build import build_model
 
 

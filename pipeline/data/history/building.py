@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prectr.pipeline.config.schema import DataSettings
-from prectr.pipeline.data.features.cells import lacks, same_name
-from prectr.pipeline.data.features.columns import Column
+from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.history.order import order_column, sort_keys
 from prectr.pipeline.data.history.staging import SUFFIX, Columns, StagedInput, Staging
 from prectr.pipeline.data.history.windows import SORTED_BATCH_ROWS, Windows
@@ -28,6 +27,7 @@ from prectr.pipeline.data.sql import (
     scratch_database,
     threads_of,
 )
+from prectr.pipeline.data.values.cells import lacks, same_name
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
 

@@ -9,16 +9,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prectr.pipeline.data.features import times
-from prectr.pipeline.data.features.arrays import matching
-from prectr.pipeline.data.features.columns import VERSION, Column
-from prectr.pipeline.data.features.notation import time_column, time_format_of
-from prectr.pipeline.data.features.numbers import Numbers
-from prectr.pipeline.data.features.role_inference import decide
-from prectr.pipeline.data.features.sample import Sample
-from prectr.pipeline.data.features.text import LIST_MARK
-from prectr.pipeline.data.features.tokens import parse_all
+from prectr.pipeline.data.encoding.columns import VERSION, Column
+from prectr.pipeline.data.encoding.tokens import parse_all
+from prectr.pipeline.data.roles.inference import decide
+from prectr.pipeline.data.roles.notation import time_column, time_format_of
+from prectr.pipeline.data.roles.sample import Sample
 from prectr.pipeline.data.sql import Database
+from prectr.pipeline.data.values import times
+from prectr.pipeline.data.values.arrays import matching
+from prectr.pipeline.data.values.numbers import Numbers
+from prectr.pipeline.data.values.text import LIST_MARK
 from prectr.pipeline.errors import UserError, quoted
 
 _SAMPLE_ROWS = 100_000

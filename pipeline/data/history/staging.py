@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from prectr.pipeline.data.features.columns import VERSION, Column
-from prectr.pipeline.data.features.text import LIST_MARK
-from prectr.pipeline.data.features.tokens import spelt_all
+from prectr.pipeline.data.encoding.columns import VERSION, Column
+from prectr.pipeline.data.encoding.tokens import spelt_all
 from prectr.pipeline.data.readers.diagnosis import NoRows, reading
 from prectr.pipeline.data.readers.files import RawFile
 from prectr.pipeline.data.readers.lines import Text
 from prectr.pipeline.data.sql import Database
+from prectr.pipeline.data.values.text import LIST_MARK
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
 

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from prectr.pipeline.errors import Damaged
 from prectr.pipeline.io import storage
-from prectr.pipeline.io.manifest import check_version
+from prectr.pipeline.migrations.manifests import check_version
 
 FILE = "encoder/carryover.parquet"
 VERSION = 1

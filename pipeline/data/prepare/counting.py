@@ -13,8 +13,8 @@ import pyarrow as pa
 from prectr.modules.fields.counts import spans, summary_of
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
 from prectr.pipeline.data import scratch
-from prectr.pipeline.data.features.columns import UNREADABLE, Column
-from prectr.pipeline.data.features.vocabulary import NO_VALUES, Entries, Vocabulary
+from prectr.pipeline.data.encoding.columns import UNREADABLE, Column
+from prectr.pipeline.data.encoding.vocabulary import NO_VALUES, Entries, Vocabulary
 from prectr.pipeline.data.prepare.carryover import CARRIED
 from prectr.pipeline.data.sql import Database, literal
 

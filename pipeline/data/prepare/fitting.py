@@ -11,15 +11,11 @@ from numpy.typing import NDArray
 
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import scratch
-from prectr.pipeline.data.features.columns import Column
-from prectr.pipeline.data.features.doubts import Doubts, Unreadable
-from prectr.pipeline.data.features.encoder import Encoder, owners, tables_of
-from prectr.pipeline.data.features.roles import decide_all
-from prectr.pipeline.data.features.sample import Sample
-from prectr.pipeline.data.features.sequences import first_unequal
-from prectr.pipeline.data.features.skew import SkewMonitor
-from prectr.pipeline.data.features.vocabulary import Vocabulary
-from prectr.pipeline.data.features.vocabulary_file import (
+from prectr.pipeline.data.encoding.columns import Column
+from prectr.pipeline.data.encoding.encoder import Encoder, owners, tables_of
+from prectr.pipeline.data.encoding.sequences import first_unequal
+from prectr.pipeline.data.encoding.vocabulary import Vocabulary
+from prectr.pipeline.data.encoding.vocabulary_file import (
     VocabularyFile,
     open_vocabularies,
     write_vocabularies,
@@ -29,6 +25,10 @@ from prectr.pipeline.data.prepare.counting import COUNTS, Limits, Member, TableC
 from prectr.pipeline.data.prepare.origin import Origin, Span
 from prectr.pipeline.data.prepare.pieces import Piece
 from prectr.pipeline.data.prepare.splitting import Layout
+from prectr.pipeline.data.roles.fitting import decide_all
+from prectr.pipeline.data.roles.sample import Sample
+from prectr.pipeline.data.skew.ambiguity import Doubts, Unreadable
+from prectr.pipeline.data.skew.monitor import SkewMonitor
 from prectr.pipeline.data.sql import Database, own_connection, threads_of
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError, quoted

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from prectr.pipeline.config.labels import MAX_LABELS, label_names, possible_names
 from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import DataSettings
-from prectr.pipeline.data.features.cells import same_name
-from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.prepare.staging import StagedFile
 from prectr.pipeline.data.readers import libfm
 from prectr.pipeline.data.readers.diagnosis import NoRows
@@ -19,6 +18,7 @@ from prectr.pipeline.data.readers.listing import partitions
 from prectr.pipeline.data.readers.parquet import Described
 from prectr.pipeline.data.readers.text import NAME_THE_COLUMNS
 from prectr.pipeline.data.sql import Database
+from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import UserError, quoted
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from prectr.pipeline.data import scratch
-from prectr.pipeline.data.features.encoder import Encoder
-from prectr.pipeline.data.features.vocabulary_file import StoredVocabulary
+from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.vocabulary_file import StoredVocabulary
 from prectr.pipeline.data.prepare.pieces import Piece
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.io import storage

@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from prectr.pipeline.data import held_out
 from prectr.pipeline.data.dataset import MOMENT, Prepared, Split, stored_columns, write_part
-from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.prepare import carryover
 from prectr.pipeline.data.prepare.fitting import Fitting
-from prectr.pipeline.data.prepare.holding import Holding
+from prectr.pipeline.data.prepare.held_out_cells import Holding
 from prectr.pipeline.data.prepare.lookups import Lookups
 from prectr.pipeline.data.prepare.ordering import buckets_of, deal, in_order
 from prectr.pipeline.data.prepare.pieces import Piece

@@ -11,9 +11,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from prectr.pipeline.data import scratch
-from prectr.pipeline.data.features.columns import BadCell, Column
-from prectr.pipeline.data.features.encoder import bad_cell, tokens_of
-from prectr.pipeline.data.features.tokens import Tokens
+from prectr.pipeline.data.encoding.columns import BadCell, Column
+from prectr.pipeline.data.encoding.encoder import bad_cell, tokens_of
+from prectr.pipeline.data.encoding.tokens import Tokens
 from prectr.pipeline.data.prepare.origin import Origin
 from prectr.pipeline.data.prepare.splitting import SPLITS, Layout, Numbers
 

@@ -10,9 +10,8 @@ from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import dataset
 from prectr.pipeline.data.dataset import Dataset, Prepared, Split
-from prectr.pipeline.data.features.cells import same_name
-from prectr.pipeline.data.features.encoder import Encoder, owners, tables_of
-from prectr.pipeline.data.features.id_map import IdMap
+from prectr.pipeline.data.encoding.encoder import Encoder, owners, tables_of
+from prectr.pipeline.data.encoding.id_map import IdMap
 from prectr.pipeline.data.prepare import balance, review
 from prectr.pipeline.data.prepare.carryover import Carryover
 from prectr.pipeline.data.prepare.counting import Limits
@@ -30,6 +29,7 @@ from prectr.pipeline.data.readers.listing import list_files, partitions
 from prectr.pipeline.data.readers.movielens import companions
 from prectr.pipeline.data.scratch import SCRATCH, shared_scratch
 from prectr.pipeline.data.sql import Database, scratch_database, threads_of
+from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from prectr.modules.fields.counts import summary_of
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
 from prectr.pipeline.data.dataset import Dataset
-from prectr.pipeline.data.features.encoder import Encoder, owners
-from prectr.pipeline.data.features.profile import Profile
-from prectr.pipeline.data.features.vocabulary import flat
+from prectr.pipeline.data.encoding.encoder import Encoder, owners
+from prectr.pipeline.data.encoding.profile import Profile
+from prectr.pipeline.data.encoding.vocabulary import flat
 from prectr.pipeline.data.targets import label_matrix
 from prectr.pipeline.errors import quoted
 from prectr.pipeline.metrics.auc import auc

@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from prectr.pipeline.config.labels import positive_values
-from prectr.pipeline.data.features.cells import same_name
 from prectr.pipeline.data.prepare.labels import Labels
 from prectr.pipeline.data.prepare.origin import Origin
 from prectr.pipeline.data.prepare.weights import parse_weights
 from prectr.pipeline.data.readers.files import RawFile
 from prectr.pipeline.data.targets import LABEL, extra_columns
+from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import quoted
 

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from prectr.pipeline.data.features.columns import VERSION, BadCell, Column
-from prectr.pipeline.data.features.encoder import bad_cell
-from prectr.pipeline.data.features.role_inference import decide
-from prectr.pipeline.data.features.sample import Sample
-from prectr.pipeline.data.features.tokens import parse_all
+from prectr.pipeline.data.encoding.columns import VERSION, BadCell, Column
+from prectr.pipeline.data.encoding.encoder import bad_cell
+from prectr.pipeline.data.encoding.tokens import parse_all
 from prectr.pipeline.data.prepare.pieces import Piece
 from prectr.pipeline.data.prepare.splitting import SPLITS, TRAIN, permute
+from prectr.pipeline.data.roles.inference import decide
+from prectr.pipeline.data.roles.sample import Sample
 from prectr.pipeline.data.sql import Database
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError, quoted

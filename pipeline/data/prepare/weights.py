@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from prectr.pipeline.data.features import numbers
+from prectr.pipeline.data.values import numbers
 from prectr.pipeline.errors import UserError, quoted
 
 MAX_WEIGHT = 1e100

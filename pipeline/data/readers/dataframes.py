@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prectr.pipeline.data.features.arrays import TEXT
-from prectr.pipeline.data.features.cells import cells_of, find, lacks, same_name
+from prectr.pipeline.data.values.arrays import TEXT
+from prectr.pipeline.data.values.cells import cells_of, find, lacks, same_name
 from prectr.pipeline.errors import UserError
 
 PLACE = "rows"

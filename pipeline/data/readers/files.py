@@ -8,7 +8,6 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from prectr.pipeline.data.features.cells import as_dictionary, find, lacks, same_name
 from prectr.pipeline.data.readers.diagnosis import reading
 from prectr.pipeline.data.scratch import gathered
 from prectr.pipeline.data.sql import (
@@ -17,6 +16,7 @@ from prectr.pipeline.data.sql import (
     own_connection,
     threads_of,
 )
+from prectr.pipeline.data.values.cells import as_dictionary, find, lacks, same_name
 from prectr.pipeline.io.threads import in_threads
 
 T = TypeVar("T")

@@ -12,13 +12,13 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prectr.pipeline.data.features.cells import as_dictionary
-from prectr.pipeline.data.features.text import text_of
 from prectr.pipeline.data.readers import foreign
 from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import MAX_COLUMNS, RawFile
 from prectr.pipeline.data.readers.lines import MAX_LINE_BYTES, Text
 from prectr.pipeline.data.sql import Database, Source, literal
+from prectr.pipeline.data.values.cells import as_dictionary
+from prectr.pipeline.data.values.text import text_of
 from prectr.pipeline.errors import UserError
 
 _STILL_JSON = "\x1e"

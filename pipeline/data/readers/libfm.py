@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from prectr.modules.schema import FIRST_VALUE
-from prectr.pipeline.data.features.cells import same_name
-from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.readers.lines import Text
 from prectr.pipeline.data.sql import Source
+from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import UserError
 
 _ONE_HOT = r"[0-9]+:1(\.0*)?"

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prectr.pipeline.data.features.cells import same_name
 from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import RawFile, T
 from prectr.pipeline.data.sql import Database, Source, file_literal, identifier, literal
+from prectr.pipeline.data.values.cells import same_name
 
 _NOT_IN_ARROW = ("INTERVAL", "TIME WITH TIME ZONE", "VARIANT", "GEOMETRY")
 """Values of these types cannot reach Arrow whole, so SQL writes their text."""

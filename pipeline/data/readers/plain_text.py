@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from prectr.pipeline.data.features.cells import SPACES
 from prectr.pipeline.data.readers.lines import MAX_LINE_BYTES, Text
 from prectr.pipeline.data.readers.text import Dialect
+from prectr.pipeline.data.values.cells import SPACES
 
 _READ_BYTES = 1 << 20
 _PARSED_BYTES = MAX_LINE_BYTES // 2 - 1

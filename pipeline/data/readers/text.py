@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from prectr.pipeline.data.features.cells import same_name
 from prectr.pipeline.data.readers.diagnosis import UNSPLIT, NoRows
 from prectr.pipeline.data.readers.lines import Text, cells, records
 from prectr.pipeline.data.sql import Source, literal
+from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import UserError, quoted
 
 HEADER_WITHIN_LINES = 20

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from prectr.pipeline.data.features.columns import BadCell, Column
-from prectr.pipeline.data.features.tokens import parse_all
+from prectr.pipeline.data.encoding.columns import BadCell, Column
+from prectr.pipeline.data.encoding.tokens import parse_all
 from prectr.pipeline.metrics.review.slices import Slice, even_runs, number_text
 
 MOST_PERIODS = 36

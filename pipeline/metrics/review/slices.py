@@ -8,9 +8,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
-from prectr.pipeline.data.features.buckets import JUST_ABOVE_ZERO
-from prectr.pipeline.data.features.columns import UNREADABLE, Column
-from prectr.pipeline.data.features.vocabulary import flat
+from prectr.pipeline.data.encoding.columns import UNREADABLE, Column
+from prectr.pipeline.data.encoding.vocabulary import flat
+from prectr.pipeline.data.roles.buckets import JUST_ABOVE_ZERO
 
 RANGES = 10
 EMPTY, OUT_OF_VOCABULARY, OTHERS = "(empty)", "(out of vocabulary)", "(all others)"

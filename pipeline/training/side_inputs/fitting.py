@@ -10,7 +10,7 @@ from prectr.modules.side_inputs.statistics import within
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.tensor_files import TensorIndex, read_rows
 from prectr.pipeline.data.dataset import Dataset
-from prectr.pipeline.data.features.id_map import IdMap
+from prectr.pipeline.data.encoding.id_map import IdMap
 from prectr.pipeline.training.side_inputs import levels, tallies
 from prectr.pipeline.training.side_inputs.sample import Sample
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from prectr.modules.schema import FIRST_VALUE, Schema
 from prectr.modules.side_inputs.key_index import State
 from prectr.modules.side_inputs.ranks import LEVELS
-from prectr.pipeline.data.features.encoder import load_values
-from prectr.pipeline.data.features.id_map import IdMap
+from prectr.pipeline.data.encoding.encoder import load_values
+from prectr.pipeline.data.encoding.id_map import IdMap
 
 MAX_VALUES = 1 << 16
 _NUMBER = r"^-?\d{1,18}(\.\d+)?$"

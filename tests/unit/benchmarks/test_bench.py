@@ -14,9 +14,9 @@ from prectr.benchmarks.baseline import Baseline, PlainAdamW
 from prectr.benchmarks.rivals import Rechub
 from prectr.benchmarks.throughput import Measurement, Method
 from prectr.benchmarks.workload import OF_THE_PAPERS, Workload, avazu_shape, frappe_shape
-from prectr.modules.corruption import FeatureReplacement
+from prectr.modules.embedding.tables import Readout
 from prectr.modules.interactions.dcn import DCNv2
-from prectr.modules.tables import Readout
+from prectr.modules.pretraining.corruption import FeatureReplacement
 from prectr.pipeline.data.loader import BatchLoader
 from prectr.pipeline.training.optimizers import Optimizer
 from prectr.pipeline.training.trainer import Trainer

@@ -5,14 +5,14 @@ import pytest
 import torch
 from support import batch_of, schema_of
 
-from prectr.modules import bags
 from prectr.modules.backbone import Backbone
-from prectr.modules.corruption import FeatureMasking, FeatureReplacement
-from prectr.modules.embedder import Embedder
+from prectr.modules.embedding.embedder import Embedder
 from prectr.modules.fields.base import Field
 from prectr.modules.fields.number import NumberField
 from prectr.modules.interactions.fm import FM
 from prectr.modules.layers.attention import attend
+from prectr.modules.pretraining import bags
+from prectr.modules.pretraining.corruption import FeatureMasking, FeatureReplacement
 from prectr.modules.schema import Schema
 
 

@@ -9,11 +9,11 @@ from support import batch_of, schema_of
 from torch import nn
 
 from prectr.modules.backbone import Encoding
+from prectr.modules.click import Click
 from prectr.modules.heads import HEADS
 from prectr.modules.heads.base import HeadShape, MemberHeads
 from prectr.modules.heads.esmm import ESMM
 from prectr.modules.objective import Sizes
-from prectr.modules.objectives.click import Click
 
 SHAPE = HeadShape(q=5, labels=3, tower_hidden=(4, 3), expert_hidden=(6, 4), experts=2, levels=3)
 

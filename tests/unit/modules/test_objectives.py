@@ -10,12 +10,12 @@ from support import batch_of, cells, make_rows, settings, stage_of
 from support.reference import plain_model
 
 from prectr.modules.backbone import Encoding
-from prectr.modules.embedder import Items
+from prectr.modules.embedding.embedder import Items
 from prectr.modules.fields.base import Field
 from prectr.modules.fields.sequence import SequenceField
-from prectr.modules.geometry import alignment, uniformity
 from prectr.modules.objective import Sizes
-from prectr.modules.objectives.next_item import ClickAndNextItem, NextItem
+from prectr.modules.pretraining.geometry import alignment, uniformity
+from prectr.modules.pretraining.next_item import ClickAndNextItem, NextItem
 from prectr.modules.schema import Schema
 
 ROWS, REAL, FIELDS, FIRST = 7, 6, 4, 5

@@ -8,12 +8,12 @@ import torch
 from scipy.stats import chisquare
 from support import batch_of, cells, schema_of
 
-from prectr.modules.augmentation import Augmentation
-from prectr.modules.corruption import FeatureMasking, FeatureReplacement
 from prectr.modules.layers.dropout import Dropout
-from prectr.modules.objectives.cl4ctr import TableSample
-from prectr.modules.objectives.mfp import MaskedFeaturePrediction, MaskingWithNoise
-from prectr.modules.sampling import FeatureSampler
+from prectr.modules.pretraining.augmentation import Augmentation
+from prectr.modules.pretraining.cl4ctr import TableSample
+from prectr.modules.pretraining.corruption import FeatureMasking, FeatureReplacement
+from prectr.modules.pretraining.mfp import MaskedFeaturePrediction, MaskingWithNoise
+from prectr.modules.pretraining.sampling import FeatureSampler
 
 COUNTS = np.array([[50, 0, 30, 20], [0, 10, 0, 90]])
 SCHEMA = schema_of(*COUNTS)

@@ -7,8 +7,8 @@ import pytest
 from support import write_csv
 
 from prectr.pipeline.config.schema import DataSettings
-from prectr.pipeline.data.features.encoder import Encoder
-from prectr.pipeline.data.features.id_map import IdMap
+from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.id_map import IdMap
 from prectr.pipeline.data.prepare import counting
 from prectr.pipeline.data.prepare.carryover import FILE, Carryover
 from prectr.pipeline.data.prepare.preparation import Preparation

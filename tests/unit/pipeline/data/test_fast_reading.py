@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from prectr.pipeline.config.schema import DataSettings
-from prectr.pipeline.data.features.encoder import Encoder
-from prectr.pipeline.data.features.vocabulary import Vocabulary
+from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.vocabulary import Vocabulary
 from prectr.pipeline.data.prepare import staging
 from prectr.pipeline.data.prepare.preparation import Preparation
 from prectr.pipeline.data.readers import files, plain_text

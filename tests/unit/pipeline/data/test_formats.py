@@ -6,8 +6,8 @@ import pytest
 from support import QUICK, read_scores, write_csv
 from support.logs import decoded
 
-from prectr.pipeline.data.features.columns import MAX_BAG
-from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.encoding.columns import MAX_BAG
+from prectr.pipeline.data.encoding.encoder import Encoder
 
 pytestmark = pytest.mark.usefixtures("no_report")
 CELLS = ["b|a", "a", "", " c | a|", "a|a|7.0", "|", "b|7|rare"]

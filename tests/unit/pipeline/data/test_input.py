@@ -7,7 +7,7 @@ import pytest
 from support import QUICK, on_ranks, read_scores, snapshot
 
 from prectr.pipeline.config.schema import DataSettings
-from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.readers import files as raw
 from prectr.pipeline.data.readers.listing import list_files
 from prectr.pipeline.jobs.prepare import prepare

@@ -13,12 +13,12 @@ import pytest
 from support import write_csv
 
 import prectr as library
-from prectr.pipeline.data.features.columns import Column
-from prectr.pipeline.data.features.encoder import Encoder
-from prectr.pipeline.data.features.role_inference import decide
-from prectr.pipeline.data.features.sample import Sample
-from prectr.pipeline.data.features.vocabulary import Vocabulary
+from prectr.pipeline.data.encoding.columns import Column
+from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.vocabulary import Vocabulary
 from prectr.pipeline.data.prepare import fitting
+from prectr.pipeline.data.roles.inference import decide
+from prectr.pipeline.data.roles.sample import Sample
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.serving.encoding import ChunkEncoder
 
@@ -36,9 +36,7 @@ def fit(monkeypatch):
 
     def run(cells, name="x", role=None, buckets=32):
         said = []
-        monkeypatch.setattr(
-            "prectr.pipeline.data.features.role_inference.logger.warning", said.append
-        )
+        monkeypatch.setattr("prectr.pipeline.data.roles.inference.logger.warning", said.append)
         column = decide(Sample.of(name, pa.array(list(map(str, cells)))), role, None, buckets)
         return column, " ".join(said)
 

@@ -20,14 +20,15 @@ from support import values as awkward
 
 import prectr as library
 from prectr.pipeline.config.schema import DataSettings
-from prectr.pipeline.data.features import arrays, text, tokens
-from prectr.pipeline.data.features.cells import FEW_ROWS, MAX_CELL_BYTES
-from prectr.pipeline.data.features.columns import MAX_BAG, Column
-from prectr.pipeline.data.features.encoder import Encoder
-from prectr.pipeline.data.features.vocabulary import Vocabulary
+from prectr.pipeline.data.encoding import tokens
+from prectr.pipeline.data.encoding.columns import MAX_BAG, Column
+from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.vocabulary import Vocabulary
 from prectr.pipeline.data.prepare.preparation import Preparation
 from prectr.pipeline.data.readers.formats import open_file
 from prectr.pipeline.data.sql import scratch_database
+from prectr.pipeline.data.values import arrays, text
+from prectr.pipeline.data.values.cells import FEW_ROWS, MAX_CELL_BYTES
 
 STORED = Path(__file__).parents[3] / "stored" / "1" / "values"
 """Version 0.1.0 wrote this encoder, and computed `ids.parquet` from `rows.parquet`."""

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from prectr.pipeline.data.features.columns import VERSION, Column
+from prectr.pipeline.data.encoding.columns import VERSION, Column
 
 
 @pytest.mark.parametrize("written", ["%d.%m.%Y %H:%M:%S", "%d %b %Y %H:%M", "%B %d, %Y %I:%M %p"])

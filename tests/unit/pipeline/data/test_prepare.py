@@ -19,7 +19,7 @@ from support import on_ranks, read_csv, snapshot, write_csv
 
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import dataset
-from prectr.pipeline.data.features.encoder import Encoder
+from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.prepare import ordering
 from prectr.pipeline.data.prepare.splitting import permute
 from prectr.pipeline.data.readers import files as raw

@@ -8,7 +8,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from support import schema_of
 
 from prectr.pipeline.data.dataset import Dataset, write_rows
-from prectr.pipeline.data.features.columns import VERSION, Column
+from prectr.pipeline.data.encoding.columns import VERSION, Column
 from prectr.pipeline.distributed.group import SINGLE_PROCESS
 from prectr.pipeline.metrics.review import rows as sampled_rows
 from prectr.pipeline.metrics.review.importance import importances

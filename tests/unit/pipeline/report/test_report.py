@@ -13,7 +13,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 from support import QUICK, fit, on_ranks, read_scores, result
 
-from prectr.modules.objectives.rfd import _rates
+from prectr.modules.pretraining.rfd import _rates
 from prectr.pipeline.metrics import gauc as grouping
 from prectr.pipeline.metrics import score_sample as sample
 from prectr.pipeline.metrics.score_sample import ScoreSample

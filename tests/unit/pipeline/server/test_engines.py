@@ -8,18 +8,18 @@ from prectr.modules.fields.base import Field
 from prectr.modules.fields.multi_hot import MultiHotField
 from prectr.modules.fields.number import NumberField
 from prectr.modules.fields.sequence import SequenceField
-from prectr.modules.inference import WholeTable, table_widths
-from prectr.modules.inference_model import InferenceModel
+from prectr.modules.inference.backbone import WholeTable, table_widths
+from prectr.modules.inference.model import InferenceModel
 from prectr.modules.interactions import INTERACTIONS
 from prectr.modules.schema import Schema
 from prectr.modules.sequence_encoders import SEQUENCE_ENCODERS
 from prectr.pipeline.config.registry import build_embedder
 from prectr.pipeline.config.resolver import resolve
-from prectr.pipeline.data.features.ids import Bags, Ids
-from prectr.pipeline.server.batches import batches, random_ids, scores_of
-from prectr.pipeline.server.engines import TorchEngine
+from prectr.pipeline.data.encoding.ids import Bags, Ids
 from prectr.pipeline.serving.loading import new_interaction
 from prectr.pipeline.serving.model import scores
+from prectr.pipeline.serving.server.batches import batches, random_ids, scores_of
+from prectr.pipeline.serving.server.engines import TorchEngine
 
 COUNTS = np.ones(9, np.int64)
 FIELDS = (

@@ -1,0 +1,45 @@
+"""Training's short way through the `Embedder`, for data whose only floats are numbers."""
+
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+from prectr.modules.embedding.embedder import Embedder
+from prectr.modules.fields.number import NumberField
+from prectr.modules.layers.numeric import NumberStack
+from prectr.modules.schema import Schema
+
+
+class NumberAddends(nn.Module):
+    """This layer adds the embedder's functions of all numbers to the looked-up rows at once."""
+
+    fields: Tensor
+    offsets: Tensor
+
+    def __init__(self, buckets: dict[int, int], offsets: list[int]) -> None:
+        super().__init__()
+        self.indices = list(buckets)
+        self.stack = NumberStack(list(buckets.values()))
+        self.register_buffer("fields", torch.tensor(self.indices), persistent=False)
+        self.register_buffer("offsets", torch.tensor(offsets)[:, None], persistent=False)
+
+    @classmethod
+    def of(cls, schema: Schema, shared: bool) -> Self | None:
+        """Return the layer, or None if the data has vectors or sequences."""
+        numbered = enumerate(schema.fields)
+        buckets = {i: field.buckets for i, field in numbered if isinstance(field, NumberField)}
+        if schema.sequences or len(buckets) != schema.dense_width:
+            return None
+        return cls(buckets, (schema.offsets[list(buckets)] * shared).tolist())
+
+    def forward(
+        self, embedder: Embedder, rows: Tensor, features: KeyedJaggedTensor, dense: Tensor
+    ) -> Tensor:
+        """Map the [B, F, D] looked-up rows to the fields' embeddings."""
+        by_field = features.values().split(features.length_per_key())
+        ids = torch.stack([by_field[index] for index in self.indices]) - self.offsets
+        positions = dense.T.repeat(1, len(rows) // len(dense))
+        addends = self.stack(list(embedder.dense.parameters()), ids, positions)
+        return rows.index_add(1, self.fields, addends.transpose(0, 1))

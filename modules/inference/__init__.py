@@ -1,0 +1,1 @@
+"""A finetuned model in plain torch, with whole tables."""

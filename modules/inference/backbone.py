@@ -1,0 +1,149 @@
+"""A finetuned backbone in plain torch, which looks rows up in whole tables."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from prectr.modules.embedding.embedder import Embedder, Items, for_each_row
+from prectr.modules.interaction import Interaction
+from prectr.modules.schema import Schema
+from prectr.modules.side_inputs.layer import SideInputs
+
+MAIN = "embeddings"
+"""The name of the main table. An interaction's extra tables have `more_` before their names."""
+
+
+def table_widths(width: int, interaction: Interaction) -> dict[str, int]:
+    """Return the width of the main table and of each extra table, by name."""
+    return {MAIN: width} | {
+        f"more_{name}": extra for name, extra in interaction.table_widths.items()
+    }
+
+
+class Jagged(NamedTuple):
+    """These are a multi-hot field's ids in row order, with the length of each row's bag."""
+
+    ids: Tensor
+    lengths: Tensor
+
+
+Bag = Jagged | Tensor
+"""A multi-hot field is either jagged, or a [B, longest bag] tensor that is padded with -1."""
+
+
+class WholeTable(nn.Module):
+    """This table holds the rows of all fields in turn. An int8 row is multiplied by its scale."""
+
+    rows: Tensor
+    scales: Tensor | None
+
+    def __init__(self, rows: Tensor, scales: Tensor | None) -> None:
+        super().__init__()
+        self.register_buffer("rows", rows)
+        self.register_buffer("scales", scales)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows = nn.functional.embedding(ids, self.rows)
+        return rows if self.scales is None else rows * nn.functional.embedding(ids, self.scales)
+
+    def mean(self, bag: Bag, offset: int) -> Tensor:
+        """Average the embeddings in each bag of the field whose rows start at `offset`."""
+        if isinstance(bag, Jagged):
+            return torch.segment_reduce(self(bag.ids + offset), "mean", lengths=bag.lengths)
+        real = (bag >= 0).float()[..., None]
+        mean: Tensor = (self(bag.clamp(min=0) + offset) * real).sum(1) / real.sum(1)
+        return mean
+
+    def newest_first(self, sequence: Bag, offset: int, length: int) -> Items:
+        """Look up each item of a sequence, for `length` positions."""
+        if isinstance(sequence, Jagged):
+            ids, lengths = sequence.ids, sequence.lengths
+            ends = lengths.cumsum(0)
+        else:
+            ids, lengths = sequence.flatten(), (sequence >= 0).sum(1)
+            ends = torch.arange(sequence.shape[0], device=ids.device) * sequence.shape[1] + lengths
+        back = torch.arange(length, device=ids.device)
+        real = back < lengths[:, None]
+        rows = self(ids[(ends[:, None] - 1 - back) * real] + offset)
+        return Items(rows * real[..., None], real)
+
+
+def _replaced(embeddings: Tensor, changed: Mapping[int, Tensor]) -> Tensor:
+    """Replace some fields of [B, F, D]. The others are copied in runs, and not one by one."""
+    parts, start = [], 0
+    for field in sorted(changed):
+        parts += [embeddings[:, start:field]] * (start < field) + [changed[field][:, None]]
+        start = field + 1
+    return torch.cat([*parts, embeddings[:, start:]], dim=1)
+
+
+class InferenceBackbone(nn.Module):
+    """This is a finetuned backbone on whole tables, without TorchRec."""
+
+    offsets: Tensor
+    order: Tensor
+
+    def __init__(
+        self,
+        schema: Schema,
+        tables: Mapping[str, WholeTable],
+        interaction: Interaction,
+        embedder: Embedder | None,
+        side_inputs: SideInputs | None,
+    ) -> None:
+        super().__init__()
+        self.tables = nn.ModuleDict(tables)
+        self.interaction, self.embedder, self.side_inputs = interaction, embedder, side_inputs
+        jagged = [index for index, field in enumerate(schema.fields) if field.is_jagged]
+        single = schema.single_valued
+        offsets = torch.from_numpy(schema.offsets)
+        self.bag_offsets: list[int] = offsets[jagged].tolist()
+        self.register_buffer("offsets", offsets[single], persistent=False)
+        self.register_buffer("order", torch.tensor(single + jagged).argsort(), persistent=False)
+        self.sequences = {i: (jagged.index(i), f.length) for i, f in schema.sequences.items()}
+        """Each sequence's place among the bags, and its length."""
+        self.dense_columns = [single.index(i) for i in embedder.dense_fields] if embedder else []
+
+    def encode(self, ids: Tensor, *others: Bag) -> Tensor:
+        """Return q, of shape [B, Q].
+
+        `ids` holds the fields of one id. The others are each jagged field in turn, and last the
+        [B, floats] of the fields that have any. A bag, or all sequences of one history, may have a
+        single row that stands for all B.
+        """
+        bags = others[: len(self.bag_offsets)]
+        main, *extras = (self._look_up(table, ids, bags) for table in self.tables.values())
+        if self.embedder is not None:
+            table = self.tables[MAIN]
+            assert isinstance(table, WholeTable)
+            sequences = {
+                index: table.newest_first(bags[place], self.bag_offsets[place], length)
+                for index, (place, length) in self.sequences.items()
+            }
+            dense_ids = [ids[:, column] for column in self.dense_columns]
+            dense = others[-1] if dense_ids else None
+            assert not isinstance(dense, Jagged)
+            pooled = [main[:, field] for field in range(len(self.order))]
+            main = _replaced(main, self.embedder.changed(pooled, dense_ids, dense, sequences))
+        if self.side_inputs is not None:
+            main = main + self.side_inputs.addend(ids.T)
+        widths = self.interaction.table_widths
+        q: Tensor = self.interaction(main, **dict(zip(widths, extras, strict=True)))
+        return q
+
+    def _look_up(self, table: nn.Module, ids: Tensor, bags: Sequence[Bag]) -> Tensor:
+        assert isinstance(table, WholeTable)
+        embeddings: Tensor = table(ids + self.offsets)
+        if not bags:
+            return embeddings
+        # The embedder looks a sequence up in the main table itself, and has no use for its mean.
+        unused = [place for place, _ in self.sequences.values() if table is self.tables[MAIN]]
+        means = [
+            embeddings.new_zeros(ids.shape[0], 1, embeddings.shape[2])
+            if place in unused
+            else for_each_row(table.mean(bag, offset)[:, None], ids.shape[0])
+            for place, (bag, offset) in enumerate(zip(bags, self.bag_offsets, strict=True))
+        ]
+        return torch.cat([embeddings, *means], dim=1).index_select(1, self.order)

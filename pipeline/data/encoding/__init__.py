@@ -1,0 +1,1 @@
+"""The way from a value to its id: each column's rules, and the vocabularies."""

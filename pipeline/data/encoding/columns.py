@@ -1,0 +1,268 @@
+"""A column's rules turn one cell into the tokens of its fields. They are stored with a model."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping
+from hashlib import md5
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from prectr.modules.fields.base import Field
+from prectr.modules.fields.counts import Counts
+from prectr.modules.fields.multi_hot import MultiHotField
+from prectr.modules.fields.number import NumberField
+from prectr.pipeline.data.values import numbers, spellings, times
+from prectr.pipeline.data.values.cells import SPACES
+from prectr.pipeline.data.values.days import DAY, date_of, weekday_of
+from prectr.pipeline.data.values.text import LIST_MARK, NULL_MARK
+from prectr.pipeline.errors import quoted
+
+Role = Literal["category", "bag", "number", "log", "time", "sequence", "vector"]
+Token = str | None
+"""None is the token of a missing value."""
+
+VERSION = 2
+"""New columns get this version of the rules."""
+MAX_BAG = 4096
+AROUND_ITEMS = SPACES + NULL_MARK
+"""These characters are trimmed from each value of a list."""
+UNREADABLE = "?"
+"""This is the token of text that is not the number or time that its column should hold."""
+BLANKS = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n")
+"""In a number or time column, these words mean a missing value, in any case."""
+
+_TIME_PARTS = ("weekday", "day_of_month", "hour_of_day", "is_weekend")
+_SPECIAL_TIMES = {"epoch": 0.0, "infinity": math.inf, "-infinity": -math.inf}
+_CERTAIN_DATES = ("%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y")
+"""A date in one of these forms has one meaning, whichever form the training rows had."""
+_SPANS_AWAY = 3
+_YEARS_AWAY = 5
+
+
+class BadCell(Exception):
+    """A cell can have no id. The message follows the column's name in a sentence."""
+
+
+class Column(BaseModel, frozen=True):
+    """A column has a role, and whatever the training rows showed of how its values are written."""
+
+    name: str
+    role: Role
+    version: int = 1
+    """A column keeps the version of the rules that it was fitted with, and so keeps its ids."""
+    time_format: str = times.ISO
+    any_epoch_unit: bool = False
+    """Whether a count is read in another unit than the format's, if that makes it a recent time."""
+    decimal_comma: bool = False
+    thousands: str = ""
+    """This mark separates thousands in a spelling such as 1,250, which could go either way."""
+    words: tuple[str, ...] = ()
+    """These texts are no numbers or times, but training rows had them, so each is a token."""
+    separator: str = "|"
+    edges: tuple[float, ...] = ()
+    """A number's bucket is the count of edges that it reaches."""
+    piecewise: bool = False
+    """Whether a number also gives its position in its bucket, to be embedded piecewise-linearly."""
+    hash_size: int | None = None
+    """If set, a category's or a bag's token is one of so many buckets."""
+    width: int = 0
+    """Training rows padded their digits with zeros to this width, so shorter ones lost some."""
+    flag: tuple[str, ...] = ()
+    """If the column is a flag, these are its tokens for no and yes, however those are spelt."""
+
+    inferred: bool = False
+    """Whether the role was inferred, and not set by the user or a preset."""
+    low: float | None = None
+    high: float | None = None
+    """Nearly all the sampled training values lie from `low` to `high`. Times are in seconds."""
+    holds_maps: bool = False
+    """Whether an empty list is a value, since that is how Python gets an empty map from Arrow."""
+    holds_lists: bool = False
+    """Whether a whole list is one value of this category, which only version 1 allowed."""
+
+    def rules(self) -> dict[str, Any]:
+        """Return what decides the ids, without defaults, so that a new option changes nothing."""
+        notes = {"inferred", "low", "high", "holds_maps", "holds_lists"}
+        return self.model_dump(exclude_defaults=True, exclude=notes)
+
+    @property
+    def field_names(self) -> list[str]:
+        if self.role == "time":
+            return [f"{self.name}.{part}" for part in _TIME_PARTS]
+        return [self.name]
+
+    @property
+    def is_parsed(self) -> bool:
+        """Say whether cells are read as numbers or times."""
+        return self.role in ("number", "log", "time")
+
+    def field(self, name: str, counts: Counts, numbers: Mapping[str, int]) -> Field:
+        """Make one of the column's fields. `numbers` has the field of each column, by name."""
+        if self.piecewise:
+            return NumberField(name, counts, buckets=len(self.edges) + 1)
+        return MultiHotField(name, counts) if self.role == "bag" else Field(name, counts)
+
+    @property
+    def fixed_tokens(self) -> list[str]:
+        """These tokens are in the vocabulary however rare they are, so that their ids are known."""
+        return list(map(self._bucket_token, range(len(self.edges) + 1))) if self.piecewise else []
+
+    def _bucket_token(self, bucket: int) -> str:
+        # A vocabulary is in byte order, which is the buckets' own once they have equal digits.
+        return f"{bucket:03}" if self.piecewise else str(bucket)
+
+    def describe(self) -> str:
+        if self.hash_size:
+            return f"{self.role}, hashed"
+        if self.role == "number":
+            return f"number, {len(self.edges) + 1} buckets"
+        if self.role == "bag":
+            return f"bag, split at {'spaces' if self.separator == ' ' else self.separator}"
+        if self.role == "time":
+            return f"time, {self.time_format}"
+        return "number, log buckets" if self.role == "log" else self.role
+
+    def complaint(self, text: str) -> str:
+        """Say that a cell cannot be read."""
+        kind = f"time ({self.time_format})" if self.role == "time" else "number"
+        return f"{text} in column {quoted(self.name)} is not a {kind}"
+
+    def category(self, cell: str | None) -> Token:
+        """Return the token of a category's cell."""
+        if cell is None:
+            return None
+        return self.hashed(self.spelt(self.single(cell) if cell[0] == LIST_MARK else cell))
+
+    def single(self, listed: str) -> str:
+        """Return the one value that a list stands for, where it can stand for one."""
+        if self.holds_lists:
+            items = (item for item in listed.split(LIST_MARK)[1:] if item != NULL_MARK)
+            return LIST_MARK + LIST_MARK.join(items)
+        if self.holds_maps and listed == LIST_MARK:
+            return "{}"
+        raise BadCell(
+            "has a list where one value belongs. Give one value, or train with"
+            f" data.columns.{self.name}=bag."
+        )
+
+    def spelt(self, text: str) -> str:
+        """Return the spelling under which a value of a category or a bag is counted."""
+        if self.version == 1:
+            return spellings.spelt_version_1(text)
+        text = spellings.spelt(text)
+        if len(text) < self.width and text.isascii() and text.isdigit():
+            return text.zfill(self.width)
+        if self.flag and (state := spellings.FLAGS.get(text.lower())) is not None:
+            return self.flag[state]
+        return text
+
+    def hashed(self, text: str) -> str:
+        if not self.hash_size:
+            return text
+        digest = md5(text.encode(), usedforsecurity=False).digest()
+        return str(int.from_bytes(digest[8:], "little") % self.hash_size)
+
+    def items(self, cell: str) -> list[str]:
+        """Split a bag's cell into the texts of its values, which are not yet trimmed."""
+        if cell[0] == LIST_MARK:
+            return cell.split(LIST_MARK)
+        items = spellings.bracketed_items(cell) if self.version > 1 else None
+        if items is None:
+            return cell.split(self.separator)
+        return LIST_MARK.join(items).split(LIST_MARK)
+
+    def bag(self, cell: str | None) -> list[Token]:
+        """Return the sorted tokens of a bag's cell. An empty bag holds one missing value."""
+        items = [
+            text
+            for item in (self.items(cell) if cell else ())
+            if (text := item.strip(AROUND_ITEMS))
+        ]
+        check_bag(len(items))
+        return [*sorted(self.hashed(self.spelt(item)) for item in items)] or [None]
+
+    def parse(self, cell: str | None) -> float:
+        """Return the cell's number, or its time in seconds, or NaN."""
+        if cell is None:
+            return math.nan
+        if cell[0] == LIST_MARK:
+            self.single(cell)
+        if self.role == "time":
+            return self._time(cell)
+        if self.version == 1:
+            return numbers.read_version_1(cell, self.decimal_comma)
+        number = numbers.read(cell, self.decimal_comma, self.thousands)
+        return number if number == number else spellings.FLAGS.get(cell.lower(), number)
+
+    def _time(self, cell: str) -> float:
+        if self.time_format in times.EPOCH_UNITS:
+            count = numbers.plain_version_1(cell) if self.version == 1 else numbers.read(cell)
+            if count == count:
+                return float(self.from_epoch(count))
+        seconds = times.read(cell, self.time_format, self.version)
+        if seconds == seconds:
+            return seconds
+        if self.version == 1:
+            is_written = self.time_format != times.ISO and self.time_format not in times.EPOCH_UNITS
+            return _SPECIAL_TIMES.get(cell.lower(), seconds) if is_written else seconds
+        for time_format in _CERTAIN_DATES if not cell.isdigit() else ():
+            if not math.isnan(certain := times.read(cell, time_format, self.version)):
+                return certain
+        # A count since 1970 is certain, unless its digits could as well be a date and an hour.
+        ticks = times.certain_unit(count := numbers.read(cell))
+        if not ticks or not math.isnan(times.read(cell, "%Y%m%d%H", self.version)):
+            return seconds
+        return float(times.from_epoch(count, ticks, self.version))
+
+    def from_epoch(self, count: Any) -> Any:
+        """Return the seconds of a count since 1970, or of each of an array."""
+        ticks = times.EPOCH_UNITS[self.time_format]
+        if self.any_epoch_unit:
+            certain = times.certain_unit(count)
+            ticks = certain + ticks * (certain == 0)
+        return times.from_epoch(count, ticks, self.version)
+
+    def parsed_tokens(self, cell: str | None, number: float) -> tuple[Token, ...]:
+        """Return each field's token for a cell that `parse` read as this number."""
+        if number != number:
+            token: Token = None
+            if cell is not None and cell.lower() not in BLANKS:
+                token = UNREADABLE + cell if cell in self.words else UNREADABLE
+            return (token,) * len(self.field_names)
+        if self.role == "number":
+            return (self._bucket_token(bisect_right(self.edges, number)),)
+        if self.role == "log":  # This is MAP's rule for Criteo.
+            bucket = math.log(number) ** 2 if number > 2 else number
+            return (str(math.floor(bucket)) if -(2.0**63) <= bucket < math.inf else None,)
+        if math.isinf(number):
+            return (None,) * len(_TIME_PARTS)
+        days, second = divmod(math.floor(number), DAY)
+        weekday = weekday_of(days)
+        return str(weekday), str(date_of(days)[2]), str(second // 3600), str(int(weekday > 5))
+
+    @property
+    def plausible(self) -> tuple[float, float]:
+        """Return the bounds past which a value is far outside what the training rows held.
+
+        Served times are always later than training's, so years must pass before one is far.
+        """
+        if self.low is None or self.high is None:
+            return -math.inf, math.inf
+        margin = _SPANS_AWAY * ((self.high - self.low) or max(abs(self.high), 1))
+        if self.role == "time":
+            margin = max(self.high - self.low, _YEARS_AWAY * 365 * DAY)
+        return self.low - margin, self.high + margin
+
+    def count_far(self, parsed: list[float] | numbers.Numbers) -> int:
+        """Count the parsed values that are not `plausible`. NaN is not counted."""
+        low, high = self.plausible
+        if isinstance(parsed, list):
+            return sum(number < low or number > high for number in parsed)
+        return int(np.count_nonzero((parsed < low) | (parsed > high)))
+
+
+def check_bag(length: int) -> None:
+    if length > MAX_BAG:
+        raise BadCell(f"has a cell of {length:,} values. The limit is {MAX_BAG:,}.")

@@ -1,0 +1,337 @@
+"""The encoder turns raw cells into ids, for both training and prediction."""
+
+import copy
+import hashlib
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from prectr.modules.fields.counts import Counts, is_large
+from prectr.modules.schema import UNKNOWN, Schema
+from prectr.pipeline.data.encoding.columns import UNREADABLE, VERSION, BadCell, Column, Token
+from prectr.pipeline.data.encoding.ids import Bags, Ids, as_lists
+from prectr.pipeline.data.encoding.positions import Positions
+from prectr.pipeline.data.encoding.profile import Profile
+from prectr.pipeline.data.encoding.sequences import SequenceColumn
+from prectr.pipeline.data.encoding.tokens import Tokens, tokenise
+from prectr.pipeline.data.encoding.vectors import VectorColumn
+from prectr.pipeline.data.encoding.vocabulary import Vocabulary
+from prectr.pipeline.data.encoding.vocabulary_file import (
+    VocabularyFile,
+    mismatch,
+    open_vocabularies,
+    write_vocabularies,
+)
+from prectr.pipeline.data.values.cells import Cells
+from prectr.pipeline.data.values.numbers import Numbers
+from prectr.pipeline.data.values.text import LIST_MARK
+from prectr.pipeline.distributed.group import RankGroup
+from prectr.pipeline.errors import UserError, quoted
+from prectr.pipeline.io import storage
+from prectr.pipeline.io.manifest import Manifest
+
+_FOLDER = "encoder"
+_VOCABULARY = "vocabulary.parquet"
+_EXAMPLES = 16
+
+
+class _Manifest(Manifest):
+    FILE: ClassVar[str] = "encoder.json"
+    VERSION: ClassVar[int] = VERSION
+    fingerprint: str
+    columns: list[SequenceColumn | VectorColumn | Column]
+    layouts: list[list[str]]
+    sizes: list[int]
+    rows: int
+    """This is the number of training rows."""
+    profile: Profile | None = None
+
+
+def owners(columns: Sequence[Column]) -> list[Column]:
+    """Return each field's column."""
+    return [column for column in columns for _ in column.field_names]
+
+
+def tables_of(columns: Sequence[Column]) -> list[list[int]]:
+    """Return the numbers of the fields that share each table, with its owner first."""
+    fields = owners(columns)
+    numbers = {column.name: number for number, column in enumerate(fields)}
+    tables = {number: [number] for number in range(len(fields))}
+    for number, column in enumerate(fields):
+        if isinstance(column, SequenceColumn) and not column.of_label:
+            tables[numbers[column.item.name]] += tables.pop(number)
+    return list(tables.values())
+
+
+def _schema(
+    columns: Sequence[Column], counts: Sequence[Counts], fingerprint: str, rows: int
+) -> Schema:
+    names = [name for column in columns for name in column.field_names]
+    numbers = {column.name: number for number, column in enumerate(owners(columns))}
+    fields = (
+        column.field(name, of_field, numbers)
+        for name, column, of_field in zip(names, owners(columns), counts, strict=True)
+    )
+    return Schema(tuple(fields), fingerprint, rows)
+
+
+class Encoded(NamedTuple):
+    """An encoded chunk has its ids, and what was noticed on the way, by the column's position."""
+
+    ids: Ids
+    parsed: dict[int, list[float] | Numbers]
+    """Each number or time column has each row's value here, or NaN."""
+    unreadable: dict[int, NDArray[np.bool_]]
+    """If some of a column's cells are not the numbers or times that they should be, these are."""
+    unknown: dict[int, list[str]]
+    """If a category or a bag has tokens that are out of vocabulary, these are some of them."""
+    counts: dict[int, Sequence[int] | NDArray[np.int64]]
+    """Each sequence has each row's count of items here, before any were cut."""
+
+    @classmethod
+    def empty(cls) -> "Encoded":
+        return cls(Ids(np.empty(0, np.int32), []), {}, {}, {}, {})
+
+
+def bad_cell(place: str, name: str, error: BadCell) -> UserError:
+    return UserError(f"{place}: column {quoted(name)} {error}")
+
+
+class Encoder:
+    """An encoder is the rules of each column, and the vocabulary of each of their fields."""
+
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        vocabularies: Sequence[Vocabulary],
+        layouts: Sequence[Sequence[str]],
+        rows: int,
+    ) -> None:
+        self.columns = list(columns)
+        self.layouts = [list(layout) for layout in layouts]
+        self.rows = rows
+        self.profile: Profile | None = None
+        """The shares that the validation rows had, if there were any."""
+        self.is_stored = False
+        """Whether it was loaded, and so may meet other files than those it was fitted on."""
+        self._take(vocabularies)
+        self._positions = {i: Positions(c) for i, c in enumerate(columns) if c.piecewise}
+
+    def _take(self, vocabularies: Sequence[Vocabulary]) -> None:
+        self.vocabularies, remaining = list(vocabularies), iter(vocabularies)
+        self.by_column = [[next(remaining) for _ in column.field_names] for column in self.columns]
+        """Each column's fields have these vocabularies."""
+
+    def with_vocabularies(self, vocabularies: Sequence[Vocabulary]) -> "Encoder":
+        """Return this encoder with other forms of the same vocabularies."""
+        other = copy.copy(self)
+        other._take(vocabularies)
+        return other
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @cached_property
+    def schema(self) -> Schema:
+        rules = [column.rules() for column in self.columns]
+        digest = hashlib.sha256(json.dumps(rules, sort_keys=True).encode())
+        for vocabulary in self.vocabularies:
+            digest.update(vocabulary.digest())
+        counts = [vocabulary.counts for vocabulary in self.vocabularies]
+        return _schema(self.columns, counts, digest.hexdigest()[:32], self.rows)
+
+    def encode(self, cells: Sequence[Cells], place: str) -> Encoded:
+        """Return the ids of each column's cells."""
+        single: list[Any] = []
+        floats: list[Any] = []
+        found = Encoded.empty()
+        for index, column_cells in enumerate(cells):
+            column_ids, column_floats = self.encode_column(index, column_cells, place, found)
+            single += column_ids
+            floats += column_floats
+        matrix = np.array(single, np.int32).reshape(len(single), len(cells[0]))
+        dense = np.ascontiguousarray(np.array(floats, np.float32).T) if floats else None
+        return Encoded(Ids(matrix, found.ids.bags, dense), *found[1:])
+
+    def encode_column(
+        self, index: int, cells: Cells, place: str, found: Encoded
+    ) -> tuple[list[Any], list[Any]]:
+        """Return the rows' ids of each single-valued field of one column, and each of its floats.
+
+        All else is added to `found`. Every value that gets an id gets it here.
+        """
+        column, positions = self.columns[index], self._positions.get(index)
+        single: list[Any]
+        try:
+            if isinstance(column, VectorColumn):
+                tokens, vectors, indices = _read_vectors(column, cells)
+                single = self._all_at_once(index, tokens, indices, found)
+                return single, list(vectors[indices.to_numpy()].T)
+            if isinstance(cells, list):
+                single = self._one_by_one(index, cells, found)
+                return single, [list(map(positions.of, found.parsed[index]))] if positions else []
+            tokens = tokens_of(column, cells.dictionary)
+            single = self._all_at_once(index, tokens, cells.indices, found)
+            return single, [positions.of_all(np.asarray(found.parsed[index]))] if positions else []
+        except BadCell as error:
+            raise bad_cell(place, column.name, error) from None
+
+    def _one_by_one(self, index: int, cells: list[str | None], found: Encoded) -> list[list[int]]:
+        """Return the ids of a column's single-valued fields, and add all else to `found`."""
+        column, vocabularies = self.columns[index], self.by_column[index]
+        tokens: list[Token]
+        if column.role == "category":
+            tokens = list(map(column.category, cells))
+        elif column.role == "bag":
+            bags = list(map(column.bag, cells))
+            tokens = [token for bag in bags for token in bag]
+        elif isinstance(column, SequenceColumn):
+            lists = list(map(column.all_items, cells))
+            bags, found.counts[index] = list(map(column.newest, lists)), list(map(len, lists))
+            tokens = [token for bag in bags for token in bag]
+        else:
+            found.parsed[index] = parsed = list(map(column.parse, cells))
+            fields = list(zip(*map(column.parsed_tokens, cells, parsed), strict=True))
+            if UNREADABLE in fields[0]:
+                found.unreadable[index] = np.array([token == UNREADABLE for token in fields[0]])
+            return [
+                list(map(v.id_of, field)) for v, field in zip(vocabularies, fields, strict=True)
+            ]
+        ids = list(map(vocabularies[0].id_of, tokens))
+        if UNKNOWN in ids:
+            pairs = zip(tokens, ids, strict=True)
+            found.unknown[index] = [str(token) for token, i in pairs if i == UNKNOWN][:_EXAMPLES]
+        if column.role == "category":
+            return [ids]
+        found.ids.bags.append(Bags(np.array(ids, np.int32), np.array(list(map(len, bags)))))
+        return []
+
+    def _all_at_once(
+        self, index: int, tokens: Tokens, indices: pa.Array, found: Encoded
+    ) -> list[NDArray[np.int32]]:
+        """Do as `_one_by_one`, from the tokens of the distinct cells and each row's index."""
+        rows = indices.to_numpy().astype(np.intp)
+        ids = [v.ids_of(t) for v, t in zip(self.by_column[index], tokens.fields, strict=True)]
+        if tokens.counts is not None:
+            found.counts[index] = tokens.counts[rows]
+        if (unreadable := tokens.unreadable()) is not None:
+            found.unreadable[index] = unreadable[rows]
+        if tokens.parsed is not None:
+            found.parsed[index] = tokens.parsed.take(rows)
+        else:
+            unknown = tokens.fields[0].take(np.flatnonzero(ids[0] == UNKNOWN)[:_EXAMPLES])
+            if examples := list(filter(None, unknown.to_pylist())):
+                found.unknown[index] = examples
+        if tokens.lengths is None:
+            return [field.take(tokens.places).take(rows) for field in ids]
+        lists = as_lists(Bags(ids[0][tokens.places], tokens.lengths)).take(rows)
+        found.ids.bags.append(Bags(lists.flatten().to_numpy(), tokens.lengths[rows]))
+        return []
+
+    def save(self, parent: str) -> None:
+        folder = storage.join(parent, _FOLDER)
+        with storage.writing(storage.join(folder, _VOCABULARY)) as draft:
+            blocks = (vocabulary.blocks() for vocabulary in self.vocabularies)
+            write_vocabularies(draft, blocks, self.schema.fingerprint)
+        _Manifest(
+            fingerprint=self.schema.fingerprint,
+            columns=self.columns,
+            layouts=self.layouts,
+            sizes=self.schema.sizes,
+            rows=self.rows,
+            profile=self.profile,
+        ).save(folder)
+
+    @staticmethod
+    def copy(source: str, target: str) -> None:
+        """Copy a stored encoder from one parent folder to another."""
+        for name in (_VOCABULARY, _Manifest.FILE):
+            with storage.writing(storage.join(target, _FOLDER, name)) as draft:
+                shutil.copyfile(storage.local(storage.join(source, _FOLDER, name)), draft)
+
+    @classmethod
+    def load(
+        cls, parent: str, checked: list[Vocabulary] | None = None, group: RankGroup | None = None
+    ) -> "Encoder":
+        """Load a stored encoder. `checked` are its vocabularies, if an earlier load read them.
+
+        With a `group`, all of whose ranks call this, large vocabularies stay in their file. Only
+        preparing and warm starts know how to use those at speed.
+        """
+        if checked is not None:
+            manifest, vocabularies = _Manifest.load(storage.join(parent, _FOLDER)), checked
+        else:
+            manifest, file = _open(parent)
+            numbers = range(len(manifest.sizes))
+            if group and is_large(sum(manifest.sizes)):
+                vocabularies = open_vocabularies([(file, number) for number in numbers], group)
+            else:
+                vocabularies = list(file.load(numbers).values())
+        encoder = cls(manifest.columns, vocabularies, manifest.layouts, manifest.rows)
+        if checked is not None:
+            counts = [vocabulary.counts for vocabulary in checked]
+            encoder.schema = _schema(encoder.columns, counts, manifest.fingerprint, manifest.rows)
+        if encoder.schema.fingerprint != manifest.fingerprint:
+            raise mismatch(storage.join(parent, _FOLDER, _VOCABULARY))
+        encoder.columns = list(map(_completed, encoder.columns, encoder.by_column))
+        encoder.profile, encoder.is_stored = manifest.profile, True
+        return encoder
+
+
+def tokens_of(column: Column, cells: pa.Array) -> Tokens:
+    """Return the tokens of the distinct cells of a column in any role."""
+    if isinstance(column, SequenceColumn):
+        return column.tokens(cells)
+    return column.read(cells)[0] if isinstance(column, VectorColumn) else tokenise(column, cells)
+
+
+def _read_vectors(
+    column: VectorColumn, cells: Cells
+) -> tuple[Tokens, NDArray[np.float32], pa.Array]:
+    """Return the tokens and the floats of the distinct cells, and each row's index."""
+    if isinstance(cells, list):
+        cells = pa.array(cells, pa.large_string()).dictionary_encode(null_encoding="encode")
+    return *column.read(cells.dictionary), cells.indices
+
+
+def _completed(column: Column, vocabularies: Sequence[Vocabulary]) -> Column:
+    """Version 1 did not store whether a category held maps or lists, but its values tell."""
+    if column.version > 1 or column.role != "category":
+        return column
+    maps, lists = (len(vocabularies[0].starting_with(first)) > 0 for first in ("{", LIST_MARK))
+    return column.model_copy(update={"holds_maps": maps, "holds_lists": lists})
+
+
+def load_schema(parent: str) -> Schema:
+    """Read the schema without the values. The counts of large fields stay in their file."""
+    manifest, file = _open(parent)
+    return _schema(manifest.columns, file.counts(), manifest.fingerprint, manifest.rows)
+
+
+def load_values(parent: str, fields: Sequence[int]) -> dict[int, pa.Array]:
+    """Read the values of some fields alone. Those that name a number's buckets are left out."""
+    manifest, file = _open(parent)
+    columns = owners(manifest.columns)
+    return file.values(field for field in fields if columns[field].role != "number")
+
+
+def load_columns(parent: str) -> Sequence[Column]:
+    return _Manifest.load(storage.join(parent, _FOLDER)).columns
+
+
+def load_tokens(parent: str, ids: Mapping[int, Sequence[int]]) -> dict[int, dict[int, str | None]]:
+    """Read the tokens of a few ids of each of these fields. A hashed field's are None."""
+    return _open(parent)[1].tokens(ids)
+
+
+def _open(parent: str) -> tuple[_Manifest, VocabularyFile]:
+    manifest = _Manifest.load(storage.join(parent, _FOLDER))
+    path = storage.join(parent, _FOLDER, _VOCABULARY)
+    return manifest, VocabularyFile(path, manifest.sizes, manifest.fingerprint)

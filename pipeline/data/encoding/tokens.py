@@ -1,0 +1,171 @@
+"""A column's rules are applied to many cells at once here.
+
+Each step only finds the cells whose result is plain, or those that must share one. The rules in
+`Column` decide all others.
+"""
+
+from hashlib import md5
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from prectr.pipeline.data.encoding.columns import AROUND_ITEMS, UNREADABLE, Column, check_bag
+from prectr.pipeline.data.values import numbers, spellings, times
+from prectr.pipeline.data.values.arrays import TEXT, as_mask, matching, replaced
+from prectr.pipeline.data.values.numbers import Numbers
+from prectr.pipeline.data.values.text import LIST_MARK
+
+Indices = NDArray[np.integer]
+
+_BOOLEANS = pa.array(spellings.BOOLEANS, TEXT)
+_HARMLESS_BYTES = bytes(set(range(256)).difference(spellings.DOUBTFUL_BYTES))
+
+
+class Tokens(NamedTuple):
+    """These are the tokens of some cells, without most of their repeats."""
+
+    fields: list[pa.Array]
+    """Each field has an array of tokens, and all are equally long."""
+    places: Indices
+    """Each cell, or each value of each bag in turn, has its tokens at this place in the arrays."""
+    lengths: Indices | None = None
+    """Each bag has this many values."""
+    parsed: Numbers | None = None
+    """Each cell has this number or time, or NaN."""
+    counts: NDArray[np.int64] | None = None
+    """Each sequence had this many items, before any were cut."""
+    has_unreadable: bool = False
+    """Whether some cells are unreadable although none is parsed as one number."""
+
+    def unreadable(self) -> NDArray[np.bool_] | None:
+        """Return which cells are not the number or time that they should be, or None if none."""
+        if self.parsed is None and not self.has_unreadable:
+            return None
+        if not (bad := as_mask(pc.equal(self.fields[0], UNREADABLE))).any():
+            return None
+        return bad[self.places]
+
+
+def tokenise(column: Column, cells: pa.Array) -> Tokens:
+    """Return the tokens of a column's distinct cells."""
+    if column.is_parsed:
+        return _parsed_tokens(column, cells)
+    if column.role == "bag":
+        return _bag_tokens(column, cells)
+    if LIST_MARK.encode() in _content(cells):
+        cells = replaced(cells, as_mask(pc.starts_with(cells, LIST_MARK)), column.single)
+    return Tokens([_hashed(column, spelt_all(column, cells))], np.arange(len(cells)))
+
+
+def _content(texts: pa.Array) -> bytes:
+    return bytes(texts.buffers()[2] or b"")
+
+
+def spelt_all(column: Column, texts: pa.Array) -> pa.Array:
+    """Return `Column.spelt` of each text."""
+    if column.flag:
+        return replaced(texts, as_mask(texts.is_valid()), column.spelt)
+    doubtful = as_mask(pc.is_in(texts, _BOOLEANS))
+    if _content(texts).translate(None, _HARMLESS_BYTES):
+        doubtful = matching(texts, spellings.DOUBTFUL)
+    if column.width:
+        short = as_mask(pc.less(pc.binary_length(texts), column.width))
+        doubtful = doubtful | (
+            short & as_mask(pc.ascii_is_decimal(texts)) if short.any() else short
+        )
+    return replaced(texts, doubtful, column.spelt)
+
+
+def _hashed(column: Column, texts: pa.Array) -> pa.Array:
+    """Return `Column.hashed` of each text."""
+    if not column.hash_size:
+        return texts
+    encoded = texts.fill_null("").cast(pa.large_binary()).to_numpy(zero_copy_only=False)
+    digests = b"".join([md5(text, usedforsecurity=False).digest() for text in encoded])
+    buckets = np.frombuffer(digests, "<u8")[1::2] % np.uint64(column.hash_size)
+    return pa.array(buckets, mask=as_mask(texts.is_null())).cast(TEXT)
+
+
+def split_all(column: Column, cells: pa.Array) -> pa.Array:
+    """Return `Column.items` of each cell."""
+    cells = cells.fill_null(LIST_MARK)
+    if column.version > 1:
+        bracketed = as_mask(pc.starts_with(cells, "["))
+        cells = replaced(cells, bracketed, _marked)
+    marked = as_mask(pc.starts_with(cells, LIST_MARK))
+    lists = pa.concat_arrays(
+        [
+            pc.split_pattern(cells.filter(marked), LIST_MARK),
+            pc.split_pattern(cells.filter(~marked), column.separator),
+        ]
+    )
+    order = np.r_[np.flatnonzero(marked), np.flatnonzero(~marked)]
+    return lists if (np.diff(order) > 0).all() else lists.take(order.argsort())
+
+
+def _marked(cell: str) -> str:
+    items = spellings.bracketed_items(cell)
+    return cell if items is None else LIST_MARK + LIST_MARK.join(items)
+
+
+def _bag_tokens(column: Column, cells: pa.Array) -> Tokens:
+    lists = split_all(column, cells)
+    items = lists.flatten().dictionary_encode()
+    texts = pc.utf8_trim(items.dictionary, AROUND_ITEMS)
+    places, bags = items.indices.to_numpy(), pc.list_parent_indices(lists).to_numpy()
+    filled = as_mask(pc.not_equal(texts, ""))[places]
+    places, bags = places[filled], bags[filled]
+    lengths = np.bincount(bags, minlength=len(cells))
+    check_bag(lengths.max(initial=0))
+    tokens = _hashed(column, spelt_all(column, texts))
+    order = pc.sort_indices(tokens).to_numpy().astype(np.int64)
+    # One sort orders every bag, by a key of its number and then of its token's rank. The rank
+    # after the last is the missing value's.
+    size = len(tokens) + 1
+    keys = np.r_[
+        bags * size + order.argsort()[places], np.flatnonzero(lengths == 0) * size + size - 1
+    ]
+    keys.sort()
+    ranked = pa.concat_arrays([tokens.take(order), pa.nulls(1, TEXT)])
+    return Tokens([ranked], keys % size, np.maximum(lengths, 1))
+
+
+def parse_all(column: Column, cells: pa.Array) -> Numbers:
+    """Return `Column.parse` of each cell."""
+    if column.role != "time":
+        parsed = numbers.read_plain(cells, "," if column.decimal_comma else ".")
+    elif column.time_format in times.EPOCH_UNITS:
+        parsed = column.from_epoch(numbers.read_plain(cells))
+    else:
+        parsed = times.read_alike(cells, column.time_format, column.version)
+    rest = np.flatnonzero(np.isnan(parsed))
+    parsed[rest] = list(map(column.parse, cells.take(rest).to_pylist()))
+    return parsed
+
+
+def _parsed_tokens(column: Column, cells: pa.Array) -> Tokens:
+    """Group the cells that must have the same tokens, and apply the rule to one of each group."""
+    parsed = parse_all(column, cells)
+    if column.role == "number":
+        keys = np.searchsorted(column.edges, parsed, "right").astype(np.float64)
+    elif column.role == "time":
+        keys = np.floor(np.floor(parsed) / 3600)
+    else:
+        squares = np.log(np.maximum(parsed, 2)) ** 2
+        # NumPy's logarithm may differ from Python's in its last digit, which tells near an edge.
+        with np.errstate(invalid="ignore"):
+            clear = np.abs(squares - np.rint(squares)) > 1e-6
+        keys = np.floor(np.where(parsed > 2, np.where(clear, squares, np.nan), parsed))
+    alone = np.isnan(parsed) | np.isnan(keys)
+    groups = pa.array(keys[~alone]).dictionary_encode()
+    places = np.empty(len(cells), np.int64)
+    places[~alone] = groups.indices.to_numpy()
+    places[alone] = len(groups.dictionary) + np.arange(alone.sum())
+    chosen = np.empty(len(groups.dictionary) + alone.sum(), np.int64)
+    chosen[places] = np.arange(len(cells))
+    found = list(map(column.parsed_tokens, cells.take(chosen).to_pylist(), parsed[chosen].tolist()))
+    fields = [pa.array([row[i] for row in found], TEXT) for i in range(len(column.field_names))]
+    return Tokens(fields, places, parsed=parsed)

@@ -1,0 +1,268 @@
+"""The Parquet file of all fields' vocabularies, and the vocabularies that are left in it."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from prectr.modules.fields.counts import Block, Counts, StoredCounts, is_large, stays_stored
+from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
+from prectr.pipeline.data.encoding.vocabulary import NO_VALUES, Digest, Entries, Vocabulary
+from prectr.pipeline.distributed.group import RankGroup
+from prectr.pipeline.errors import UserError
+from prectr.pipeline.io import storage
+
+_COLUMNS = pa.schema(
+    {"field": pa.int32(), "id": pa.int32(), "value": pa.large_string(), "count": pa.int64()}
+)
+
+
+def write_vocabularies(
+    path: str, fields: Iterable[Iterable[Entries]], fingerprint: str = ""
+) -> list[int]:
+    """Write each block of each field as a row group, and return the fields' sizes."""
+    sizes = []
+    with pq.ParquetWriter(
+        path,
+        _COLUMNS.with_metadata({"fingerprint": fingerprint}),
+        compression="zstd",
+        use_dictionary=["field", "count"],
+        column_encoding={"id": "DELTA_BINARY_PACKED"},
+    ) as writer:
+        for number, blocks in enumerate(fields):
+            done = 0
+            for values, counts in blocks:
+                size = len(counts)
+                values = pa.concat_arrays([pa.nulls(size - len(values), values.type), values])
+                columns = [np.full(size, number), np.arange(done, done + size), values, counts]
+                writer.write_table(pa.table(columns, schema=_COLUMNS), size)
+                done += size
+            sizes.append(done)
+    return sizes
+
+
+def mismatch(path: str) -> UserError:
+    return UserError(f"{path} is damaged, or belongs to other data.")
+
+
+@contextmanager
+def _opened(path: str, downloads: bool = False) -> Iterator[pq.ParquetFile]:
+    try:
+        with (
+            storage.open_binary(storage.local(path) if downloads else path) as source,
+            pq.ParquetFile(source) as file,
+        ):
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        raise mismatch(path) from error
+
+
+def _column(file: pq.ParquetFile, groups: Sequence[int], name: str) -> pa.ChunkedArray:
+    return file.read_row_groups(groups, [name], use_threads=False)[name]
+
+
+def _values(file: pq.ParquetFile, groups: Sequence[int]) -> pa.Array:
+    return pa.concat_arrays([NO_VALUES, *_column(file, groups, "value").drop_null().chunks])
+
+
+@dataclass(frozen=True, eq=False)
+class StoredField(StoredCounts):
+    """These are one field's row groups in a file. As an array, they are the field's counts."""
+
+    path: str
+    groups: range
+    starts: tuple[int, ...]
+    """Each row group starts at this id. The field's size comes last."""
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def read(self, start: int, stop: int) -> NDArray[np.int64]:
+        first, end = bisect_right(self.starts, start) - 1, bisect_right(self.starts, stop - 1)
+        with _opened(self.path) as file:
+            counts: NDArray[np.int64] = _column(file, self.groups[first:end], "count").to_numpy()
+        return counts[start - self.starts[first] : stop - self.starts[first]]
+
+    def values(self, blocks: slice) -> pa.Array:
+        """Read the values of some of the row groups."""
+        with _opened(self.path) as file:
+            return _values(file, self.groups[blocks])
+
+    def first_value(self, block: int) -> int:
+        """Return the id of the first value in one of the row groups."""
+        return max(FIRST_VALUE, self.starts[block])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StoredVocabulary(Vocabulary):
+    """This vocabulary stays in its file, and `values` has only the first one of each block.
+
+    A lookup reads the blocks that its tokens fall into. That is too slow for many chunks of rows,
+    so `prepare/lookups.py` finds the ids of all chunks in one pass, and hands each an excerpt.
+    """
+
+    counts: StoredField
+    hashes: bytes
+    widths: list[int]
+    excerpt: tuple[Vocabulary, NDArray[np.int32]] | None = None
+    """These are the tokens that `ids_of` will be asked for, and the true id of each."""
+
+    @classmethod
+    def scan(cls, field: StoredField) -> Self:
+        """Read the values once, for the little that is kept of them."""
+        digest, firsts, widths = Digest(), [], set[int]()
+        for number in range(len(field.groups)):
+            values = field.values(slice(number, number + 1))
+            digest.add(values)
+            firsts += values[:1].to_pylist()
+            widths.update(Vocabulary.of_values(values).padded_widths())
+        landmarks = pa.array(firsts, pa.large_string())
+        return cls(landmarks, counts=field, hashes=digest.result(), widths=sorted(widths))
+
+    @property
+    def known(self) -> int:
+        return len(self.counts) - FIRST_VALUE if len(self.values) else 0
+
+    def blocks(self) -> Iterator[Entries]:
+        starts = self.counts.starts
+        for number in range(len(starts) - 1):
+            counts = self.counts.read(starts[number], starts[number + 1])
+            yield Entries(self.counts.values(slice(number, number + 1)), counts)
+
+    def digest(self) -> bytes:
+        return self.hashes
+
+    def padded_widths(self) -> list[int]:
+        return self.widths
+
+    def starting_with(self, first: str) -> pa.Array:
+        low, high = self.block_of(pa.array([first, chr(ord(first) + 1)], pa.large_string()))
+        return self.part(slice(low, high + 1)).starting_with(first)
+
+    def block_of(self, tokens: pa.Array) -> NDArray[np.int64]:
+        """Return the number of the only block that could hold each token."""
+        after = pc.search_sorted(self.values, tokens, side="right").to_numpy().astype(np.int64)
+        blocks: NDArray[np.int64] = np.maximum(after - 1, 0)
+        return blocks
+
+    def part(self, blocks: slice) -> Vocabulary:
+        """Load some blocks as a vocabulary, whose ids `ids_in` puts right."""
+        return Vocabulary.of_values(self.counts.values(blocks))
+
+    def ids_in(self, part: Vocabulary, first_block: int, tokens: pa.Array) -> NDArray[np.int32]:
+        """Return the ids of tokens that fall into a loaded part."""
+        ids = part.ids_of(tokens)
+        ids[ids >= FIRST_VALUE] += self.counts.first_value(first_block) - FIRST_VALUE
+        return ids
+
+    def with_excerpt(self, tokens: pa.Array, ids: NDArray[np.int32]) -> Self:
+        """Return a vocabulary that knows the ids of these sorted tokens without reading."""
+        all_ids = np.r_[MISSING, UNKNOWN, ids].astype(np.int32)
+        return replace(self, excerpt=(Vocabulary.of_values(tokens), all_ids))
+
+    def id_of(self, token: str | None) -> int:
+        return int(self._read_ids(pa.array([token], pa.large_string()))[0])
+
+    def ids_of(self, tokens: pa.Array) -> NDArray[np.int32]:
+        if self.excerpt is None:
+            return self._read_ids(tokens)
+        return self.excerpt[1][self.excerpt[0].ids_of(tokens)]
+
+    def _read_ids(self, tokens: pa.Array) -> NDArray[np.int32]:
+        if not self.known:
+            return super().ids_of(tokens)
+        ids, blocks = np.empty(len(tokens), np.int32), self.block_of(tokens.fill_null(""))
+        for block in np.unique(blocks).tolist():
+            inside, part = blocks == block, self.part(slice(block, block + 1))
+            ids[inside] = self.ids_in(part, block, tokens.filter(inside))
+        return ids
+
+
+class VocabularyFile:
+    """This is a file with fields of the given sizes, which must bear the given fingerprint."""
+
+    def __init__(self, path: str, sizes: Sequence[int], fingerprint: str = "") -> None:
+        self._path, self._ids = path, sum(sizes)
+        with self._open() as file:
+            stamp = (file.schema_arrow.metadata or {}).get(b"fingerprint")
+            rows = (file.metadata.row_group(i).num_rows for i in range(file.num_row_groups))
+            starts = list(accumulate(rows, initial=0))
+        groups = {start: number for number, start in enumerate(starts)}
+        bounds = list(accumulate(sizes, initial=0))
+        if stamp != fingerprint.encode() or starts[-1] != self._ids or {*bounds} - {*groups}:
+            raise mismatch(path)
+        self.fields = []
+        for low, size in zip(bounds, sizes, strict=False):
+            first, end = groups[low], groups[low + size]
+            within = tuple(start - low for start in starts[first : end + 1])
+            self.fields.append(StoredField(path, range(first, end), within))
+
+    def counts(self) -> list[Counts]:
+        """Return each field's counts. Those of large data's large fields stay in the file."""
+        with self._open() as file:
+            return [
+                field if stays_stored(len(field), self._ids) else _counts(file, field)
+                for field in self.fields
+            ]
+
+    def values(self, numbers: Iterable[int]) -> dict[int, pa.Array]:
+        """Read all values of the fields with these numbers."""
+        with self._open() as file:
+            return {number: _values(file, self.fields[number].groups) for number in numbers}
+
+    def tokens(self, ids: Mapping[int, Sequence[int]]) -> dict[int, dict[int, str | None]]:
+        """Read the values of some ids of each field, holding one row group at a time."""
+        found = {number: dict.fromkeys(wanted) for number, wanted in ids.items()}
+        with self._open() as file:
+            for number, wanted in ids.items():
+                field = self.fields[number]
+                for group, (start, stop) in zip(field.groups, pairwise(field.starts), strict=True):
+                    if here := [n for n in wanted if start <= n < stop]:
+                        values = _column(file, [group], "value")
+                        found[number] |= {n: values[n - start].as_py() for n in here}
+        return found
+
+    def load(self, numbers: Iterable[int]) -> dict[int, Vocabulary]:
+        """Read the whole vocabularies of the fields with these numbers."""
+        with self._open() as file:
+            fields = {number: self.fields[number] for number in numbers}
+            return {
+                number: Vocabulary(_values(file, field.groups), _counts(file, field))
+                for number, field in fields.items()
+            }
+
+    def _open(self) -> AbstractContextManager[pq.ParquetFile]:
+        return _opened(self._path, downloads=not is_large(self._ids))
+
+
+def _counts(file: pq.ParquetFile, field: StoredField) -> Block:
+    """Read a field's counts, in 4 bytes each where they fit."""
+    counts: Block = np.empty(len(field), np.int32)
+    for group, start in zip(field.groups, field.starts, strict=False):
+        block = _column(file, [group], "count").to_numpy()
+        if block.max() > np.iinfo(counts.dtype).max:
+            counts = counts.astype(np.int64)
+        counts[start : start + len(block)] = block
+    return counts
+
+
+def open_vocabularies(
+    places: Sequence[tuple[VocabularyFile, int]], group: RankGroup
+) -> list[Vocabulary]:
+    """Open each field, by its file and its number there. Ranks share the scans of large ones."""
+    fields = [file.fields[number] for file, number in places]
+    ids = sum(map(len, fields))
+    large = [field for field in fields if stays_stored(len(field), ids)]
+    scanned = iter(group.map_sharded(StoredVocabulary.scan, large) if large else ())
+    return [
+        next(scanned) if field in large else file.load([number])[number]
+        for field, (file, number) in zip(fields, places, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Inferring each column's role, and fitting its rules on a sample."""

@@ -1,0 +1,1 @@
+"""Noticing rows that differ from those that a model was trained on."""

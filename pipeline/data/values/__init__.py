@@ -1,0 +1,1 @@
+"""Reading values: how cells, numbers, times and categories are spelt."""

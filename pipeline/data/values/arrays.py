@@ -1,0 +1,194 @@
+"""`text_of` is applied to Arrow arrays here, with Arrow's casts where they write the same text."""
+
+from collections.abc import Callable
+from decimal import Decimal
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from prectr.pipeline.data.values import text
+from prectr.pipeline.data.values.days import DAY, days_of
+
+TEXT = pa.large_string()
+_MOST_DECIMAL_DIGITS = 38
+"""Parquet files are read with doubles in place of wider decimals."""
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_LIST_VIEWS = (pa.ListViewType, pa.LargeListViewType)
+
+
+def matching(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    """Return which texts hold a match of the regular expression. A null holds none."""
+    return as_mask(pc.match_substring_regex(texts, pattern))
+
+
+def as_mask(flags: pa.Array) -> NDArray[np.bool_]:
+    return np.asarray(flags.fill_null(False) if flags.null_count else flags)
+
+
+def replaced(texts: pa.Array, chosen: NDArray[np.bool_], rule: Callable[[str], Any]) -> pa.Array:
+    """Apply a rule to the chosen texts, and keep the others."""
+    if not chosen.any():
+        return texts
+    results = pa.array(list(map(rule, texts.filter(chosen).to_pylist())), TEXT)
+    return pc.replace_with_mask(texts, chosen, results)
+
+
+def distinct_texts(values: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, pa.Array]:
+    """Return each row's index among some texts, and those texts, of which some may be null."""
+    kind = values.type
+    if not (pa.types.is_large_string(kind) or pa.types.is_integer(kind)):
+        values = _plain(values)
+        kind = values.type
+        if not (pa.types.is_floating(kind) or pa.types.is_temporal(kind) or kind == pa.bool_()):
+            values = texts_of(values)
+    encoded = values.dictionary_encode(null_encoding="encode")
+    encoded = encoded.combine_chunks() if isinstance(encoded, pa.ChunkedArray) else encoded
+    return encoded.indices, texts_of(encoded.dictionary)
+
+
+def texts_of(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Return `text_of` each value."""
+    array = _plain(values)
+    kind = array.type
+    if pa.types.is_integer(kind) or kind in (TEXT, pa.string(), pa.string_view(), pa.null()):
+        return array.cast(TEXT)
+    if pa.types.is_floating(kind):
+        return _float_texts(array)
+    if pa.types.is_timestamp(kind) and _in_common_era(array):
+        texts = array.view(pa.timestamp(kind.unit)).cast(TEXT)
+        if kind.unit != "s":
+            texts = pc.ascii_rtrim(pc.ascii_rtrim(texts, "0"), ".")
+        return _joined(texts, "+00") if kind.tz else texts
+    if pa.types.is_duration(kind):
+        return _joined(array.view(pa.int64()).cast(TEXT), text.UNIT_MARK + kind.unit)
+    if pa.types.is_decimal(kind) and 0 <= kind.scale <= 6 and kind.scale < kind.precision < 30:
+        return pc.replace_substring_regex(array.cast(TEXT), r"\.0+$", "")
+    if isinstance(array, pa.MapArray) or not isinstance(kind, _LISTS):
+        if isinstance(kind, pa.StructType | pa.MapType | pa.UnionType) or len(array) < 2:
+            return _one_by_one(array)
+        encoded = array.dictionary_encode()
+        return _one_by_one(encoded.dictionary).take(encoded.indices)
+    items = texts_of(array.flatten()).fill_null(text.NULL_MARK)
+    ends = np.r_[0, array.value_lengths().fill_null(0).to_numpy().cumsum()]
+    lists = pa.LargeListArray.from_arrays(ends, items, mask=array.is_null())
+    return _joined(text.LIST_MARK, pc.binary_join(lists, pa.scalar(text.LIST_MARK, TEXT)))
+
+
+def _one_by_one(array: pa.Array) -> pa.Array:
+    return pa.array(list(map(text.text_of, values_of(array))), TEXT)
+
+
+def _joined(*parts: pa.Array | str) -> pa.Array:
+    typed = (pa.scalar(part, TEXT) if isinstance(part, str) else part for part in (*parts, ""))
+    return pc.binary_join_element_wise(*typed)
+
+
+def _float_texts(array: pa.Array) -> pa.Array:
+    numbers = array.to_numpy(zero_copy_only=False)
+    with np.errstate(invalid="ignore"):
+        sizes, whole = np.abs(numbers), numbers == np.trunc(numbers)
+    # Arrow and Python write the same digits, but differ in where they start to use an exponent.
+    same = np.where(whole, sizes == 0, (sizes > 1e-4) & (sizes < 1e9))
+    large = whole & ~same & (sizes < 2.0**62)
+    with np.errstate(invalid="ignore"):
+        texts = pa.array(numbers + 0, mask=~same).cast(TEXT)  # -0 + 0 is 0
+    if large.any():
+        texts = pc.replace_with_mask(
+            texts, large, pa.array(numbers[large].astype(np.int64)).cast(TEXT)
+        )
+    if (rest := ~(same | large | np.isnan(numbers))).any():
+        texts = pc.replace_with_mask(texts, rest, _one_by_one(array.filter(rest)))
+    return texts
+
+
+def _in_common_era(timestamps: pa.Array) -> bool:
+    bounds = pc.min_max(timestamps.view(pa.int64())).as_py().values()
+    days = ((ticks or 0) // (DAY * text.PER_SECOND[timestamps.type.unit]) for ticks in bounds)
+    return all(days_of(1, 1, 1) <= day < days_of(10_000, 1, 1) for day in days)
+
+
+def _plain(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Undo the ways in which Arrow may lay the same values out."""
+    kind = array.type
+    if isinstance(array, pa.ChunkedArray):
+        if array.num_chunks > 1 and not pa.types.is_nested(kind):
+            chunks = [_plain(chunk) for chunk in array.chunks]
+            return pa.concat_arrays(chunks)
+        return _plain(array.chunk(0) if array.num_chunks == 1 else array.combine_chunks())
+    if isinstance(kind, pa.DictionaryType):
+        return _plain(array.dictionary).take(array.indices)
+    if isinstance(kind, pa.RunEndEncodedType):
+        return _plain(pc.run_end_decode(array))
+    if isinstance(kind, pa.UuidType):
+        return pa.array(list(map(text.text_of, array.to_pylist())), TEXT)
+    if isinstance(kind, pa.BaseExtensionType):
+        return _plain(array.storage)
+    if isinstance(kind, _LIST_VIEWS):
+        ends = np.r_[0, array.value_lengths().fill_null(0).to_numpy().cumsum()]
+        return pa.LargeListArray.from_arrays(ends, array.flatten(), mask=array.is_null())
+    if pa.types.is_decimal(kind):
+        if kind.precision > _MOST_DECIMAL_DIGITS:
+            return array.cast(TEXT).cast(pa.float64())
+        return array.cast(pa.decimal128(kind.precision, kind.scale))
+    if pa.types.is_interval(kind):
+        return pa.array([value and str(value) for value in array.to_pylist()], TEXT)
+    wider = _WIDER.get(kind.id)
+    return array.cast(wider) if wider else array
+
+
+_WIDER = {
+    pa.string().id: TEXT,
+    pa.string_view().id: TEXT,
+    pa.null().id: TEXT,
+    pa.binary_view().id: pa.large_binary(),
+    pa.float16().id: pa.float32(),
+}
+
+
+def values_of(values: pa.Array | pa.ChunkedArray) -> list[Any]:
+    """Return Python values for `text_of`. `to_pylist` would lose widths, units and far dates."""
+    array = _plain(values)
+    kind, found = array.type, list[Any]()
+    if kind == pa.float32():
+        found = list(array.to_numpy(zero_copy_only=False))
+    elif pa.types.is_temporal(kind):
+        ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64()).fill_null(0)
+        found = [_time_text(count, kind) for count in ticks.to_pylist()]
+    elif pa.types.is_decimal(kind) and kind.precision == kind.scale:
+        found = list(map(_without_zero, array.to_pylist()))
+    elif isinstance(kind, pa.StructType):
+        fields = [values_of(field) for field in array.flatten()]
+        rows = zip(*fields, strict=True) if fields else [()] * len(array)
+        found = [dict(zip(kind.names, row, strict=True)) for row in rows]
+    elif isinstance(kind, pa.MapType):
+        offsets = array.offsets.to_numpy()
+        entries = array.values[offsets[0] : offsets[-1]].flatten()
+        pairs = zip(*map(values_of, entries), strict=True)
+        found = [text.Pairs(islice(pairs, length)) for length in np.diff(offsets)]
+    elif isinstance(kind, _LISTS):
+        items = iter(values_of(array.flatten()))
+        found = [list(islice(items, length or 0)) for length in array.value_lengths().to_pylist()]
+    else:
+        return array.to_pylist()  # type: ignore[no-any-return]
+    valid = array.is_valid().to_pylist()
+    return [value if is_valid else None for value, is_valid in zip(found, valid, strict=True)]
+
+
+def _without_zero(value: Decimal | None) -> Any:
+    """A decimal type that has no digit before its point is written without one, as .05."""
+    return value and format(value, "f").replace("0.", ".", 1)
+
+
+def _time_text(count: int, kind: pa.DataType) -> str:
+    if pa.types.is_date(kind):
+        return text.date_text(count if kind == pa.date32() else count // (1000 * DAY))
+    if pa.types.is_duration(kind):
+        return text.duration_text(count, kind.unit)
+    nanoseconds = count * (10**9 // text.PER_SECOND[kind.unit])
+    if pa.types.is_time(kind):
+        return text.clock_text(nanoseconds)
+    return text.timestamp_text(nanoseconds) + "+00" * bool(kind.tz)

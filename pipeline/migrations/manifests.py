@@ -1,0 +1,27 @@
+"""Each earlier shape of a JSON file is rewritten as the next one here. Nothing is written back."""
+
+from collections.abc import Callable
+from typing import Any
+
+from prectr.pipeline.errors import UserError
+
+Content = dict[str, Any]
+
+_UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {}
+"""Each function takes a file of this name and version to the next. Most steps only add keys that
+have a default, and need none."""
+
+
+def check_version(path: str, found: int, newest: int) -> None:
+    """Refuse a stored file whose format is newer than any that this release reads."""
+    if found > newest:
+        raise UserError(f"{path} was written by a newer prectr. Upgrade to read it.")
+
+
+def upgraded(path: str, content: Content, newest: int) -> Content:
+    """Return a JSON file's content in the shape of the newest version."""
+    check_version(path, content["format_version"], newest)
+    for version in range(content["format_version"], newest):
+        if upgrade := _UPGRADES.get((path.rpartition("/")[2], version)):
+            content = upgrade(content)
+    return content | {"format_version": newest}

@@ -1,0 +1,97 @@
+"""The columns of a request are encoded and put together here."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.ids import Bags
+from prectr.pipeline.data.encoding.sequences import SequenceColumn, first_unequal
+from prectr.pipeline.data.readers.dataframes import Values
+from prectr.pipeline.errors import UserError
+from prectr.pipeline.serving.server.candidates import Candidates, bad_value
+from prectr.pipeline.serving.server.column_encoder import ColumnEncoder
+from prectr.pipeline.serving.server.limits import check_values
+
+
+class RequestIds(NamedTuple):
+    """These are a request's ids. A bag or a sequence that is shared has one row."""
+
+    single: NDArray[np.int32]
+    """The fields of one value have their ids here, as [rows, fields]."""
+    bags: list[Bags]
+    dense: NDArray[np.float32] | None
+
+
+class RequestEncoder:
+    """This encoder reads a shared column once, and refuses a bad value by its row and column."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder, fields = encoder, iter(encoder.schema.fields)
+        self._columns: list[ColumnEncoder] = []
+        self._histories: dict[int, list[int]] = {}
+        is_id: list[bool] = []
+        for number, column in enumerate(encoder.columns):
+            members = [next(fields) for _ in column.field_names]
+            record = [True for field in members if not field.is_jagged]
+            record += [False] * sum(field.dense_width for field in members)
+            self._columns.append(ColumnEncoder(encoder, number, len(record)))
+            is_id += record
+            if isinstance(column, SequenceColumn):
+                self._histories.setdefault(column.history, []).append(number)
+        # A row is the records of all its columns, side by side.
+        self._width, self._ids = len(is_id), np.flatnonzero(is_id)
+        self._floats = np.flatnonzero(np.logical_not(is_id))
+
+    def encode(self, candidates: Candidates) -> RequestIds:
+        rows, per_row, shared = candidates
+        check_values(rows * self._width)
+        records, bags, counts = list[bytes](), dict[int, Bags](), dict[int, Any]()
+        for number, column in enumerate(self._columns):
+            values = shared[number] if number in shared else per_row[number]
+            try:
+                if column.width:
+                    records.append(column.records(values) * (rows // len(values)))
+                else:
+                    found = column.encode(values)[2]
+                    bags[number] = found.ids.bags[0]
+                    counts |= found.counts
+            except UserError as error:
+                row, cause = column.first_bad(values) or (0, str(error))
+                raise bad_value(
+                    None if number in shared else row, column.column.name, cause
+                ) from None
+        if bags:
+            listed = sum(len(bag.ids) * (rows // len(bag.lengths)) for bag in bags.values())
+            check_values(listed + rows * self._width)
+            self._check_histories(counts, shared)
+            self._align_histories(bags, rows)
+        table = _side_by_side(records, rows)
+        dense = table.take(self._floats, 1).view(np.float32) if len(self._floats) else None
+        return RequestIds(table.take(self._ids, 1), list(bags.values()), dense)
+
+    def _check_histories(self, counts: Mapping[int, Any], shared: Mapping[int, Values]) -> None:
+        for members in self._histories.values():
+            lengths = np.broadcast_arrays(*(counts[number] for number in members))
+            by_column = dict(zip(members, lengths, strict=True))
+            if unequal := first_unequal(self._encoder.columns, by_column):
+                row, cause = unequal
+                odd = members[np.argmax([each[row] != lengths[0][row] for each in lengths])]
+                is_shared = all(number in shared for number in members)
+                raise bad_value(None if is_shared else row, self._encoder.columns[odd].name, cause)
+
+    def _align_histories(self, bags: dict[int, Bags], rows: int) -> None:
+        """Repeat the shared lists of a history that is shared only in part."""
+        for members in self._histories.values():
+            given_once = [number for number in members if len(bags[number].lengths) < rows]
+            for number in given_once if len(given_once) < len(members) else ():
+                bags[number] = Bags(*(np.tile(array, rows) for array in bags[number]))
+
+
+def _side_by_side(records: list[bytes], rows: int) -> NDArray[np.int32]:
+    if rows == 1 or not records:
+        row = np.frombuffer(b"".join(records), np.int32)
+        return row.reshape(rows, len(row))
+    return np.hstack([np.frombuffer(column, np.int32).reshape(rows, -1) for column in records])

@@ -1,0 +1,168 @@
+"""A snapshot is the server's private, checked copy of a model, which all workers map into memory.
+
+It is an export with two more files. Nothing that happens to the user's folder can thus reach a
+model that is being served.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from typing import ClassVar, Literal
+
+import numpy as np
+import pyarrow as pa
+from safetensors.torch import load_file
+
+from prectr.modules.inference.model import InferenceModel
+from prectr.modules.schema import Schema
+from prectr.pipeline.config.presets import PRESETS
+from prectr.pipeline.config.schema import Config
+from prectr.pipeline.config.validation import make_config
+from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.vocabulary import Vocabulary
+from prectr.pipeline.errors import Damaged
+from prectr.pipeline.io import storage
+from prectr.pipeline.io.manifest import Manifest
+from prectr.pipeline.serving.export import ONNX, export
+from prectr.pipeline.serving.loading import (
+    TENSORS,
+    Export,
+    assemble,
+    load_network,
+    new_interaction,
+    settings_of,
+)
+from prectr.pipeline.serving.onnx import TOLERANCE
+from prectr.pipeline.serving.server.batches import batches, random_ids, scores_of
+from prectr.pipeline.serving.server.engines import Engine, OnnxEngine, TorchEngine
+
+_VOCABULARIES = "vocabularies.arrow"
+_CHECKED_FLOATS = 1 << 22
+
+
+class Snapshot(Manifest):
+    """This is what the supervisor and the workers know of a snapshot."""
+
+    FILE: ClassVar[str] = "snapshot.json"
+    folder: str
+    name: str
+    """Answers name the model so: by its folder's name and a digest of its content."""
+    engine: Literal["onnx", "traced", "eager"]
+    columns: list[str]
+    fields: list[str]
+    labels: list[str]
+    score_names: list[str]
+
+    def open(self) -> tuple[Encoder, Engine]:
+        """Map the vocabularies and the weights, which are so not copied."""
+        encoder = Encoder.load(self.folder, _mapped_vocabularies(self.folder))
+        if self.engine == "onnx":
+            return encoder, OnnxEngine(storage.join(self.folder, ONNX), self.score_names)
+        manifest = Export.load(self.folder)
+        config = make_config(manifest.settings)
+        schema = replace(encoder.schema, labels=manifest.labels)
+        tensors = load_file(storage.join(self.folder, TENSORS))
+        network = assemble(config, schema, new_interaction(config, schema), tensors)
+        return encoder, _traced(network, schema) if self.engine == "traced" else TorchEngine(
+            network
+        )
+
+
+def take_snapshot(source: str, folder: str, allow_import: bool) -> Snapshot:
+    """Copy a run's or an export's model into the folder, and refuse it unless the copy is sound."""
+    config = settings_of(source, allow_import)
+    if Export.is_in(source):
+        _copy_export(source, folder)
+    else:
+        export(source, folder)
+    # The folder may have changed since its settings were read.
+    config = settings_of(folder, allow_import or _is_custom(config))
+    encoder = Encoder.load(folder)
+    network = load_network(folder, config, encoder.schema)
+    for name, tensor in network.state_dict().items():
+        if not all(part.isfinite().all() for part in tensor.flatten().split(_CHECKED_FLOATS)):
+            raise Damaged(f"{source} is damaged: its tensor {name} is not finite.")
+    _write_vocabularies(folder, encoder.vocabularies)
+    label = config.data.label or PRESETS[config.data.preset].label or "label"
+    return Snapshot(
+        folder=folder,
+        name=_name(source, Export.load(folder)),
+        engine=_checked_engine(folder, config, network, encoder.schema),
+        columns=encoder.names,
+        fields=[field.name for field in encoder.schema.fields],
+        labels=list(network.labels or [label]),
+        score_names=network.score_names,
+    )
+
+
+def _copy_export(source: str, folder: str) -> None:
+    Encoder.copy(source, folder)
+    has_graph = storage.exists(storage.join(source, ONNX))
+    for name in (Export.FILE, TENSORS, *[ONNX] * has_graph):
+        with storage.borrowed(storage.join(source, name)) as local:
+            shutil.copyfile(local, storage.join(folder, name))
+
+
+def _name(source: str, manifest: Export) -> str:
+    content = json.dumps([manifest.digest, manifest.fingerprint, manifest.settings], sort_keys=True)
+    stem = re.sub(r"[^\w.-]+", "_", os.path.basename(source), flags=re.ASCII)
+    return f"{stem}-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
+
+
+def _is_custom(config: Config) -> bool:
+    return ":" in f"{config.model.name}{config.model.sequence_encoder}"
+
+
+def _traced(network: InferenceModel, schema: Schema) -> TorchEngine:
+    return TorchEngine(network, next(batches(random_ids(schema, 3), shares_bags=True)))
+
+
+def _checked_engine(
+    folder: str, config: Config, network: InferenceModel, schema: Schema
+) -> Literal["onnx", "traced", "eager"]:
+    """Choose the engine, and compare it with plain torch on ids of several shapes."""
+    plain, path = TorchEngine(network), storage.join(folder, ONNX)
+    probes = [random_ids(schema, *shape) for shape in ((1, False), (16, False), (7, True))]
+    expected = np.concatenate([scores_of(plain, ids) for ids in probes])
+    if not np.isfinite(expected).all():
+        raise Damaged(f"{folder} is damaged: its scores are not finite.")
+
+    def agrees(engine: Engine) -> bool:
+        found = np.concatenate([scores_of(engine, ids) for ids in probes])
+        return bool(np.abs(found - expected).max() <= TOLERANCE)
+
+    if os.path.exists(path):
+        try:
+            is_sound = agrees(OnnxEngine(path, network.score_names))
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+            raise Damaged(f"{path} is damaged: {str(error)[:200]}") from error
+        if not is_sound:
+            raise Damaged(f"{path} is damaged, or holds another model than {TENSORS}.")
+        return "onnx"
+    # A trace cannot follow a branch on the input, which a user's class may have.
+    with suppress(RuntimeError):
+        if not _is_custom(config) and agrees(_traced(network, schema)):
+            return "traced"
+    return "eager"
+
+
+def _write_vocabularies(folder: str, vocabularies: list[Vocabulary]) -> None:
+    """Write an uncompressed Arrow file, with one batch of one row for each field."""
+    columns = pa.schema(
+        {"values": pa.large_list(pa.large_string()), "counts": pa.large_list(pa.int64())}
+    )
+    with pa.ipc.new_file(storage.join(folder, _VOCABULARIES), columns) as file:
+        for vocabulary in vocabularies:
+            arrays = vocabulary.values, pa.array(vocabulary.counts, pa.int64())
+            lists = [pa.LargeListArray.from_arrays([0, len(array)], array) for array in arrays]
+            file.write_batch(pa.record_batch(lists, schema=columns))
+
+
+def _mapped_vocabularies(folder: str) -> list[Vocabulary]:
+    file = pa.ipc.open_file(pa.memory_map(storage.join(folder, _VOCABULARIES)))
+    stored = map(file.get_batch, range(file.num_record_batches))
+    return [Vocabulary(row["values"].values, row["counts"].values.to_numpy()) for row in stored]
