@@ -40,12 +40,13 @@ def fit(
     init_from: Path | None = None,
     config: Path | None = None,
     settings: Mapping[str, Any] | None = None,
+    allow_skew: bool = False,
 ) -> Fitted:
     """Run `prectr fit` in this process.
 
     `data`, `valid` and `test` are paths, or rows as `Model.predict` takes them. `settings` has
     dotted keys, as {"finetune.epochs": 2}, and lies over the `config` file. `label` is one column,
-    or a list of several.
+    or a list of several. `allow_skew` lets an update go on with a column that has plainly changed.
     """
     with library_call(), tempfile.TemporaryDirectory(prefix="prectr-") as scratch:
         from prectr.launch import doctor
@@ -70,7 +71,9 @@ def fit(
             if init_from is None:
                 result = train.fit(paths, overrides, folder, context)
             else:
-                result = train.update(paths, overrides, os.fspath(init_from), folder, context)
+                result = train.update(
+                    paths, overrides, os.fspath(init_from), folder, context, allow_skew
+                )
             context.on_rank0(lambda: report_run(folder, None))
     return Fitted(folder, result["valid"], result["test"])
 

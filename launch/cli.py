@@ -257,6 +257,13 @@ def _parser() -> _Parser:
     command.add_argument(
         "data", nargs="*", metavar="PATH", help="files to read, or folders to write, on all nodes"
     )
+
+    for name in ("fit", "finetune", "evaluate", "predict"):
+        verbs.choices[name].add_argument(
+            "--allow-skew",
+            action="store_true",
+            help="go on with a column that has gone empty or changed its unit since training",
+        )
     return parser
 
 

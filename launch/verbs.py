@@ -51,11 +51,20 @@ def _train(arguments: Namespace) -> None:
             train.pretrain(paths, overrides, arguments.out, context)
             return
         if getattr(arguments, "init_from", None):
-            result = train.update(paths, overrides, arguments.init_from, arguments.out, context)
+            result = train.update(
+                paths, overrides, arguments.init_from, arguments.out, context, arguments.allow_skew
+            )
         elif arguments.verb == "fit":
             result = train.fit(paths, overrides, arguments.out, context)
         else:
-            result = train.finetune(paths, overrides, arguments.pretrained, arguments.out, context)
+            result = train.finetune(
+                paths,
+                overrides,
+                arguments.pretrained,
+                arguments.out,
+                context,
+                allow_skew=arguments.allow_skew,
+            )
         context.on_rank0(lambda: _report(arguments))
     for split in ("valid", "test") if is_rank0() else ():
         labels = result[split].get("labels", {})
@@ -108,7 +117,14 @@ def _evaluate(arguments: Namespace) -> None:
     from prectr.pipeline.jobs.evaluate import evaluate
 
     with init_distributed() as context:
-        result = evaluate(arguments.run, arguments.data, overrides, context, arguments.against)
+        result = evaluate(
+            arguments.run,
+            arguments.data,
+            overrides,
+            context,
+            arguments.against,
+            arguments.allow_skew,
+        )
     if is_rank0():
         print(json.dumps(result))
 

@@ -65,6 +65,7 @@ def evaluate(
     overrides: Mapping[str, Any],
     context: DistributedContext,
     against: str | None = None,
+    allow_skew: bool = False,
 ) -> Result:
     """Measure a finished run on labelled files, or else on its validation and test rows.
 
@@ -75,14 +76,16 @@ def evaluate(
     for run in filter(None, (folder, against)):
         RunDir(run).require(FINETUNE)
     with ExitStack() as stack:
-        job = stack.enter_context(_opened(folder, files, overrides, context))
+        job = stack.enter_context(_opened(folder, files, overrides, context, allow_skew))
         asked, labels = make_config(overrides).metrics, job.splits["test"].schema.labels
         cuts = context.on_rank0(
             lambda: find_cuts(job.splits["test"], asked.slice_by or (), asked.time)
         )
         runs, others = (folder, against or ""), {}
         if against:
-            rival = stack.enter_context(_opened(against, files, overrides, context, job.config))
+            rival = stack.enter_context(
+                _opened(against, files, overrides, context, allow_skew, job.config)
+            )
             others = _rival_outcomes(job, rival, runs, are_same_rows=bool(files))
         model, result = _load(job), {}
         for split, (metrics, samples) in _measure(
@@ -107,6 +110,7 @@ def _opened(
     files: Sequence[str],
     overrides: Mapping[str, Any],
     context: DistributedContext,
+    allow_skew: bool,
     judge: Config | None = None,
 ) -> Iterator[Job]:
     """Encode the files for a run. A second run takes the metrics and weights of the `judge`."""
@@ -145,9 +149,9 @@ def _opened(
 
         def encode() -> str:
             encoder, columns = Encoder.load(folder, group=SINGLE_PROCESS), config.metrics.columns
-            Preparation({"test": files}, settings, True, encoder, for_metrics=columns).write(
-                scratch
-            )
+            Preparation(
+                {"test": files}, settings, True, encoder, for_metrics=columns, allow_skew=allow_skew
+            ).write(scratch)
             return scratch
 
         yield job_on(context.on_rank0(encode, per_host=True))

@@ -64,6 +64,7 @@ def set_up(
     stages: Sequence[Stage],
     source: WarmStart | None = None,
     chooses: bool = False,
+    allow_skew: bool = False,
 ) -> Iterator[Job]:
     """Make `out` ready to run those of the `stages` that the settings ask for.
 
@@ -91,7 +92,9 @@ def set_up(
         if data:
             begin(request, storage.absolute(data), [])
         else:
-            preparation = _preparation(paths, settings.config, FINETUNE in stages, source, context)
+            preparation = _preparation(
+                paths, settings.config, FINETUNE in stages, source, context, allow_skew
+            )
             files = context.on_rank0(lambda: raw_inputs(paths, preparation, out, RUN.names))
             begin(preparation.request, DATA, files)
             if not preparation.is_in(run.path(DATA)) or context.on_rank0(
@@ -128,6 +131,7 @@ def _preparation(
     needs_label: bool,
     source: WarmStart | None,
     context: DistributedContext,
+    allow_skew: bool,
 ) -> Preparation:
     return Preparation(
         paths,
@@ -138,6 +142,7 @@ def _preparation(
         grows=bool(source and source.grows),
         carryover=Carryover(source.run.folder) if source else None,
         for_metrics=config.metrics.columns,
+        allow_skew=allow_skew,
     )
 
 

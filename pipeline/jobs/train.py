@@ -74,6 +74,7 @@ def finetune(
     out: str,
     context: DistributedContext,
     tests: bool = True,
+    allow_skew: bool = False,
 ) -> Result:
     """Finetune and test another run's backbone, on new data or on the data of that run."""
     source = WarmStart(RunDir(pretrained), PRETRAIN)
@@ -84,10 +85,10 @@ def finetune(
     context.on_rank0(lambda: source.run.require(source.stage))
     paths = paths if paths.get("train") else {**paths, "train": [source.run.data]}
     if not declined:
-        return _fit_from(source, paths, overrides, out, context, tests)
+        return _fit_from(source, paths, overrides, out, context, tests, allow_skew)
     inherited = context.on_rank0(lambda: _as_if_pretrained(source, declined, overrides, out))
     stages = STAGES if source.stage.supervised else [FINETUNE]
-    with set_up(out, paths, inherited, context, stages, source) as job:
+    with set_up(out, paths, inherited, context, stages, source, allow_skew=allow_skew) as job:
         if source.stage.supervised:
             # The finetuned backbone has seen labels that this run may hide, so it is of no use.
             logger.info(f"{pretrained} chose not to pretrain, so that is done now, in {out}.")
@@ -122,12 +123,13 @@ def update(
     init_from: str,
     out: str,
     context: DistributedContext,
+    allow_skew: bool = False,
 ) -> Result:
     """Go on from another run on new data, whose new values join its vocabulary."""
     source = context.on_rank0(lambda: source_to_update(init_from, overrides))
     kept = "model and optimizer" if source.continues else "backbone, under a new head"
     logger.info(f"Starting from {source.folder}, with its {kept}.")
-    return _fit_from(source, paths, overrides, out, context, tests=True)
+    return _fit_from(source, paths, overrides, out, context, tests=True, allow_skew=allow_skew)
 
 
 def _fit_from(
@@ -137,9 +139,10 @@ def _fit_from(
     out: str,
     context: DistributedContext,
     tests: bool,
+    allow_skew: bool,
 ) -> Result:
     inherited = context.on_rank0(lambda: inherited_settings(source, overrides, out))
-    with set_up(out, paths, inherited, context, [FINETUNE], source) as job:
+    with set_up(out, paths, inherited, context, [FINETUNE], source, allow_skew=allow_skew) as job:
         _finetune(job, source)
         return final_result(job) if tests else {}
 

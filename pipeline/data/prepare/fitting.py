@@ -24,11 +24,11 @@ from prectr.pipeline.data.prepare.carryover import CARRIED, Carryover
 from prectr.pipeline.data.prepare.counting import COUNTS, Limits, Member, TableCounts
 from prectr.pipeline.data.prepare.origin import Origin, Span
 from prectr.pipeline.data.prepare.pieces import Piece
+from prectr.pipeline.data.prepare.skew_check import SkewCheck
 from prectr.pipeline.data.prepare.splitting import Layout
 from prectr.pipeline.data.roles.fitting import decide_all
 from prectr.pipeline.data.roles.sample import Sample
-from prectr.pipeline.data.skew.ambiguity import Doubts, Unreadable
-from prectr.pipeline.data.skew.monitor import SkewMonitor
+from prectr.pipeline.data.skew.ambiguity import Unreadable
 from prectr.pipeline.data.sql import Database, own_connection, threads_of
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError, quoted
@@ -49,6 +49,7 @@ class Fitting:
     pieces: Sequence[Piece]
     layout: Layout
     group: RankGroup
+    skew: SkewCheck
     _warned: set[str] = field(default_factory=set)
 
     @property
@@ -148,7 +149,7 @@ class Fitting:
 
     def encode(self, origin: Origin, cells: Sequence[pa.Array], encoder: Encoder) -> list[pa.Array]:
         """Return each field's ids, and then any floats."""
-        encoded, files = origin.blaming(encoder.encode, cells), origin.files
+        encoded = origin.blaming(encoder.encode, cells)
         if unequal := first_unequal(encoder.columns, encoded.counts):
             complaint = f"{origin.place_of(unequal[0])}: {unequal[1]}"
             if encoder.is_stored or not any(encoder.columns[i].inferred for i in encoded.counts):
@@ -157,10 +158,7 @@ class Fitting:
         if encoder.is_stored:  # Otherwise the cells were checked as they were counted.
             for index, bad in encoded.unreadable.items():
                 self._warn(_check(origin, encoder.columns[index], cells[index], bad, True))
-            doubts = Doubts(encoder).of_chunk(encoded, list(cells))
-            self._warn({doubt: f"{files}: {doubt}" for doubt in doubts})
-            skewed = SkewMonitor(encoder).add(encoded)
-            self._warn({f"skew of {name}": f"{files}: {skew}" for name, skew in skewed.items()})
+        self.skew.add(origin, cells, encoded, encoder)
         return encoded.ids.to_columns(encoder.schema)
 
     def _warn(self, warnings: Mapping[str, str]) -> None:

@@ -78,6 +78,7 @@ def write_splits(
     prefix = storage.join(work.folder, f"bucket-{group.rank}")
     encoded = in_threads(encode, group.local_share(work.pieces), threads)
     dealt = group.on_all_ranks(lambda: deal(encoded, buckets, part_rows, prefix))
+    work.skew.finish(group)
     group.on_rank0(clear)
     group.on_rank0(lambda: holding.save(folder, work.pieces))
     by_bucket = group.map_sharded(write, range(len(buckets)), threads)

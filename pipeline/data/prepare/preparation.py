@@ -19,6 +19,7 @@ from prectr.pipeline.data.prepare.fitting import Fitting
 from prectr.pipeline.data.prepare.header import Header, Reader
 from prectr.pipeline.data.prepare.parts import write_splits
 from prectr.pipeline.data.prepare.pieces import Piece, numbered
+from prectr.pipeline.data.prepare.skew_check import SkewCheck
 from prectr.pipeline.data.prepare.splitting import lay_out
 from prectr.pipeline.data.prepare.staging import Staging
 from prectr.pipeline.data.prepare.stratifying import stratified
@@ -42,7 +43,8 @@ class Preparation:
 
     With an `encoder`, its rules and vocabulary are used, and that only `grows` if asked to. The
     `carryover` is that of the encoder's run. The held-out rows keep the columns `for_metrics`, if
-    they have them. Every rank of the group must make the same calls.
+    they have them. A column that has plainly changed since the encoder was fitted is refused,
+    unless `allow_skew`. Every rank of the group must make the same calls.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class Preparation:
         grows: bool = False,
         carryover: Carryover | None = None,
         for_metrics: Sequence[str] = (),
+        allow_skew: bool = False,
     ) -> None:
         # The files are sorted, so that the order of the arguments does not change the split.
         self.paths = group.on_rank0(
@@ -65,6 +68,7 @@ class Preparation:
         self.needs_label = needs_label
         self.encoder, self.grows, self.carryover = encoder, grows, carryover
         self.for_metrics = [*for_metrics, *filter(None, [settings.split_by])]
+        self.skew = SkewCheck(encoder, self.paths, allow_skew)
         self.preset = PRESETS[settings.preset]
         if needs_label and not (settings.label or self.preset.label):
             raise UserError("Name the label column with --label, or choose a --preset.")
@@ -108,7 +112,7 @@ class Preparation:
             group.map_sharded(
                 lambda piece: piece.write_places(layout), pieces, threads_of(database)
             )
-            fitting = Fitting(database, scratch, pieces, layout, group)
+            fitting = Fitting(database, scratch, pieces, layout, group, self.skew)
             encoder = self._fit(fitting, header, reader.layouts)
             splits = write_splits(
                 folder, fitting, encoder, part_rows, targets.extra_columns, self.for_metrics
@@ -140,9 +144,8 @@ class Preparation:
             timed=timed,
             request=self.request,
         )
-        if "valid" in splits:
-            valid = Dataset.of(folder, encoder.schema, splits["valid"])
-            encoder.profile = group.on_rank0(lambda: review.profile_of(valid))
+        valid = Dataset.of(folder, encoder.schema, splits["valid"]) if "valid" in splits else None
+        encoder.profile = group.on_rank0(lambda: self.skew.profile(encoder, valid))
         group.on_rank0(lambda: encoder.save(folder))
         group.on_rank0(lambda: prepared.save(folder))
         for name, split in splits.items():
