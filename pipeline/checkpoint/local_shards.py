@@ -44,5 +44,4 @@ def drop_cached_rows(module: nn.Module) -> None:
     """Empty the GPU's cache of rows, whose copies are stale after a write to the shards."""
     for tables in named_tables(module).values():
         if isinstance(tables.bags, ShardedModule):
-            for lookup in tables.bags._lookups:
-                getattr(lookup, "module", lookup).purge()
+            tables.bags.drop_cached_rows()

@@ -81,11 +81,12 @@ def _model_settings(config: Config) -> dict[str, Any]:
     """Return the keys that the chosen model declares, and the width that it takes."""
     model, interaction = config.model, find_interaction(config.model.name)
     find_sequence_encoder(model.sequence_encoder)
-    of_any_model = {key for kind in INTERACTIONS.values() for key in kind.Config.model_fields}
     for key in model.options:
-        if key in of_any_model and key not in interaction.Config.model_fields:
+        others = [name for name, kind in INTERACTIONS.items() if key in kind.Config.model_fields]
+        if others and key not in interaction.Config.model_fields:
             raise SettingError(
-                f"Model {model.name} has no setting model.{key}. See `prectr list {model.name}`.",
+                f"Model {model.name} has no setting model.{key}. Set model.name to one that has it"
+                f" ({', '.join(others)}), or see `prectr list {model.name}`.",
                 f"model.{key}",
             )
     declared = validate(interaction.Config, model.options, "model.").model_dump(mode="json")

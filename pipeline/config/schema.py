@@ -23,8 +23,7 @@ from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
 
 OBJECTIVE = "pretrain.objective"
 NO_PRETRAINING, AUTO = "none", "auto"
-DEFAULT_MODEL, RELEASED_MODEL = "committee", "dcnv2"
-"""The second was the default of version 0.1.0, so its keys and its stored work still mean it."""
+DEFAULT_MODEL = "committee"
 MAX_WIDTH = 2048
 MAX_SEQUENCE_LENGTH = 4096
 
@@ -163,8 +162,7 @@ class OpenSettings(Settings):
 
 class ModelSettings(OpenSettings):
     name: Name = DEFAULT_MODEL
-    """The model to train: a built-in one, or your own class as `my_pkg.nets:MyNet`. With no name,
-    `model.cross_layers` or `model.structure` means `dcnv2`."""
+    """The model to train: a built-in one, or your own class as `my_pkg.nets:MyNet`."""
     embedding_dim: int = Field(16, ge=1, le=MAX_WIDTH)
     """The width of an embedding, which for `committee` is 8 by default. Multiplied by
     `model.members`, it may be 2,048 at most."""
@@ -185,9 +183,8 @@ class ModelSettings(OpenSettings):
     def _with_defaults_of_model(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        implied = RELEASED_MODEL if {"cross_layers", "structure"} & {*given} else DEFAULT_MODEL
-        if normal_name(name := given.get("name", implied)) != DEFAULT_MODEL:
-            return given | {"name": name}
+        if normal_name(given.get("name", DEFAULT_MODEL)) != DEFAULT_MODEL:
+            return given
         # A width that the user gives must not multiply the tables' memory unasked.
         width = str(given.get("embedding_dim"))
         members = 32 // max(8, int(width)) if width.isdecimal() else 4
@@ -223,6 +220,9 @@ class TableSettings(Settings):
     communication: Literal["fp32", "fp16", "bf16"] = "fp32"
     """The precision in which ranks exchange embeddings. `bf16` needs GPUs, and also covers the
     dense gradients."""
+    exchange: Annotated[Literal["direct", "torchrec"], OnResume.FREE] = "direct"
+    """How ranks exchange ids and embeddings. `direct` takes the sizes from the plan, which saves
+    host time. `torchrec` is TorchRec's own exchange, with the same result."""
     shared: Annotated[bool | None, OnWarmStart.FIXED] = None
     """Whether all fields share one table, as in the papers. If unset, they do so only where the
     objective needs it."""

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from prectr.pipeline.checkpoint.adoption import adopt
 from prectr.pipeline.config.changes import first_difference
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data.dataset import Prepared
@@ -16,6 +15,7 @@ from prectr.pipeline.io import outputs, storage
 from prectr.pipeline.io.lock import locked
 from prectr.pipeline.io.record import recording
 from prectr.pipeline.jobs.inputs import raw_inputs
+from prectr.pipeline.migrations.adoption import adopt
 
 logger = logging.getLogger(__name__)
 

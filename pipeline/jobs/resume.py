@@ -11,7 +11,6 @@ from typing import Any
 
 import tomli_w
 
-from prectr.pipeline.checkpoint.adoption import adopt
 from prectr.pipeline.checkpoint.manifests import CHECKPOINTS, EPOCH, Weights
 from prectr.pipeline.checkpoint.run_dir import (
     REPORTS,
@@ -27,7 +26,7 @@ from prectr.pipeline.checkpoint.run_dir import (
 from prectr.pipeline.config.changes import first_difference, on_resume
 from prectr.pipeline.config.keys import nest
 from prectr.pipeline.config.resolver import Resolution, resolve
-from prectr.pipeline.config.schema import AUTO, OBJECTIVE, RELEASED_MODEL, OnResume
+from prectr.pipeline.config.schema import AUTO, OBJECTIVE, OnResume
 from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
 from prectr.pipeline.data.prepare.parts import ENCODER_FILES
 from prectr.pipeline.errors import UserError
@@ -35,6 +34,7 @@ from prectr.pipeline.io import outputs, storage
 from prectr.pipeline.io.lock import locked
 from prectr.pipeline.io.record import Record
 from prectr.pipeline.jobs.choice import kept_choice
+from prectr.pipeline.migrations.adoption import adopt
 from prectr.pipeline.observability.metrics_file import EVENTS, METRICS, logged_lines
 
 logger = logging.getLogger(__name__)
@@ -53,9 +53,7 @@ def kept_defaults(run: RunDir) -> dict[str, Any]:
     """Return the defaults that saved work began with, which it keeps whatever the rule is now."""
     sections = [stage.name for stage in fixed_stages(run)]
     stored = RunManifest.load(run.folder).defaults if sections else {}
-    kept = {key: value for key, value in stored.items() if key.partition(".")[0] in sections}
-    is_released = sections and run.settings.get("model.name") == RELEASED_MODEL
-    return kept | ({"model.name": RELEASED_MODEL} if is_released else {})
+    return {k: value for k, value in stored.items() if k.partition(".")[0] in ("model", *sections)}
 
 
 def begin_run(

@@ -21,7 +21,6 @@ from prectr.pipeline.migrations.manifests import check_version
 
 SAMPLE_ROWS = 1 << 18
 _VERSION = 2
-"""Version 2 adds the columns `weight` and `label`. A file that needs neither has version 1."""
 # Multiples of the golden ratio spread evenly over 0 to 1, whatever pattern the file repeats.
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -129,9 +128,8 @@ def save_samples(samples: Sequence[ScoreSample], path: str) -> None:
         sizes = [len(sample.number) for sample in samples]
         labels = np.arange(len(samples), dtype=np.int8).repeat(sizes)
         table = table.append_column("label", pa.array(labels))
-    version = _VERSION if {"weight", "label"} & {*table.column_names} else 1
     with storage.writing(path) as draft:
-        pq.write_table(table.replace_schema_metadata({"format_version": str(version)}), draft)
+        pq.write_table(table.replace_schema_metadata({"format_version": str(_VERSION)}), draft)
 
 
 def _in_order(parts: Sequence[ScoreSample]) -> ScoreSample:

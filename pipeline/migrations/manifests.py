@@ -7,7 +7,17 @@ from prectr.pipeline.errors import UserError
 
 Content = dict[str, Any]
 
-_UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {}
+
+def _with_first_default_model(run: Content) -> Content:
+    """The default model of version 1 was dcnv2, and the same command must go on with it."""
+    if run["settings"].get("model.name") != "dcnv2":
+        return run
+    return run | {"defaults": run.get("defaults", {}) | {"model.name": "dcnv2"}}
+
+
+_UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {
+    ("run.json", 1): _with_first_default_model,
+}
 """Each function takes a file of this name and version to the next. Most steps only add keys that
 have a default, and need none."""
 

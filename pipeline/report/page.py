@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from prectr.pipeline.checkpoint.adoption import adopt
 from prectr.pipeline.checkpoint.run_dir import REPORTS
 from prectr.pipeline.io import drafts, storage
 from prectr.pipeline.io.outputs import check_free
 from prectr.pipeline.io.record import recording
+from prectr.pipeline.migrations.adoption import adopt
 from prectr.pipeline.report.charts import Chart
 
 logger = logging.getLogger(__name__)

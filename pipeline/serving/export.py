@@ -15,7 +15,6 @@ from torch import Tensor
 
 from prectr.modules.inference.backbone import table_widths
 from prectr.pipeline.checkpoint import state_names
-from prectr.pipeline.checkpoint.adoption import adopt
 from prectr.pipeline.checkpoint.run_dir import RUN, RunDir
 from prectr.pipeline.config.schema import HEAD_SETTINGS
 from prectr.pipeline.config.stage import FINETUNE
@@ -26,6 +25,7 @@ from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import outputs, storage
 from prectr.pipeline.io.lock import locked
 from prectr.pipeline.io.record import Record, recording
+from prectr.pipeline.migrations.adoption import adopt
 from prectr.pipeline.serving import onnx
 from prectr.pipeline.serving.loading import TENSORS, Export, RunTensors, assemble, new_interaction
 

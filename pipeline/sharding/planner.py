@@ -35,7 +35,7 @@ from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.sharding.memory import MemoryEstimate, gib
-from prectr.pipeline.sharding.sharded_bags import ShardedBags
+from prectr.pipeline.sharding.torchrec_private import DirectBags, ShardedBags
 
 ADAGRAD_EPS = 1e-8
 CACHED = "fused_uvm_caching"
@@ -99,12 +99,13 @@ class Sharder(EmbeddingBagCollectionSharder):  # type: ignore[misc]
         fused = {"optimizer": optimizer, "eps": ADAGRAD_EPS}
         super().__init__(fused_params=fused, qcomm_codecs_registry=codecs)
         self._kernels = ["fused", CACHED] if settings.host_cache else ["fused"]
+        self._bags = DirectBags if settings.exchange == "direct" else ShardedBags
 
     def shard(
         self, module: nn.Module, params: Any, env: Any, device: Any = None, module_fqn: Any = None
     ) -> ShardedBags:
         codecs = self.qcomm_codecs_registry
-        return ShardedBags(module, params, env, self.fused_params, device, codecs, module_fqn)
+        return self._bags(module, params, env, self.fused_params, device, codecs, module_fqn)
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
         # TorchRec's list lacks row-wise on a CPU. Column-wise is left out, since it changes

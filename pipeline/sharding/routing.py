@@ -18,8 +18,8 @@ Arrival = Callable[[], KeyedJaggedTensor]
 """Calling this waits for the ids of one lookup."""
 
 
-class Lookup(NamedTuple):
-    """A lookup is this rank's kernel for the tables of one sharding type, with its keys."""
+class LookupKeys(NamedTuple):
+    """The keys that this rank's kernel for one sharding type looks up."""
 
     sharding: str
     keys: list[str]
@@ -32,7 +32,7 @@ class Router:
         self,
         keys: list[str],
         plans: Mapping[str, ParameterSharding],
-        lookups: Sequence[Lookup],
+        lookups: Sequence[LookupKeys],
         group: dist.ProcessGroup,
         device: torch.device,
     ) -> None:

@@ -14,14 +14,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
-from prectr.pipeline.checkpoint.adoption import adopt
 from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.checkpoint.run_dir import DATA, REPORTS, RESULT, RUN, RunDir, RunManifest
 from prectr.pipeline.config.changes import first_difference, is_finetuning_only, on_resume
 from prectr.pipeline.config.defaults import DataSize
 from prectr.pipeline.config.loading import Overrides
 from prectr.pipeline.config.resolver import resolve
-from prectr.pipeline.config.schema import RELEASED_MODEL, Config, OnResume
+from prectr.pipeline.config.schema import Config, OnResume
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.dataset import Prepared, open_splits
@@ -44,6 +43,7 @@ from prectr.pipeline.jobs.inputs import (
     raw_inputs,
 )
 from prectr.pipeline.metrics.gauc import find_grouping
+from prectr.pipeline.migrations.adoption import adopt
 from prectr.pipeline.report.diagnostics import stage_lines
 from prectr.pipeline.sharding.planner import Cluster
 from prectr.pipeline.study.eta import EtaEstimator
@@ -254,15 +254,15 @@ def _delete_run(run: RunDir) -> None:
 
 
 def with_its_model(folder: str, overrides: Mapping[str, Any]) -> Overrides:
-    """A study that version 0.1.0 began with its default model goes on with that model."""
+    """Add the model that a study's runs took by default, if the default was another then."""
     runs = (
         storage.join(folder, kind, name)
         for kind in (_BACKBONES, _RUNS)
         for name in storage.names_in(storage.join(folder, kind))
-        if name.startswith(f"{RELEASED_MODEL}-")
     )
-    is_released = any(RunManifest.is_in(r) and not RunManifest.load(r).calibrates for r in runs)
-    return Overrides({"model.name": RELEASED_MODEL} if is_released else {}) | overrides
+    defaults = (RunManifest.load(run).defaults for run in runs if RunManifest.is_in(run))
+    model = next(({"model.name": own["model.name"]} for own in defaults if "model.name" in own), {})
+    return Overrides(model) | overrides
 
 
 def pretraining_kind(overrides: Mapping[str, Any]) -> str:

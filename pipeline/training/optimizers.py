@@ -67,11 +67,7 @@ class FusedRule:
                 yield from shards_of(state_names.adagrad_sums(name), sums)
 
     def count_from(self, step: int) -> None:
-        """Set the kernel's step count, on which Adam's bias correction depends."""
-        for _, optimizer in self._fused.optimizers:
-            # `set_optimizer_step` would miss the count on the host, which is the one in use.
-            optimizer._emb_module.iter.fill_(step)
-            optimizer._emb_module.iter_cpu.fill_(step)
+        self._tables.bags.count_from(step)
 
     def begin(self, factor: float) -> None:
         """Set this step's learning rate from the schedule's factor."""

@@ -4,12 +4,11 @@ import gc
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from functools import reduce
 
 import torch
 from torch import Tensor, nn
-from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
 from prectr.modules.batch import Batch
 from prectr.modules.objective import ObjectiveOutput
@@ -28,6 +27,7 @@ from prectr.pipeline.errors import Diverged
 from prectr.pipeline.metrics.binary import ClickMetrics, field_rates
 from prectr.pipeline.metrics.scored import Metrics, Scored, joined, read_back, scored_by_label
 from prectr.pipeline.sharding.apply import Layout, plan_layout, shard
+from prectr.pipeline.sharding.torchrec_private import SparseDistPipeline
 from prectr.pipeline.training.activations import measure_activations
 from prectr.pipeline.training.batch_norm import RunningStatistics
 from prectr.pipeline.training.build import build_model
@@ -86,19 +86,16 @@ class Trainer:
         )
         self.statistics = RunningStatistics(self.model)
         self.bf16 = context.uses_bf16(config.precision)
-        self.pipeline = TrainPipelineSparseDist(
+        self.pipeline = SparseDistPipeline(
             self.sharded,
             self.optimizer,
             context.device,
             pipeline_postproc=True,
             custom_model_fwd=self._forward,
         )
-        on_gpu = context.device.type == "cuda"
-        if not on_gpu:  # It would ask CUDA for its device, several times in each step.
-            self.pipeline._stream_context = nullcontext
         self._dropout = (
             torch.cuda.default_generators[context.device.index]
-            if on_gpu
+            if context.device.type == "cuda"
             else torch.default_generator
         )
 

@@ -8,31 +8,20 @@ import torch
 import torch.distributed as dist
 from support import make_rows, on_ranks, settings
 from torch.nn.parallel import DistributedDataParallel
-from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
 from prectr.pipeline.checkpoint.local_shards import local_shards
 from prectr.pipeline.config.stage import PRETRAIN
 from prectr.pipeline.distributed import signals
-from prectr.pipeline.sharding import apply, planner
+from prectr.pipeline.sharding import apply
 from prectr.pipeline.sharding.planner import describe_plan
-from prectr.pipeline.sharding.sharded_bags import ShardedBags
 from prectr.pipeline.training import trainer as trainers
 
 PLANS = ["data_parallel", "table_wise", "row_wise", "table_row_wise"]
 
 
-class TorchRecBags(ShardedBags):
-    input_dist = ShardedEmbeddingBagCollection.input_dist
-    compute_and_output_dist = ShardedEmbeddingBagCollection.compute_and_output_dist
-
-    def __init__(self, module, *arguments):
-        super().__init__(module, *arguments)
-        self._has_uninitialized_input_dist = True
-
-
-def train(context, rows):
+def train(context, rows, **more):
     placed = {f"tables__placement__field{n}": PLANS[n % 4] for n in range(len(rows.schema.fields))}
-    config = settings(**placed, pretrain__objective="joint", batch_size=41, precision="fp32")
+    config = settings(**placed | more, pretrain__objective="joint", batch_size=41, precision="fp32")
     trainer = trainers.Trainer(config, PRETRAIN, rows.schema, len(rows), context)
     losses = torch.stack(list(trainer.train(islice(trainer.loader(rows).epoch(0), 3))))
     weights = {shard.name: shard.tensor for shard in local_shards(trainer.model)}
@@ -41,11 +30,8 @@ def train(context, rows):
 
 def train_both_ways(context, rows):
     ours, found = train(context, rows)
-    with (
-        patch.object(planner, "ShardedBags", TorchRecBags),
-        patch.object(apply, "_BUCKET_BYTES", 0),
-    ):
-        theirs, expected = train(context, rows)
+    with patch.object(apply, "_BUCKET_BYTES", 0):
+        theirs, expected = train(context, rows, tables__exchange="torchrec")
     for trainer, is_plain in ((ours, False), (theirs, True)):
         assert bool(trainer.model.backbone.tables.bags._input_dists) == is_plain
         assert isinstance(trainer.sharded._dmp_wrapped_module, DistributedDataParallel) == is_plain
@@ -53,9 +39,10 @@ def train_both_ways(context, rows):
     return describe_plan(ours.sharded.plan)["backbone.tables.bags"]
 
 
-def test_routed_ids_and_one_all_reduce_train_as_torchrec_and_ddp_do(tmp_path):
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_routed_ids_and_one_all_reduce_train_as_torchrec_and_ddp_do(tmp_path, ranks):
     rows, _, _ = make_rows(tmp_path, 200, sizes=(3, 11, 50, 7, 5, 300, 4, 2))
-    plan = on_ranks(4, train_both_ways, rows, per_node=2)[0]
+    plan = on_ranks(ranks, train_both_ways, rows, per_node=2)[0]
     assert [plan[f"f{n}"]["sharding"] for n in range(8)] == PLANS * 2
 
 

@@ -184,15 +184,20 @@ def test_an_infinite_time_counts_as_the_earliest(prectr, tmp_path):
     assert moments[:3].tolist() == [1, 1, 2]
 
 
-def test_a_key_of_dcnv2_still_names_it(prectr, base, tmp_path):
+def test_a_key_of_dcnv2_needs_the_model_s_name(prectr, refused, base, tmp_path):
     given = "model.cross_layers=1", "model.hidden=8", "finetune.epochs=1"
-    prectr("fit", base / "data", "--out", tmp_path, *BRIEF, *given)
+    command = "fit", base / "data", "--out", tmp_path, *BRIEF, *given
+    assert "Set model.name to one that has it (crossnet, dcn, dcnv2)" in refused(*command)
+    prectr(*command, "model.name=dcnv2")
     used = json.loads((tmp_path / "run.json").read_text())["settings"]
     shape = [used[f"model.{key}"] for key in ("name", "cross_layers", "members", "embedding_dim")]
     assert shape == ["dcnv2", 1, 1, 16]
 
 
-def test_saved_work_of_the_released_default_goes_on_with_no_model_named(prectr, base, tmp_path):
+def test_saved_work_of_version_1_goes_on_with_its_default_model(prectr, refused, base, tmp_path):
     command = "fit", base / "data", "--out", tmp_path, *BRIEF, "model.hidden=8", "finetune.epochs=1"
     prectr(*command, "model.name=dcnv2")
+    assert "model.name was dcnv2" in refused(*command)
+    manifest = tmp_path / "run.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 1}))
     assert "already finished" in prectr(*command).err

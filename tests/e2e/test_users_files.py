@@ -13,12 +13,12 @@ from support import QUICK, ROOT, fit, on_ranks, result, snapshot
 from support.faults import KILLED, TINY, forked, in_fresh_process, kill
 from test_checkpoints import fit_until
 
-from prectr.pipeline.checkpoint.adoption import adopt
 from prectr.pipeline.data import scratch
 from prectr.pipeline.distributed.group import SINGLE_PROCESS
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import outputs, storage
 from prectr.pipeline.io.record import RECORD, Record, recording
+from prectr.pipeline.migrations.adoption import adopt
 
 LABEL = "--label", "click"
 STORED = ROOT / "tests" / "stored" / "1"

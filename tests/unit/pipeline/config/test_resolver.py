@@ -56,3 +56,19 @@ def test_a_mistake_in_a_file_names_the_file(tmp_path, line):
 )
 def test_a_key_takes_the_mark_of_its_field_or_else_of_its_section(key, resume, warm_start):
     assert (on_resume(key), on_warm_start(key)) == (OnResume[resume], OnWarmStart[warm_start])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"prepare {wrong}" for wrong in ("tables.optimiser=adamw", "tables.optimizer=sgd")),
+        *(f"prepare {section}.depth=1" for section in ("model", "pretrain", "finetune")),
+        "prepare data.preset=other",
+        "tune --label click --grid depth",
+    ],
+)
+def test_a_mistake_is_refused_before_the_data_is_read(refused, tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    verb, *arguments = line.split()
+    assert "absent.csv" in refused(verb, "absent.csv", "--label", "click", "--out", "out")
+    assert "absent.csv" not in refused(verb, "absent.csv", "--out", "out", *arguments)

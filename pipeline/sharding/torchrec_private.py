@@ -1,6 +1,7 @@
-"""TorchRec's sharded collection, with less work for the host in each step."""
+"""All uses of TorchRec's private names. Read this file again for each new TorchRec release."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,15 +12,16 @@ from torchrec.distributed.embeddingbag import (
     EmbeddingBagCollectionAwaitable,
     ShardedEmbeddingBagCollection,
 )
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.types import Awaitable
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from prectr.pipeline.sharding.returning import Returner
-from prectr.pipeline.sharding.routing import Arrival, Lookup, Router
+from prectr.pipeline.sharding.routing import Arrival, LookupKeys, Router
 
 
 class _Pending(Awaitable):  # type: ignore[misc]
-    """This awaitable leaves out the profiler's range, which costs more than most of these waits."""
+    """An awaitable without the profiler's range, which costs more than most of these waits."""
 
     def __init__(self, wait: Any) -> None:
         super().__init__()
@@ -35,25 +37,60 @@ def _ready(value: object) -> _Pending:
     return _Pending(lambda: value)
 
 
-class ShardedBags(ShardedEmbeddingBagCollection):  # type: ignore[misc]
-    """These tables have TorchRec's kernels and state, but take shorter ways between the ranks.
+class SparseDistPipeline(TrainPipelineSparseDist):  # type: ignore[misc]
+    """TorchRec's pipeline, which on a CPU would ask CUDA for its device several times a step."""
 
-    TorchRec's own ways remain for the ids of bags, and for rows that travel in 16 bits. The
-    gradients of replicated tables are left to `GradientAverage`.
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if self._device.type != "cuda":
+            self._stream_context = nullcontext
+
+
+class ShardedBags(ShardedEmbeddingBagCollection):  # type: ignore[misc]
+    """TorchRec's sharded tables, with its own exchange between the ranks.
+
+    The gradients of replicated tables are left to `GradientAverage`.
     """
 
-    def __init__(self, module: nn.Module, *arguments: Any, **options: Any) -> None:
-        super().__init__(module, *arguments, **options)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._lookups: list[Any] = [
             lookup.module if isinstance(lookup, DistributedDataParallel) else lookup
             for lookup in self._lookups
         ]
+
+    def replicas(self) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+        """Yield each flat parameter that holds replicated tables, with those tables by name."""
+        for sharding, lookup in zip(self._sharding_types, self._lookups, strict=True):
+            for kernel in lookup._emb_modules if sharding == "data_parallel" else ():
+                yield kernel.emb_module.weights, dict(kernel.named_parameters_by_table())
+
+    def drop_cached_rows(self) -> None:
+        for lookup in self._lookups:
+            lookup.purge()
+
+    def count_from(self, step: int) -> None:
+        """Set the kernels' step count, on which Adam's bias correction depends."""
+        for _, optimizer in self.fused_optimizer.optimizers:
+            # `set_optimizer_step` would miss the count on the host, which is the one in use.
+            optimizer._emb_module.iter.fill_(step)
+            optimizer._emb_module.iter_cpu.fill_(step)
+
+
+class DirectBags(ShardedBags):
+    """The same tables with a direct exchange, which takes less of the host's time in each step.
+
+    TorchRec's own remains for the ids of bags, and for rows that travel in 16 bits.
+    """
+
+    def __init__(self, module: nn.Module, *arguments: Any) -> None:
+        super().__init__(module, *arguments)
         self._held = [
-            Lookup(sharding, [key for of in lookup.grouped_configs for key in of.feature_names()])
-            for sharding, lookup in zip(self._sharding_types, self._lookups, strict=True)
+            LookupKeys(kind, [key for of in lookup.grouped_configs for key in of.feature_names()])
+            for kind, lookup in zip(self._sharding_types, self._lookups, strict=True)
         ]
-        self._single_valued, self._alone = module.single_valued, self._env.world_size == 1
-        self._is_local = self._alone or self._sharding_types == ["data_parallel"]
+        self._single_valued = module.single_valued
+        self._is_local = self._env.world_size == 1 or self._sharding_types == ["data_parallel"]
         self._plans = {
             key: self.module_sharding_plan[table.name]
             for table in self._embedding_bag_configs
@@ -62,12 +99,6 @@ class ShardedBags(ShardedEmbeddingBagCollection):  # type: ignore[misc]
         self._router: Router | None = None
         self._returner: Returner | None = None
         self._has_uninitialized_input_dist = not (self._single_valued or self._is_local)
-
-    def replicas(self) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-        """Yield each flat parameter that holds replicated tables, with those tables by name."""
-        for (sharding, _), lookup in zip(self._held, self._lookups, strict=True):
-            for kernel in lookup._emb_modules if sharding == "data_parallel" else ():
-                yield kernel.emb_module.weights, dict(kernel.named_parameters_by_table())
 
     def input_dist(self, ctx: Any, features: KeyedJaggedTensor) -> Any:
         ctx.keys, ctx.rows = features.keys(), features.stride()
