@@ -66,7 +66,7 @@ def trained(folder: Path, seed: int = 0) -> Path:
 def exported(run: Path, with_onnx: bool) -> Path:
     out = run.with_name(f"{run.name}-{'onnx' if with_onnx else 'export'}")
     if not Export.is_in(str(out)):
-        export(str(run), str(out), with_onnx=with_onnx)
+        export(str(run), str(out), with_onnx=with_onnx, is_shared=False)
     return out
 
 

@@ -14,6 +14,8 @@ SMALL_FIELD = 1 << 16
 """A field of up to this many ids is kept whole even then."""
 BLOCK = 1 << 20
 """Large fields are stored and read in blocks of this many ids."""
+RARE_BELOW = 20
+"""A value in fewer rows than this may stand for a person, so no export has its exact tally."""
 
 Block = NDArray[np.int32] | NDArray[np.int64]
 

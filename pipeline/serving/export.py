@@ -20,7 +20,9 @@ from prectr.pipeline.config.schema import HEAD_SETTINGS
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.encoding.encoder import Encoder, load_schema
+from prectr.pipeline.data.encoding.sharing import for_sharing
 from prectr.pipeline.data.prepare.parts import ENCODER_FILES
+from prectr.pipeline.distributed.group import SINGLE_PROCESS
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import outputs, storage
 from prectr.pipeline.io.lock import locked
@@ -54,7 +56,10 @@ class _Streamed(NamedTuple):
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
 
-def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -> None:
+def export(
+    folder: str, out: str, int8: bool = False, with_onnx: bool = False, is_shared: bool = True
+) -> None:
+    """Write an export. One that `is_shared` holds no raw value, and no tally of a rare one."""
     run = RunDir(folder)
     run.require(FINETUNE)
     _check_out(folder, out)
@@ -70,6 +75,7 @@ def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -
     }
     for table, table_width in table_widths(width, interaction).items():
         tensors |= _table(source, table, table_width, int8 and table_width >= _NARROWEST_INT8)
+    shared = for_sharing(Encoder.load(folder, group=SINGLE_PROCESS)) if is_shared else None
     with recording(out) as record, locked(out):
         outputs.claim(out, EXPORT, adopt)
         outputs.check_free(record, out, (Export.FILE, TENSORS, ONNX, *ENCODER_FILES))
@@ -84,10 +90,13 @@ def export(folder: str, out: str, int8: bool = False, with_onnx: bool = False) -
         if content:
             with storage.writing(storage.join(out, ONNX)) as draft:
                 Path(draft).write_bytes(content)
-        Encoder.copy(folder, out)
+        if shared:
+            shared.save(out)
+        else:
+            Encoder.copy(folder, out)
         Export(
             settings={k: v for k, v in config.flat().items() if k.startswith(_KEPT_SETTINGS)},
-            fingerprint=schema.fingerprint,
+            fingerprint=(shared.schema if shared else schema).fingerprint,
             digest=digest,
             labels=schema.labels,
             versions={name: version(name) for name in ("prectr", "torch")},

@@ -41,7 +41,7 @@ class Export(Manifest):
     """This is the manifest of an exported model."""
 
     FILE: ClassVar[str] = "export.json"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
     settings: dict[str, Any]
     """The settings that build the model and read its input files."""
     fingerprint: str

@@ -13,6 +13,7 @@ from prectr.modules.fields.base import Field
 from prectr.modules.fields.counts import Counts
 from prectr.modules.fields.multi_hot import MultiHotField
 from prectr.modules.fields.number import NumberField
+from prectr.pipeline.data.encoding.digests import digest_of
 from prectr.pipeline.data.values import numbers, spellings, times
 from prectr.pipeline.data.values.cells import SPACES
 from prectr.pipeline.data.values.days import DAY, date_of, weekday_of
@@ -60,6 +61,8 @@ class Column(BaseModel, frozen=True):
     """This mark separates thousands in a spelling such as 1,250, which could go either way."""
     words: tuple[str, ...] = ()
     """These texts are no numbers or times, but training rows had them, so each is a token."""
+    salt: str = ""
+    """In an export, the `words` are digests under this salt, and their tokens are their places."""
     separator: str = "|"
     edges: tuple[float, ...] = ()
     """A number's bucket is the count of edges that it reaches."""
@@ -229,7 +232,7 @@ class Column(BaseModel, frozen=True):
         if number != number:
             token: Token = None
             if cell is not None and cell.lower() not in BLANKS:
-                token = UNREADABLE + cell if cell in self.words else UNREADABLE
+                token = UNREADABLE + self._word(cell)
             return (token,) * len(self.field_names)
         if self.role == "number":
             return (self._bucket_token(bisect_right(self.edges, number)),)
@@ -241,6 +244,12 @@ class Column(BaseModel, frozen=True):
         days, second = divmod(math.floor(number), DAY)
         weekday = weekday_of(days)
         return str(weekday), str(date_of(days)[2]), str(second // 3600), str(int(weekday > 5))
+
+    def _word(self, cell: str) -> str:
+        if not self.salt:
+            return cell if cell in self.words else ""
+        digest = digest_of(cell, self.salt).hex()
+        return f"{self.words.index(digest):03}" if digest in self.words else ""
 
     @property
     def plausible(self) -> tuple[float, float]:

@@ -26,7 +26,7 @@ from prectr.pipeline.data.encoding.vocabulary_file import (
     VocabularyFile,
     mismatch,
     open_vocabularies,
-    write_vocabularies,
+    save_vocabularies,
 )
 from prectr.pipeline.data.values.cells import Cells
 from prectr.pipeline.data.values.numbers import Numbers
@@ -238,8 +238,7 @@ class Encoder:
     def save(self, parent: str) -> None:
         folder = storage.join(parent, _FOLDER)
         with storage.writing(storage.join(folder, _VOCABULARY)) as draft:
-            blocks = (vocabulary.blocks() for vocabulary in self.vocabularies)
-            write_vocabularies(draft, blocks, self.schema.fingerprint)
+            save_vocabularies(draft, self.vocabularies, self.schema.fingerprint)
         _Manifest(
             fingerprint=self.schema.fingerprint,
             columns=self.columns,
@@ -303,7 +302,7 @@ def _read_vectors(
 
 def _completed(column: Column, vocabularies: Sequence[Vocabulary]) -> Column:
     """Version 1 did not store whether a category held maps or lists, but its values tell."""
-    if column.version > 1 or column.role != "category":
+    if column.version > 1 or column.role != "category" or not len(vocabularies[0].values):
         return column
     maps, lists = (len(vocabularies[0].starting_with(first)) > 0 for first in ("{", LIST_MARK))
     return column.model_copy(update={"holds_maps": maps, "holds_lists": lists})

@@ -1,11 +1,12 @@
 """The Parquet file of all fields' vocabularies, and the vocabularies that are left in it."""
 
+import json
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from prectr.modules.fields.counts import Block, Counts, StoredCounts, is_large, stays_stored
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
+from prectr.pipeline.data.encoding.digests import DigestVocabulary, from_hex
 from prectr.pipeline.data.encoding.vocabulary import NO_VALUES, Digest, Entries, Vocabulary
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError
@@ -23,16 +25,36 @@ from prectr.pipeline.io import storage
 _COLUMNS = pa.schema(
     {"field": pa.int32(), "id": pa.int32(), "value": pa.large_string(), "count": pa.int64()}
 )
+_MAPPABLE = pa.schema(
+    {
+        "values": pa.large_list(pa.large_string()),
+        "counts": pa.large_list(pa.int64()),
+        "digests": pa.large_list(pa.uint64()),
+        "ids": pa.large_list(pa.int32()),
+        "widths": pa.large_list(pa.int32()),
+        "salt": pa.string(),
+    }
+)
+
+
+def save_vocabularies(path: str, vocabularies: Sequence[Vocabulary], fingerprint: str) -> None:
+    notes = {
+        number: {"salt": vocabulary.salt, "widths": vocabulary.widths}
+        for number, vocabulary in enumerate(vocabularies)
+        if isinstance(vocabulary, DigestVocabulary)
+    }
+    metadata = {"digests": json.dumps(notes)} if notes else {}
+    write_vocabularies(path, (each.blocks() for each in vocabularies), fingerprint, **metadata)
 
 
 def write_vocabularies(
-    path: str, fields: Iterable[Iterable[Entries]], fingerprint: str = ""
+    path: str, fields: Iterable[Iterable[Entries]], fingerprint: str = "", **metadata: str
 ) -> list[int]:
     """Write each block of each field as a row group, and return the fields' sizes."""
     sizes = []
     with pq.ParquetWriter(
         path,
-        _COLUMNS.with_metadata({"fingerprint": fingerprint}),
+        _COLUMNS.with_metadata({"fingerprint": fingerprint, **metadata}),
         compression="zstd",
         use_dictionary=["field", "count"],
         column_encoding={"id": "DELTA_BINARY_PACKED"},
@@ -61,7 +83,7 @@ def _opened(path: str, downloads: bool = False) -> Iterator[pq.ParquetFile]:
             pq.ParquetFile(source) as file,
         ):
             yield file
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, ValueError) as error:
         raise mismatch(path) from error
 
 
@@ -192,7 +214,9 @@ class VocabularyFile:
     def __init__(self, path: str, sizes: Sequence[int], fingerprint: str = "") -> None:
         self._path, self._ids = path, sum(sizes)
         with self._open() as file:
-            stamp = (file.schema_arrow.metadata or {}).get(b"fingerprint")
+            metadata = file.schema_arrow.metadata or {}
+            stamp = metadata.get(b"fingerprint")
+            self._digested: dict[str, Any] = json.loads(metadata.get(b"digests", "{}"))
             rows = (file.metadata.row_group(i).num_rows for i in range(file.num_row_groups))
             starts = list(accumulate(rows, initial=0))
         groups = {start: number for number, start in enumerate(starts)}
@@ -233,11 +257,14 @@ class VocabularyFile:
     def load(self, numbers: Iterable[int]) -> dict[int, Vocabulary]:
         """Read the whole vocabularies of the fields with these numbers."""
         with self._open() as file:
-            fields = {number: self.fields[number] for number in numbers}
-            return {
-                number: Vocabulary(_values(file, field.groups), _counts(file, field))
-                for number, field in fields.items()
-            }
+            return {number: self._whole(file, number) for number in numbers}
+
+    def _whole(self, file: pq.ParquetFile, number: int) -> Vocabulary:
+        field = self.fields[number]
+        if notes := self._digested.get(str(number)):
+            digests = (from_hex(_values(file, [group])) for group in field.groups)
+            return DigestVocabulary.of(digests, _counts(file, field), **notes)
+        return Vocabulary(_values(file, field.groups), _counts(file, field))
 
     def _open(self) -> AbstractContextManager[pq.ParquetFile]:
         return _opened(self._path, downloads=not is_large(self._ids))
@@ -266,3 +293,33 @@ def open_vocabularies(
         next(scanned) if field in large else file.load([number])[number]
         for field, (file, number) in zip(fields, places, strict=True)
     ]
+
+
+def write_mappable(path: str, vocabularies: Sequence[Vocabulary]) -> None:
+    """Write an uncompressed Arrow file, with one batch of one row for each field."""
+    with pa.ipc.new_file(path, _MAPPABLE) as file:
+        for vocabulary in vocabularies:
+            parts = (getattr(vocabulary, name, []) for name in _MAPPABLE.names[:-1])
+            lists = [
+                pa.LargeListArray.from_arrays([0, len(part)], pa.array(part, kind.value_type))
+                for part, kind in zip(parts, _MAPPABLE.types, strict=False)
+            ]
+            file.write_batch(
+                pa.record_batch([*lists, [getattr(vocabulary, "salt", "")]], schema=_MAPPABLE)
+            )
+
+
+def mapped(path: str) -> list[Vocabulary]:
+    """Map that file into memory, which several processes then share."""
+    file, vocabularies = pa.ipc.open_file(pa.memory_map(path)), []
+    for row in map(file.get_batch, range(file.num_record_batches)):
+        values, *arrays = (column.values for column in row.columns[:-1])
+        counts, digests, ids, widths = (array.to_numpy() for array in arrays)
+        vocabularies.append(
+            DigestVocabulary(
+                values, counts, salt=salt, widths=widths.tolist(), digests=digests, ids=ids
+            )
+            if (salt := row["salt"][0].as_py())
+            else Vocabulary(values, counts)
+        )
+    return vocabularies

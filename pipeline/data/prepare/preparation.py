@@ -17,6 +17,7 @@ from prectr.pipeline.data.prepare.carryover import Carryover
 from prectr.pipeline.data.prepare.counting import Limits
 from prectr.pipeline.data.prepare.fitting import Fitting
 from prectr.pipeline.data.prepare.header import Header, Reader
+from prectr.pipeline.data.prepare.leaks import refuse_leaks
 from prectr.pipeline.data.prepare.parts import write_splits
 from prectr.pipeline.data.prepare.pieces import Piece, numbered
 from prectr.pipeline.data.prepare.skew_check import SkewCheck
@@ -136,6 +137,10 @@ class Preparation:
             splits = balance.with_negative_rates(splits, settings, list(self.paths))
             if trains:
                 balance.warn_if_corrected_twice(splits["train"], settings)
+        if labels and trains:
+            rows = Dataset.of(folder, encoder.schema, splits["train"])
+            with_role = [*settings.columns, *self.preset.roles]
+            group.on_rank0(lambda: refuse_leaks(encoder, rows, labels, with_role))
         prepared = Prepared(
             fingerprint=encoder.schema.fingerprint,
             labelled=bool(labels),

@@ -14,7 +14,6 @@ from dataclasses import replace
 from typing import ClassVar, Literal
 
 import numpy as np
-import pyarrow as pa
 from safetensors.torch import load_file
 
 from prectr.modules.inference.model import InferenceModel
@@ -23,7 +22,7 @@ from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.encoding.encoder import Encoder
-from prectr.pipeline.data.encoding.vocabulary import Vocabulary
+from prectr.pipeline.data.encoding.vocabulary_file import mapped, write_mappable
 from prectr.pipeline.errors import Damaged
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.manifest import Manifest
@@ -59,7 +58,7 @@ class Snapshot(Manifest):
 
     def open(self) -> tuple[Encoder, Engine]:
         """Map the vocabularies and the weights, which are so not copied."""
-        encoder = Encoder.load(self.folder, _mapped_vocabularies(self.folder))
+        encoder = Encoder.load(self.folder, mapped(storage.join(self.folder, _VOCABULARIES)))
         if self.engine == "onnx":
             return encoder, OnnxEngine(storage.join(self.folder, ONNX), self.score_names)
         manifest = Export.load(self.folder)
@@ -78,7 +77,7 @@ def take_snapshot(source: str, folder: str, allow_import: bool) -> Snapshot:
     if Export.is_in(source):
         _copy_export(source, folder)
     else:
-        export(source, folder)
+        export(source, folder, is_shared=False)
     # The folder may have changed since its settings were read.
     config = settings_of(folder, allow_import or _is_custom(config))
     encoder = Encoder.load(folder)
@@ -86,7 +85,7 @@ def take_snapshot(source: str, folder: str, allow_import: bool) -> Snapshot:
     for name, tensor in network.state_dict().items():
         if not all(part.isfinite().all() for part in tensor.flatten().split(_CHECKED_FLOATS)):
             raise Damaged(f"{source} is damaged: its tensor {name} is not finite.")
-    _write_vocabularies(folder, encoder.vocabularies)
+    write_mappable(storage.join(folder, _VOCABULARIES), encoder.vocabularies)
     label = config.data.label or PRESETS[config.data.preset].label or "label"
     return Snapshot(
         folder=folder,
@@ -148,21 +147,3 @@ def _checked_engine(
         if not _is_custom(config) and agrees(_traced(network, schema)):
             return "traced"
     return "eager"
-
-
-def _write_vocabularies(folder: str, vocabularies: list[Vocabulary]) -> None:
-    """Write an uncompressed Arrow file, with one batch of one row for each field."""
-    columns = pa.schema(
-        {"values": pa.large_list(pa.large_string()), "counts": pa.large_list(pa.int64())}
-    )
-    with pa.ipc.new_file(storage.join(folder, _VOCABULARIES), columns) as file:
-        for vocabulary in vocabularies:
-            arrays = vocabulary.values, pa.array(vocabulary.counts, pa.int64())
-            lists = [pa.LargeListArray.from_arrays([0, len(array)], array) for array in arrays]
-            file.write_batch(pa.record_batch(lists, schema=columns))
-
-
-def _mapped_vocabularies(folder: str) -> list[Vocabulary]:
-    file = pa.ipc.open_file(pa.memory_map(storage.join(folder, _VOCABULARIES)))
-    stored = map(file.get_batch, range(file.num_record_batches))
-    return [Vocabulary(row["values"].values, row["counts"].values.to_numpy()) for row in stored]
