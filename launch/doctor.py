@@ -12,7 +12,6 @@ from importlib import import_module, metadata, util
 from pathlib import Path
 
 from prectr import __version__
-from prectr.launch import placeholders
 from prectr.launch.versions import Versions, fits, for_torch
 from prectr.pipeline.errors import UserError
 
@@ -143,15 +142,6 @@ def require(load: bool = True) -> None:
     from prectr.launch.gpu_check import require_usable_gpus
 
     require_usable_gpus(_version("fbgemm-gpu") or str(stack.fbgemm))
-
-
-def require_for_settings() -> None:
-    """Make sure that the objectives can be imported, though perhaps not built."""
-    stack = Stack.find()
-    if stack.torch and stack.fault():
-        placeholders.install()
-    else:
-        require()
 
 
 def examine(paths: Sequence[str] = ()) -> Iterator[str]:

@@ -143,7 +143,6 @@ def _prepare(arguments: Namespace) -> None:
     config = make_config(overrides)
     if config.model.options or config.pretrain.options or config.finetune.options:
         # Only the classes that declare these keys can tell whether they exist.
-        doctor.require_for_settings()
         from prectr.pipeline.config.resolver import resolve
 
         resolve(overrides)
@@ -225,7 +224,6 @@ def _synth(arguments: Namespace) -> None:
 
 
 def _list(arguments: Namespace) -> None:
-    doctor.require_for_settings()
     from prectr.launch.listing import as_text, describe
 
     described = describe(arguments.name)

@@ -1,10 +1,11 @@
 """The part of a model that pretraining hands on to finetuning."""
 
-from typing import NamedTuple, Self
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from prectr.modules.embedding.embedder import Embedder, Items
 from prectr.modules.embedding.number_addends import NumberAddends
@@ -12,6 +13,9 @@ from prectr.modules.embedding.tables import Tables, named_tables
 from prectr.modules.embedding.unrolling import EmbedderInputs
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
+
+if TYPE_CHECKING:
+    from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 INIT_STD = 0.01
 

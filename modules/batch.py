@@ -1,12 +1,15 @@
 """One rank's share of one step's rows."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
-from torchrec.streamable import Pipelineable
+
+if TYPE_CHECKING:
+    from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class BatchPosition:
 
 
 @dataclass
-class Batch(Pipelineable):  # type: ignore[misc]
+class Batch:
     """A batch holds rows as they were read, or an objective's corrupted views of them, stacked.
 
     Every rank holds equally many rows. Those that only fill up the batch have a share of 0, and
@@ -62,7 +65,7 @@ class Batch(Pipelineable):  # type: ignore[misc]
         """Reduce [B] values to this rank's part of their mean over the global batch."""
         return (per_row * self.shares).sum()
 
-    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
+    def to(self, device: torch.device, non_blocking: bool = False) -> Batch:
         if device.type == "cpu" and self.shares.is_cpu:
             return self
         moved = {
@@ -72,7 +75,7 @@ class Batch(Pipelineable):  # type: ignore[misc]
         targets = {k: v.to(device, non_blocking=non_blocking) for k, v in self.targets.items()}
         return replace(self, targets=targets, **moved)
 
-    def pin_memory(self) -> "Batch":
+    def pin_memory(self) -> Batch:
         """Pin an uncorrupted batch, as only a copy from pinned memory overlaps the GPU's work."""
         return replace(self, **{name: part.pin_memory() for name, part in self._parts().items()})
 
@@ -81,4 +84,4 @@ class Batch(Pipelineable):  # type: ignore[misc]
             value.record_stream(stream)
 
     def _parts(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if isinstance(v, Tensor | KeyedJaggedTensor)}
+        return {k: v for k, v in vars(self).items() if hasattr(v, "record_stream")}

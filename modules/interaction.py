@@ -1,7 +1,7 @@
 """What every CTR model is, above its embeddings."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 from torch import nn
@@ -9,8 +9,25 @@ from torch import nn
 from prectr.modules.settings import Settings
 
 
+class Defaults(NamedTuple):
+    """The settings that a model takes unless the user gives them. None leaves one to prectr."""
+
+    embedding_dim: int = 16
+    members: int = 1
+    """The ensemble's size. A wider `model.embedding_dim` gets fewer members, in the same memory."""
+    epochs: int | None = None
+    """The passes of finetuning over up to a million rows. This and the rest are `finetune` keys."""
+    patience: int | None = None
+    lr: float | None = None
+    table_lr: float | None = None
+    hide_values: bool | None = None
+    side_inputs: tuple[Literal["statistics", "ranks"], ...] | None = None
+    small_data_rows: int = 0
+    """Below so many labelled rows, `lr` rises in inverse proportion to them, by 3 times at most."""
+
+
 class Interaction(nn.Module):
-    """An interaction maps field embeddings [B, F, D] to q [B, Q], and sees no label or loss.
+    """Map field embeddings [B, F, D] to q [B, Q], without seeing a label or a loss.
 
     A subclass is built as `Subclass(config, fields, width)`, and is not told the stage. It may ask
     for extra tables, as widths by name: `forward` then gets each one's [B, F, width] as a keyword
@@ -23,6 +40,7 @@ class Interaction(nn.Module):
         batch_norm: bool = True
         """Whether the model's MLPs, if it has any, use batch normalisation."""
 
+    defaults: ClassVar[Defaults] = Defaults()
     fixed_width: ClassVar[int | None] = None
     """If it is set, this width overrules `model.embedding_dim`."""
 

@@ -1,15 +1,19 @@
 """Training's short way through the `Embedder`, for data whose only floats are numbers."""
 
-from typing import Self
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor, nn
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from prectr.modules.embedding.embedder import Embedder
 from prectr.modules.fields.number import NumberField
 from prectr.modules.layers.numeric import NumberStack
 from prectr.modules.schema import Schema
+
+if TYPE_CHECKING:
+    from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 
 class NumberAddends(nn.Module):

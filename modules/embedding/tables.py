@@ -1,17 +1,19 @@
 """Embedding tables of any width, ready to be sharded."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torchrec.modules.embedding_configs import EmbeddingBagConfig
-from torchrec.modules.embedding_modules import EmbeddingBagCollection
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from prectr.modules.embedding.unrolling import unrolled_keys
 from prectr.modules.schema import Schema
+
+if TYPE_CHECKING:
+    from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 KERNEL_ALIGNMENT = 4
 """FBGEMM's fused kernel takes only multiples of this width. Padding columns stay zero."""
@@ -39,6 +41,9 @@ class Tables(nn.Module):
         single_valued: bool = True,
     ) -> None:
         """`single_valued` promises that every bag holds one id, so that no lengths are sent."""
+        # Objectives are listed, and their settings checked, where FBGEMM cannot load.
+        from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+
         super().__init__()
         self.rows = sum(table.rows for table in tables)
         self.width = width

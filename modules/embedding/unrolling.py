@@ -6,15 +6,20 @@ a key of the target's table, whose bag holds one id, or none where the row's lis
 Position 0 is the newest item.
 """
 
+from __future__ import annotations
+
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from prectr.modules.batch import Batch
 from prectr.modules.embedding.embedder import Items
 from prectr.modules.schema import Schema
+
+if TYPE_CHECKING:
+    from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 
 def unrolled_keys(schema: Schema) -> dict[int, list[str]]:
@@ -50,7 +55,7 @@ class Unrolling(nn.Module):
             for index, keys in self.fields.items()
         ]
         new_values, new_lengths = map(torch.cat, zip(*parts, strict=True))
-        unrolled = KeyedJaggedTensor(self.keys, new_values, lengths=new_lengths)
+        unrolled = type(features)(self.keys, new_values, lengths=new_lengths)
         return replace(corrupted, unrolled=unrolled)
 
 

@@ -4,7 +4,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from prectr.modules.interaction import Interaction
+from prectr.modules.interaction import Defaults, Interaction
 from prectr.modules.layers.dropout import Dropout
 from prectr.modules.layers.mlp import MLP
 from prectr.modules.settings import CommaList
@@ -19,6 +19,16 @@ class Committee(Interaction):
     class Config(MLP.Config):
         hidden: CommaList[PositiveInt] = Field((64, 64), min_length=1)
         """The width of each hidden layer of each member."""
+
+    defaults = Defaults(
+        embedding_dim=8,
+        members=4,
+        epochs=4,
+        lr=0.01,
+        hide_values=True,
+        side_inputs=("statistics", "ranks"),
+        small_data_rows=10_000,
+    )
 
     def __init__(self, config: Config, fields: int, width: int, members: int = 1) -> None:
         super().__init__(output_dim=members * config.hidden[-1])
@@ -36,7 +46,7 @@ class Committee(Interaction):
 
 
 class _Layer(nn.Module):
-    """This layer maps [members, inputs, B] to [members, outputs, B].
+    """Map [members, inputs, B] to [members, outputs, B].
 
     With the rows last, batch norm needs no copy between the products.
     """

@@ -6,7 +6,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from prectr.modules.interaction import Interaction
+from prectr.modules.interaction import Defaults, Interaction
 from prectr.modules.layers.cross import CrossNetV1, CrossNetV2
 from prectr.modules.layers.mlp import MLP
 
@@ -17,6 +17,8 @@ class CrossNet(Interaction):
     class Config(Interaction.Config):
         cross_layers: PositiveInt = 3
         """The number of cross layers."""
+
+    defaults = Defaults(epochs=30, patience=10)  # Without an MLP it learns slowly.
 
     def __init__(self, config: Config, fields: int, width: int) -> None:
         super().__init__(output_dim=fields * width)
@@ -33,6 +35,8 @@ class DCN(CrossNet):
 
     class Config(MLP.Config, CrossNet.Config):
         pass
+
+    defaults = Defaults()
 
     def __init__(self, config: Config, fields: int, width: int) -> None:
         super().__init__(config, fields, width)

@@ -3,12 +3,23 @@
 No bag is empty. Where each holds one id, nothing here reads a value back from the device.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+if TYPE_CHECKING:
+    from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+
+def _keyed(**parts: Any) -> KeyedJaggedTensor:
+    # Objectives are listed, and their settings checked, where FBGEMM cannot load.
+    from torchrec import KeyedJaggedTensor
+
+    return KeyedJaggedTensor(**parts)
 
 
 def from_columns(
@@ -20,7 +31,7 @@ def from_columns(
     """
     rows = len(values[0] if lengths[0] is None else lengths[0])
     ones = torch.ones(rows, dtype=torch.int32, device=values[0].device)
-    return KeyedJaggedTensor(
+    return _keyed(
         keys=keys,
         values=torch.cat(list(values)).long(),
         lengths=torch.cat([ones if length is None else length.int() for length in lengths]),
@@ -32,14 +43,18 @@ def from_columns(
 def single_valued(keys: list[str], ids: Tensor) -> KeyedJaggedTensor:
     """Turn [F, B] ids into bags of length one."""
     rows, lengths = ids.shape[1], torch.ones(ids.numel(), dtype=torch.int32, device=ids.device)
-    return KeyedJaggedTensor(
-        keys, ids.flatten().long(), lengths=lengths, stride=rows, length_per_key=[rows] * len(keys)
+    return _keyed(
+        keys=keys,
+        values=ids.flatten().long(),
+        lengths=lengths,
+        stride=rows,
+        length_per_key=[rows] * len(keys),
     )
 
 
 def with_values(features: KeyedJaggedTensor, values: Tensor) -> KeyedJaggedTensor:
     """Return bags of the same lengths, with other ids."""
-    return KeyedJaggedTensor(
+    return _keyed(
         keys=features.keys(),
         values=values,
         lengths=features.lengths(),

@@ -5,13 +5,14 @@ Ids count from the start of the field that holds them. A feature of another fiel
 outside the field's range, which `SharedNumbering` turns into the right row.
 """
 
+from __future__ import annotations
+
 from dataclasses import replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from prectr.modules.batch import Batch
 from prectr.modules.errors import Unsuitable
@@ -19,6 +20,9 @@ from prectr.modules.pretraining import bags
 from prectr.modules.pretraining.sampling import Draws, FeatureSampler
 from prectr.modules.schema import Schema
 from prectr.modules.settings import Settings
+
+if TYPE_CHECKING:
+    from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 Strategy = Literal["field_frequency", "field_uniform", "global_frequency", "global_uniform"]
 

@@ -11,15 +11,11 @@ from typing import Any, NamedTuple
 from prectr.modules.layers.mlp import MLP
 from prectr.pipeline.config.gpu_batch import for_gpus
 from prectr.pipeline.config.registry import find_interaction
-from prectr.pipeline.config.schema import DEFAULT_MODEL, Config
-from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
+from prectr.pipeline.config.schema import Config
+from prectr.pipeline.config.stage import STAGES, Stage
 
 _RATES_WITHOUT_BATCH_NORM = {"lr": 0.01, "table_lr": 0.3}
 _MIN_STEPS_TO_SPREAD_DECAY = 160
-_FINETUNE_DEFAULTS_BY_MODEL: dict[str, dict[str, Any]] = {
-    "crossnet": {"epochs": 30, "patience": 10},
-    DEFAULT_MODEL: {"epochs": 4, "lr": 0.01, "hide_values": True},
-}
 _TARGET_STEPS_PER_EPOCH = 200
 _BATCH_SIZE_RANGE = (256, 4096)
 _MAX_ROWS_FOR_ALL_EPOCHS = 1_000_000
@@ -29,16 +25,16 @@ _PRIOR = 50
 _MIN_ROWS_IN_L2_DIVISOR = 5000
 _DEFAULTS_PRETRAINED_WITH_FEW_LABELS = {"epochs": 6, "lr": 0.003, "table_decay": 0.0}
 _FEW_LABELS = 50_000
-_ROWS_OF_A_SHORT_RUN, _MAX_RATE_FACTOR = 10_000, 3
+_MAX_LR_FACTOR = 3
 
 
 class DataSize(NamedTuple):
-    """The size of the data is its number of labelled and of unlabelled training rows."""
+    """The numbers of labelled and of unlabelled training rows."""
 
     labelled: int
     unlabelled: int = 0
     gpus: int = 0
-    """The rows are shared among so many GPUs."""
+    """The number of GPUs that share the rows."""
 
     @classmethod
     def of(cls, splits: Mapping[str, Sized], gpus: int = 0) -> "DataSize":
@@ -56,15 +52,35 @@ def _is_normalised(config: Config) -> bool:
     return isinstance(settings, MLP.Config) and settings.batch_norm
 
 
+def embedding_shape(config: Config) -> tuple[int, int]:
+    """Return the width of an embedding and the number of members."""
+    model, interaction = config.model, find_interaction(config.model.name)
+    own, given = interaction.defaults, model.model_fields_set
+    asked = model.embedding_dim if "embedding_dim" in given else own.embedding_dim
+    # A width that the user gives must not multiply the tables' memory unasked.
+    members = max(1, own.members * own.embedding_dim // max(own.embedding_dim, asked))
+    return interaction.fixed_width or asked, model.members if "members" in given else members
+
+
+def _of_model(config: Config) -> dict[str, Any]:
+    """Return the keys of `finetune` for which the model brings a default."""
+    own = find_interaction(config.model.name).defaults._asdict()
+    keys = type(config.finetune).model_fields
+    return {key: value for key, value in own.items() if key in keys and value is not None}
+
+
 def finetune_defaults(config: Config) -> dict[str, Any]:
     """Return the finetuning defaults that the model changes, for keys that the user left out."""
-    chosen: dict[str, Any] = (
-        {} if _is_normalised(config) else _RATES_WITHOUT_BATCH_NORM
-    ) | _FINETUNE_DEFAULTS_BY_MODEL.get(config.model.name, {})
-    if config.model.name == DEFAULT_MODEL and config.finetune.freeze == "none":
-        chosen["side_inputs"] = ["statistics", "ranks"]
+    chosen = ({} if _is_normalised(config) else _RATES_WITHOUT_BATCH_NORM) | _of_model(config)
+    if config.finetune.freeze != "none":
+        chosen.pop("side_inputs", None)
     overrides = config.finetune.model_fields_set
     return {f"finetune.{key}": value for key, value in chosen.items() if key not in overrides}
+
+
+def _usual_lr(config: Config) -> float:
+    usual = finetune_defaults(Config(model=config.model))
+    return float(usual.get("finetune.lr", Config().finetune.lr))
 
 
 def update_defaults(config: Config) -> dict[str, Any]:
@@ -73,8 +89,7 @@ def update_defaults(config: Config) -> dict[str, Any]:
     One gentle pass keeps what the model knows. Decay would wear away the rows of every value that
     the new data lacks.
     """
-    usual = finetune_defaults(Config(model=config.model)).get("finetune.lr", Config().finetune.lr)
-    chosen = {"epochs": 1, "lr": usual / 10, "table_lr": 0.05, "label_fraction": 1.0}
+    chosen = {"epochs": 1, "lr": _usual_lr(config) / 10, "table_lr": 0.05, "label_fraction": 1.0}
     chosen |= {"table_decay": 0.0, "table_l2": 0.0}
     return {f"finetune.{key}": value for key, value in chosen.items()}
 
@@ -86,7 +101,7 @@ def for_size(config: Config, size: DataSize, stages: Sequence[Stage] = STAGES) -
         rows = size.rows(config, stage)
         defaults: dict[str, Any] = {} if config.batch_size else {"batch_size": _batch_size(rows)}
         if stage.supervised:
-            defaults |= _regularised(config, rows) | _hastened(config, rows)
+            defaults |= _regularised(config, rows) | _small_data_lr(config, rows)
         if rows > _MAX_ROWS_FOR_ALL_EPOCHS:
             usual = defaults.get("epochs", _usual_epochs(config, stage))
             defaults["epochs"] = math.ceil(usual * math.sqrt(_MAX_ROWS_FOR_ALL_EPOCHS / rows))
@@ -105,7 +120,7 @@ def _batch_size(rows: int) -> int:
 
 
 def _usual_epochs(config: Config, stage: Stage) -> int:
-    by_model = _FINETUNE_DEFAULTS_BY_MODEL.get(config.model.name, {}) if stage.supervised else {}
+    by_model = _of_model(config) if stage.supervised else {}
     return int(by_model.get("epochs", Config().stage(stage).epochs))
 
 
@@ -113,32 +128,31 @@ def _regularised(config: Config, rows: int) -> dict[str, Any]:
     """Choose an L2 penalty and learning rates to suit, unless the user regularises another way.
 
     The penalty wipes what pretraining taught rare features, and few labels cannot make up for it.
-    The default model has its target statistics for those, and so always takes the penalty.
+    Target statistics do, so a model that brings them always takes the penalty.
     """
-    finetune, is_default = config.finetune, config.model.name == DEFAULT_MODEL
+    finetune, own = config.finetune, _of_model(config)
     if config.tables.optimizer != "rowwise_adagrad" or not _is_normalised(config):
         return {}
-    pretrained = config.pretrains and not is_default
-    if not finetune.table_l2:
-        if pretrained and rows < _FEW_LABELS:
-            return _DEFAULTS_PRETRAINED_WITH_FEW_LABELS
-        if finetune.table_decay is not None or "table_l2" in finetune.model_fields_set:
-            return {}
+    pretrained = config.pretrains and "statistics" not in own.get("side_inputs", ())
     chosen = {
-        "epochs": _usual_epochs(config, FINETUNE) if is_default else _EPOCHS_WITH_L2,
+        "epochs": _EPOCHS_WITH_L2,
         "table_lr": _TABLE_RATE_WITH_L2,
         "table_l2": float(f"{_PRIOR / max(rows, _MIN_ROWS_IN_L2_DIVISOR):.2g}"),
-    }
-    return chosen | ({"lr": 0.01} if pretrained else {})
+    } | ({"lr": 0.01} if pretrained else {})
+    if not finetune.table_l2:
+        if pretrained and rows < _FEW_LABELS:
+            chosen = _DEFAULTS_PRETRAINED_WITH_FEW_LABELS
+        elif finetune.table_decay is not None or "table_l2" in finetune.model_fields_set:
+            return {}
+    return {key: own.get(key, value) for key, value in chosen.items()}
 
 
-def _hastened(config: Config, rows: int) -> dict[str, float]:
-    """Raise the default model's rate where few rows make few steps, so that it gets as far."""
-    is_default = config.model.name == DEFAULT_MODEL and _is_normalised(config)
-    if not is_default or rows >= _ROWS_OF_A_SHORT_RUN:
+def _small_data_lr(config: Config, rows: int) -> dict[str, float]:
+    """Raise the learning rate where few rows make few steps, if the model asks for that."""
+    enough = find_interaction(config.model.name).defaults.small_data_rows
+    if rows >= enough or not _is_normalised(config):
         return {}
-    usual = _FINETUNE_DEFAULTS_BY_MODEL[DEFAULT_MODEL]["lr"]
-    return {"lr": float(f"{usual * min(_ROWS_OF_A_SHORT_RUN / rows, _MAX_RATE_FACTOR):.2g}")}
+    return {"lr": float(f"{_usual_lr(config) * min(enough / rows, _MAX_LR_FACTOR):.2g}")}
 
 
 def _patience(config: Config, chosen: Mapping[str, Any]) -> dict[str, int]:

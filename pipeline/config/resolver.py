@@ -11,7 +11,7 @@ from typing import Any
 from prectr.modules.interactions import INTERACTIONS
 from prectr.modules.objective import Objective
 from prectr.modules.objectives import OBJECTIVES
-from prectr.pipeline.config.defaults import DataSize, finetune_defaults, for_size
+from prectr.pipeline.config.defaults import DataSize, embedding_shape, finetune_defaults, for_size
 from prectr.pipeline.config.keys import flatten
 from prectr.pipeline.config.loading import BUILT_IN, FROM_DATA, Origin, Overrides
 from prectr.pipeline.config.registry import choose, find_interaction, find_sequence_encoder
@@ -78,7 +78,7 @@ def resolve(
 
 
 def _model_settings(config: Config) -> dict[str, Any]:
-    """Return the keys that the chosen model declares, and the width that it takes."""
+    """Return the keys that the chosen model declares, its width and its number of members."""
     model, interaction = config.model, find_interaction(config.model.name)
     find_sequence_encoder(model.sequence_encoder)
     for key in model.options:
@@ -90,13 +90,14 @@ def _model_settings(config: Config) -> dict[str, Any]:
                 f"model.{key}",
             )
     declared = validate(interaction.Config, model.options, "model.").model_dump(mode="json")
-    width = interaction.fixed_width or model.embedding_dim
-    if width * model.members > MAX_WIDTH:
+    width, members = embedding_shape(config)
+    if width * members > MAX_WIDTH:
         raise UserError(
-            f"model.embedding_dim times model.members is {width * model.members:,}, and a table may"
-            f" be {MAX_WIDTH:,} wide."
+            f"model.embedding_dim times model.members is {width * members:,}, and a table may be"
+            f" {MAX_WIDTH:,} wide."
         )
-    return {f"model.{key}": value for key, value in (declared | {"embedding_dim": width}).items()}
+    declared |= {"embedding_dim": width, "members": members}
+    return {f"model.{key}": value for key, value in declared.items()}
 
 
 def _objective_settings(config: Config, stage: Stage) -> Objective.Config | None:

@@ -13,7 +13,6 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    model_validator,
 )
 
 from prectr.modules.settings import CommaList, Settings
@@ -23,7 +22,6 @@ from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
 
 OBJECTIVE = "pretrain.objective"
 NO_PRETRAINING, AUTO = "none", "auto"
-DEFAULT_MODEL = "committee"
 MAX_WIDTH = 2048
 MAX_SEQUENCE_LENGTH = 4096
 
@@ -161,14 +159,14 @@ class OpenSettings(Settings):
 
 
 class ModelSettings(OpenSettings):
-    name: Name = DEFAULT_MODEL
+    name: Name = "committee"
     """The model to train: a built-in one, or your own class as `my_pkg.nets:MyNet`."""
     embedding_dim: int = Field(16, ge=1, le=MAX_WIDTH)
-    """The width of an embedding, which for `committee` is 8 by default. Multiplied by
-    `model.members`, it may be 2,048 at most."""
+    """The width of an embedding, which is 16 for the other models. Multiplied by `model.members`,
+    it may be 2,048 at most."""
     members: int = Field(1, ge=1, le=64)
     """The number of [copies of the model](models.md#ensembles) that train side by side and score as
-    one. By default a `committee` has 4, or as many as make a table 32 wide."""
+    one. A wider `committee` has as many as make a table 32 wide, and other models have 1."""
     sequence_encoder: Name | None = None
     """The [encoder](sequences.md#encoders) of histories: `attention`, `mean`, `din`, `bst`, `hstu`,
     or your own class. If unset, it is `attention`."""
@@ -177,18 +175,6 @@ class ModelSettings(OpenSettings):
     sequence_heads: PositiveInt | None = None
     """The number of attention heads of a sequence encoder. If unset, `attention` has 4, and `bst`
     and `hstu` have 2."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_defaults_of_model(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        if normal_name(given.get("name", DEFAULT_MODEL)) != DEFAULT_MODEL:
-            return given
-        # A width that the user gives must not multiply the tables' memory unasked.
-        width = str(given.get("embedding_dim"))
-        members = 32 // max(8, int(width)) if width.isdecimal() else 4
-        return {"embedding_dim": 8, "members": max(1, members)} | given
 
     @property
     def table_width(self) -> int:
@@ -292,8 +278,7 @@ class FinetuneSettings(StageSettings):
     objective: Name = "click"
     """The finetuning objective. It adds its own keys, and those of other objectives are ignored."""
     epochs: NonNegativeInt = 10
-    """The most passes over the labelled rows. If unset, it [follows the
-    data](objectives.md#defaults). With `--init-from`, 0 only grows the vocabulary."""
+    """The most passes over the labelled rows. With `--init-from`, 0 only grows the vocabulary."""
     lr: PositiveFloat = 1e-3
     """AdamW's learning rate, for the dense layers."""
     table_lr: PositiveFloat = 0.05
@@ -312,11 +297,11 @@ class FinetuneSettings(StageSettings):
         CommaList[Literal["statistics", "ranks"]] | None, OnWarmStart.FREE_IF_HEAD_IS_NEW
     ] = None
     """The [side inputs](models.md#side-inputs) that are added to the embeddings: `statistics`,
-    `ranks`, both or none. If unset, a `committee` with nothing frozen has both, and other models
-    have none."""
+    `ranks`, both or none. Other models, and a `committee` with a frozen part, have none by
+    default."""
     hide_values: bool | None = None
     """Whether training [hides values](models.md#new-values) as often as later validation rows hold
-    new ones. If unset, a `committee` does so, and other models do not."""
+    new ones. Other models do not by default."""
     head: Annotated[HeadName, BeforeValidator(normal_name)] | None = None
     """The head for several labels. If unset, it is `shared_bottom`. In `esmm`, each label can only
     follow the one before it, as a conversion follows a click."""

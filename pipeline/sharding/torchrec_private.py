@@ -15,9 +15,13 @@ from torchrec.distributed.embeddingbag import (
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.types import Awaitable
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
+from torchrec.streamable import Pipelineable
 
+from prectr.modules.batch import Batch
 from prectr.pipeline.sharding.returning import Returner
 from prectr.pipeline.sharding.routing import Arrival, LookupKeys, Router
+
+Pipelineable.register(Batch)  # As a base class, it would make every objective import FBGEMM.
 
 
 class _Pending(Awaitable):  # type: ignore[misc]

@@ -18,14 +18,18 @@ ON_A_LOGIN_NODE = """
 import sys
 from prectr.launch import cli, doctor
 doctor.Stack.find = lambda: doctor.Stack("2.13.0", "1.8.0", "1.8.0", "cuda", has_gpu=False)
+import prectr.launch.reference
+prepare = ["prepare", sys.argv[1], "--label", "click", "--out", "data", "pretrain.objective=mfp"]
+assert cli.main([*prepare, "pretrain.noise_samples=0"]) == 2
+assert cli.main([*prepare, "pretrain.noise_samples=5"]) == 0
 sys.exit(cli.main(["list", "--json"]))
 """
 
 
-def test_list_needs_no_torchrec_on_a_login_node(prectr, tmp_path):
+def test_listing_and_checking_settings_need_no_torchrec_on_a_login_node(prectr, log, tmp_path):
     for name in ("torchrec", "fbgemm_gpu"):
         (tmp_path / f"{name}.py").write_text("raise OSError('libnvidia-ml.so.1 is missing')")
-    listed = subprocess.check_output([sys.executable, "-c", ON_A_LOGIN_NODE], cwd=tmp_path)
+    listed = subprocess.check_output([sys.executable, "-c", ON_A_LOGIN_NODE, log], cwd=tmp_path)
     assert json.loads(listed) == json.loads(prectr("list", "--json").out)
 
 

@@ -5,6 +5,8 @@ import json
 import pytest
 from support import settings
 
+from prectr.modules.interaction import Defaults
+from prectr.modules.interactions.dnn import DNN
 from prectr.pipeline.config import defaults
 from prectr.pipeline.config.defaults import DataSize, table_decay
 from prectr.pipeline.config.loading import read_settings
@@ -70,6 +72,23 @@ def test_a_wider_embedding_gets_fewer_members(width, members):
 def test_an_update_is_one_gentle_pass_whatever_the_run_before_it_took(name, rate):
     found = defaults.update_defaults(settings(model__name=name, finetune__lr=0.5))
     assert (found["finetune.epochs"], found["finetune.lr"]) == (1, pytest.approx(rate))
+
+
+class Opinionated(DNN):
+    defaults = Defaults(embedding_dim=4, members=6, epochs=20, lr=0.004, table_lr=0.1)
+
+
+def test_a_user_s_model_brings_defaults_that_only_the_user_overrules():
+    name = f"model.name={__name__}:Opinionated"
+    for rows, objective in ((100, "rfd"), (10**5, "rfd"), (10**5, "none")):
+        config = chosen(rows, name, f"pretrain.objective={objective}")
+        assert (config.model.embedding_dim, config.model.members) == (4, 6)
+        own = config.finetune
+        assert (own.epochs, own.lr, own.table_lr) == (20, 0.004, 0.1)
+    assert chosen(4 * 10**6, name).finetune.epochs == 10
+    config = chosen(100, name, "model.embedding_dim=8", "finetune.lr=0.5")
+    assert (config.model.members, config.finetune.lr) == (3, 0.5)
+    assert defaults.update_defaults(config)["finetune.lr"] == pytest.approx(0.0004)
 
 
 def test_each_stage_counts_its_own_rows():
