@@ -25,7 +25,7 @@ from prectr.pipeline.data.prepare.counting import COUNTS, Limits, Member, TableC
 from prectr.pipeline.data.prepare.origin import Origin, Span
 from prectr.pipeline.data.prepare.pieces import Piece
 from prectr.pipeline.data.prepare.skew_check import SkewCheck
-from prectr.pipeline.data.prepare.splitting import Layout
+from prectr.pipeline.data.prepare.splits.layout import Layout
 from prectr.pipeline.data.roles.fitting import decide_all
 from prectr.pipeline.data.roles.sample import Sample
 from prectr.pipeline.data.skew.ambiguity import Unreadable

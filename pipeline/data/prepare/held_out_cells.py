@@ -12,7 +12,7 @@ from prectr.pipeline.data import scratch
 from prectr.pipeline.data.encoding.encoder import Encoder, owners
 from prectr.pipeline.data.held_out import CELLS, HeldOut
 from prectr.pipeline.data.prepare.pieces import Piece
-from prectr.pipeline.data.prepare.splitting import Layout
+from prectr.pipeline.data.prepare.splits.layout import Layout
 from prectr.pipeline.data.values.cells import same_name
 
 _GROUP_ROWS = 1 << 18

@@ -15,7 +15,7 @@ from prectr.pipeline.data.prepare.held_out_cells import Holding
 from prectr.pipeline.data.prepare.lookups import Lookups
 from prectr.pipeline.data.prepare.ordering import buckets_of, deal, in_order
 from prectr.pipeline.data.prepare.pieces import Piece
-from prectr.pipeline.data.prepare.splitting import SPLITS
+from prectr.pipeline.data.prepare.splits.layout import SPLITS
 from prectr.pipeline.data.sql import threads_of
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.threads import in_threads

@@ -15,7 +15,7 @@ from prectr.pipeline.data.encoding.columns import BadCell, Column
 from prectr.pipeline.data.encoding.encoder import bad_cell, tokens_of
 from prectr.pipeline.data.encoding.tokens import Tokens
 from prectr.pipeline.data.prepare.origin import Origin
-from prectr.pipeline.data.prepare.splitting import SPLITS, Layout, Numbers
+from prectr.pipeline.data.prepare.splits.layout import SPLITS, Layout, Numbers
 
 
 class Piece(NamedTuple):

@@ -21,11 +21,11 @@ from prectr.pipeline.data.prepare.leaks import refuse_leaks
 from prectr.pipeline.data.prepare.parts import write_splits
 from prectr.pipeline.data.prepare.pieces import Piece, numbered
 from prectr.pipeline.data.prepare.skew_check import SkewCheck
-from prectr.pipeline.data.prepare.splitting import lay_out
+from prectr.pipeline.data.prepare.splits.event_time import split_by_time
+from prectr.pipeline.data.prepare.splits.layout import lay_out
+from prectr.pipeline.data.prepare.splits.stratifying import stratified
 from prectr.pipeline.data.prepare.staging import Staging
-from prectr.pipeline.data.prepare.stratifying import stratified
 from prectr.pipeline.data.prepare.target_reader import TargetReader
-from prectr.pipeline.data.prepare.time_split import split_by_time
 from prectr.pipeline.data.readers.files import MAX_COLUMNS
 from prectr.pipeline.data.readers.listing import list_files, partitions
 from prectr.pipeline.data.readers.movielens import companions

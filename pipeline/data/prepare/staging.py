@@ -13,7 +13,7 @@ import pyarrow as pa
 from prectr.pipeline.data import scratch
 from prectr.pipeline.data.prepare.origin import Origin, Span
 from prectr.pipeline.data.prepare.pieces import Piece
-from prectr.pipeline.data.prepare.splitting import SPLITS, UNLABELLED
+from prectr.pipeline.data.prepare.splits.layout import SPLITS, UNLABELLED
 from prectr.pipeline.data.prepare.target_reader import TargetReader
 from prectr.pipeline.data.readers.diagnosis import NoRows, warn_of_empty
 from prectr.pipeline.data.readers.files import RawFile, chunk_rows

@@ -8,7 +8,7 @@ from prectr.pipeline.config.schema import Config
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.encoder import load_columns, load_tokens, owners
 from prectr.pipeline.data.held_out import HeldOut
-from prectr.pipeline.data.prepare.time_split import order_rule
+from prectr.pipeline.data.prepare.splits.event_time import order_rule
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.metrics.review import slices

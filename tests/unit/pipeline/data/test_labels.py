@@ -10,7 +10,7 @@ from support import on_ranks, snapshot
 from support.logs import as_csv, decoded
 
 from prectr.pipeline.config.schema import DataSettings
-from prectr.pipeline.data.prepare.splitting import permute
+from prectr.pipeline.data.prepare.splits.layout import permute
 from prectr.pipeline.data.readers import files
 from prectr.pipeline.jobs.prepare import prepare
 

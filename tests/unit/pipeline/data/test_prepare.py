@@ -21,7 +21,7 @@ from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import dataset
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.prepare import ordering
-from prectr.pipeline.data.prepare.splitting import permute
+from prectr.pipeline.data.prepare.splits.layout import permute
 from prectr.pipeline.data.readers import files as raw
 from prectr.pipeline.jobs.prepare import prepare as prepare_folder
 

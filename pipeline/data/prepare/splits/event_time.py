@@ -12,7 +12,7 @@ from prectr.pipeline.data.encoding.columns import VERSION, BadCell, Column
 from prectr.pipeline.data.encoding.encoder import bad_cell
 from prectr.pipeline.data.encoding.tokens import parse_all
 from prectr.pipeline.data.prepare.pieces import Piece
-from prectr.pipeline.data.prepare.splitting import SPLITS, TRAIN, permute
+from prectr.pipeline.data.prepare.splits.layout import SPLITS, TRAIN, permute
 from prectr.pipeline.data.roles.inference import decide
 from prectr.pipeline.data.roles.sample import Sample
 from prectr.pipeline.data.sql import Database

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from prectr.pipeline.data.prepare.pieces import Piece
-from prectr.pipeline.data.prepare.splitting import TRAIN, Layout, Numbers, moved, permute
+from prectr.pipeline.data.prepare.splits.layout import TRAIN, Layout, Numbers, moved, permute
 from prectr.pipeline.data.targets import label_matrix
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import quoted
