@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 from prectr.pipeline.data.encoding.encoder import Encoded, Encoder
 from prectr.pipeline.data.encoding.ids import Bags, Ids
 from prectr.pipeline.data.encoding.sequences import first_unequal
-from prectr.pipeline.data.encoding.untyped import as_in_training
 from prectr.pipeline.data.readers import dataframes
 from prectr.pipeline.data.skew.ambiguity import Doubts, Unreadable
 from prectr.pipeline.data.skew.monitor import SkewMonitor
-from prectr.pipeline.data.values.cells import Cells, cells_of
+from prectr.pipeline.data.values.cells import Cells
 from prectr.pipeline.errors import UserError
 
 
@@ -65,13 +64,7 @@ class ChunkEncoder:
         self, columns: list[dataframes.Values], warn: Callable[[str], None]
     ) -> list[Cells]:
         """Return the cells of values in memory, whose types may tell what their text does not."""
-        cells = []
-        for column, vocabularies, values in zip(
-            self.encoder.columns, self.encoder.by_column, columns, strict=True
-        ):
-            if column.version == 1 and isinstance(values, list):
-                values = [as_in_training(column, vocabularies[0], value) for value in values]
-            cells.append(cells_of(values, column.name, dataframes.PLACE))
+        cells = [self.encoder.cells_of(*pair, dataframes.PLACE) for pair in enumerate(columns)]
         for index in self._doubts.padded:
             if _are_numbers(columns[index]):
                 for doubt in self._doubts.of_numbers(index, cells[index]):

@@ -3,8 +3,9 @@
 import math
 from bisect import bisect_right
 from collections.abc import Mapping
+from datetime import timedelta
 from hashlib import md5
-from typing import Any, Literal
+from typing import Any, Final, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel
@@ -14,18 +15,18 @@ from prectr.modules.fields.counts import Counts
 from prectr.modules.fields.multi_hot import MultiHotField
 from prectr.modules.fields.number import NumberField
 from prectr.pipeline.data.encoding.digests import digest_of
+from prectr.pipeline.data.encoding.vocabulary import Vocabulary
 from prectr.pipeline.data.values import numbers, spellings, times
-from prectr.pipeline.data.values.cells import SPACES
-from prectr.pipeline.data.values.days import DAY, date_of, weekday_of
+from prectr.pipeline.data.values.cells import SPACES, Cells, cells_of
 from prectr.pipeline.data.values.text import LIST_MARK, NULL_MARK
+from prectr.pipeline.data.values.times import DAY, TimeReader
 from prectr.pipeline.errors import quoted
 
 Role = Literal["category", "bag", "number", "log", "time", "sequence", "vector"]
 Token = str | None
 """None is the token of a missing value."""
 
-VERSION = 2
-"""New columns get this version of the rules."""
+VERSION: Final = 2
 MAX_BAG = 4096
 AROUND_ITEMS = SPACES + NULL_MARK
 """These characters are trimmed from each value of a list."""
@@ -35,7 +36,8 @@ BLANKS = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n")
 """In a number or time column, these words mean a missing value, in any case."""
 
 _TIME_PARTS = ("weekday", "day_of_month", "hour_of_day", "is_weekend")
-_SPECIAL_TIMES = {"epoch": 0.0, "infinity": math.inf, "-infinity": -math.inf}
+_CALENDAR_CYCLE = 146_097 * DAY
+"""Dates and weekdays repeat after these 400 years, which brings any year into Python's range."""
 _CERTAIN_DATES = ("%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y")
 """A date in one of these forms has one meaning, whichever form the training rows had."""
 _SPANS_AWAY = 3
@@ -51,8 +53,8 @@ class Column(BaseModel, frozen=True):
 
     name: str
     role: Role
-    version: int = 1
-    """A column keeps the version of the rules that it was fitted with, and so keeps its ids."""
+    version: Literal[2] = 2
+    """The version of the rules. An earlier one loads as a subclass, in `migrations/values.py`."""
     time_format: str = times.ISO
     any_epoch_unit: bool = False
     """Whether a count is read in another unit than the format's, if that makes it a recent time."""
@@ -88,7 +90,15 @@ class Column(BaseModel, frozen=True):
     def rules(self) -> dict[str, Any]:
         """Return what decides the ids, without defaults, so that a new option changes nothing."""
         notes = {"inferred", "low", "high", "holds_maps", "holds_lists"}
-        return self.model_dump(exclude_defaults=True, exclude=notes)
+        return self.model_dump(exclude_defaults=True, exclude=notes) | {"version": self.version}
+
+    def completed(self, vocabulary: Vocabulary) -> Self:
+        """Return a loaded column with any notes that only its vocabulary holds."""
+        return self
+
+    def cells_of(self, values: Any, vocabulary: Vocabulary, place: str) -> Cells:
+        """Return the cells of values in memory: a list of Python's, or an Arrow array."""
+        return cells_of(values, self.name, place)
 
     @property
     def field_names(self) -> list[str]:
@@ -152,8 +162,6 @@ class Column(BaseModel, frozen=True):
 
     def spelt(self, text: str) -> str:
         """Return the spelling under which a value of a category or a bag is counted."""
-        if self.version == 1:
-            return spellings.spelt_version_1(text)
         text = spellings.spelt(text)
         if len(text) < self.width and text.isascii() and text.isdigit():
             return text.zfill(self.width)
@@ -169,12 +177,13 @@ class Column(BaseModel, frozen=True):
 
     def items(self, cell: str) -> list[str]:
         """Split a bag's cell into the texts of its values, which are not yet trimmed."""
-        if cell[0] == LIST_MARK:
-            return cell.split(LIST_MARK)
-        items = spellings.bracketed_items(cell) if self.version > 1 else None
-        if items is None:
-            return cell.split(self.separator)
-        return LIST_MARK.join(items).split(LIST_MARK)
+        cell = self.unbracketed(cell)
+        return cell.split(LIST_MARK if cell[0] == LIST_MARK else self.separator)
+
+    def unbracketed(self, cell: str) -> str:
+        """Rewrite a list such as [1, 2] as the text of a typed list."""
+        items = spellings.bracketed_items(cell)
+        return cell if items is None else LIST_MARK + LIST_MARK.join(items)
 
     def bag(self, cell: str | None) -> list[Token]:
         """Return the sorted tokens of a bag's cell. An empty bag holds one missing value."""
@@ -192,40 +201,39 @@ class Column(BaseModel, frozen=True):
             return math.nan
         if cell[0] == LIST_MARK:
             self.single(cell)
-        if self.role == "time":
-            return self._time(cell)
-        if self.version == 1:
-            return numbers.read_version_1(cell, self.decimal_comma)
+        return self.read_time(cell) if self.role == "time" else self.read_number(cell)
+
+    def read_number(self, cell: str) -> float:
         number = numbers.read(cell, self.decimal_comma, self.thousands)
         return number if number == number else spellings.FLAGS.get(cell.lower(), number)
 
-    def _time(self, cell: str) -> float:
-        if self.time_format in times.EPOCH_UNITS:
-            count = numbers.plain_version_1(cell) if self.version == 1 else numbers.read(cell)
-            if count == count:
-                return float(self.from_epoch(count))
-        seconds = times.read(cell, self.time_format, self.version)
-        if seconds == seconds:
-            return seconds
-        if self.version == 1:
-            is_written = self.time_format != times.ISO and self.time_format not in times.EPOCH_UNITS
-            return _SPECIAL_TIMES.get(cell.lower(), seconds) if is_written else seconds
-        for time_format in _CERTAIN_DATES if not cell.isdigit() else ():
-            if not math.isnan(certain := times.read(cell, time_format, self.version)):
-                return certain
+    @property
+    def time_reader(self) -> TimeReader:
+        return TimeReader.of(self.time_format)
+
+    def read_time(self, cell: str) -> float:
+        if self.time_format in times.EPOCH_UNITS and not math.isnan(count := numbers.read(cell)):
+            return float(self.from_count(count))
+        for time_format in (self.time_format, *(() if cell.isdigit() else _CERTAIN_DATES)):
+            if not math.isnan(seconds := TimeReader.of(time_format).read(cell)):
+                return seconds
         # A count since 1970 is certain, unless its digits could as well be a date and an hour.
         ticks = times.certain_unit(count := numbers.read(cell))
-        if not ticks or not math.isnan(times.read(cell, "%Y%m%d%H", self.version)):
-            return seconds
-        return float(times.from_epoch(count, ticks, self.version))
+        if not ticks or not math.isnan(TimeReader.of("%Y%m%d%H").read(cell)):
+            return math.nan
+        return float(times.from_epoch(count, ticks))
 
-    def from_epoch(self, count: Any) -> Any:
-        """Return the seconds of a count since 1970, or of each of an array."""
+    def from_count(self, count: Any) -> Any:
+        """Return the seconds of a time that is a number, or of each of an array."""
         ticks = times.EPOCH_UNITS[self.time_format]
         if self.any_epoch_unit:
             certain = times.certain_unit(count)
             ticks = certain + ticks * (certain == 0)
-        return times.from_epoch(count, ticks, self.version)
+        return times.from_epoch(count, ticks)
+
+    def misreading(self, cells: Cells) -> str | None:
+        """Say how these rules misread the cells, to follow the column's name in a sentence."""
+        return None
 
     def parsed_tokens(self, cell: str | None, number: float) -> tuple[Token, ...]:
         """Return each field's token for a cell that `parse` read as this number."""
@@ -241,9 +249,9 @@ class Column(BaseModel, frozen=True):
             return (str(math.floor(bucket)) if -(2.0**63) <= bucket < math.inf else None,)
         if math.isinf(number):
             return (None,) * len(_TIME_PARTS)
-        days, second = divmod(math.floor(number), DAY)
-        weekday = weekday_of(days)
-        return str(weekday), str(date_of(days)[2]), str(second // 3600), str(int(weekday > 5))
+        moment = times.EPOCH + timedelta(seconds=math.floor(number) % _CALENDAR_CYCLE)
+        weekday = moment.isoweekday()
+        return str(weekday), str(moment.day), str(moment.hour), str(int(weekday > 5))
 
     def _word(self, cell: str) -> str:
         if not self.salt:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from prectr.modules.fields.counts import Counts, is_large
 from prectr.modules.schema import UNKNOWN, Schema
-from prectr.pipeline.data.encoding.columns import UNREADABLE, VERSION, BadCell, Column, Token
+from prectr.pipeline.data.encoding.columns import UNREADABLE, BadCell, Column, Token
 from prectr.pipeline.data.encoding.ids import Bags, Ids, as_lists
 from prectr.pipeline.data.encoding.positions import Positions
 from prectr.pipeline.data.encoding.profile import Profile
@@ -30,11 +30,11 @@ from prectr.pipeline.data.encoding.vocabulary_file import (
 )
 from prectr.pipeline.data.values.cells import Cells
 from prectr.pipeline.data.values.numbers import Numbers
-from prectr.pipeline.data.values.text import LIST_MARK
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.manifest import Manifest
+from prectr.pipeline.migrations.values import StoredColumn
 
 _FOLDER = "encoder"
 _VOCABULARY = "vocabulary.parquet"
@@ -43,9 +43,9 @@ _EXAMPLES = 16
 
 class _Manifest(Manifest):
     FILE: ClassVar[str] = "encoder.json"
-    VERSION: ClassVar[int] = VERSION
+    VERSION: ClassVar[int] = 3
     fingerprint: str
-    columns: list[SequenceColumn | VectorColumn | Column]
+    columns: list[StoredColumn]
     layouts: list[list[str]]
     sizes: list[int]
     rows: int
@@ -146,6 +146,10 @@ class Encoder:
             digest.update(vocabulary.digest())
         counts = [vocabulary.counts for vocabulary in self.vocabularies]
         return _schema(self.columns, counts, digest.hexdigest()[:32], self.rows)
+
+    def cells_of(self, index: int, values: Any, place: str) -> Cells:
+        """Return the cells of one column's values in memory."""
+        return self.columns[index].cells_of(values, self.by_column[index][0], place)
 
     def encode(self, cells: Sequence[Cells], place: str) -> Encoded:
         """Return the ids of each column's cells."""
@@ -279,7 +283,10 @@ class Encoder:
             encoder.schema = _schema(encoder.columns, counts, manifest.fingerprint, manifest.rows)
         if encoder.schema.fingerprint != manifest.fingerprint:
             raise mismatch(storage.join(parent, _FOLDER, _VOCABULARY))
-        encoder.columns = list(map(_completed, encoder.columns, encoder.by_column))
+        encoder.columns = [
+            column.completed(first)
+            for column, (first, *_) in zip(encoder.columns, encoder.by_column, strict=True)
+        ]
         encoder.profile, encoder.is_stored = manifest.profile, True
         return encoder
 
@@ -298,14 +305,6 @@ def _read_vectors(
     if isinstance(cells, list):
         cells = pa.array(cells, pa.large_string()).dictionary_encode(null_encoding="encode")
     return *column.read(cells.dictionary), cells.indices
-
-
-def _completed(column: Column, vocabularies: Sequence[Vocabulary]) -> Column:
-    """Version 1 did not store whether a category held maps or lists, but its values tell."""
-    if column.version > 1 or column.role != "category" or not len(vocabularies[0].values):
-        return column
-    maps, lists = (len(vocabularies[0].starting_with(first)) > 0 for first in ("{", LIST_MARK))
-    return column.model_copy(update={"holds_maps": maps, "holds_lists": lists})
 
 
 def load_schema(parent: str) -> Schema:

@@ -21,7 +21,7 @@ from prectr.pipeline.data.values.text import LIST_MARK
 Indices = NDArray[np.integer]
 
 _BOOLEANS = pa.array(spellings.BOOLEANS, TEXT)
-_HARMLESS_BYTES = bytes(set(range(256)).difference(spellings.DOUBTFUL_BYTES))
+_HARMLESS_BYTES = bytes(set(range(256)).difference(spellings.VARIANT_BYTES))
 
 
 class Tokens(NamedTuple):
@@ -68,15 +68,13 @@ def spelt_all(column: Column, texts: pa.Array) -> pa.Array:
     """Return `Column.spelt` of each text."""
     if column.flag:
         return replaced(texts, as_mask(texts.is_valid()), column.spelt)
-    doubtful = as_mask(pc.is_in(texts, _BOOLEANS))
+    variant = as_mask(pc.is_in(texts, _BOOLEANS))
     if _content(texts).translate(None, _HARMLESS_BYTES):
-        doubtful = matching(texts, spellings.DOUBTFUL)
+        variant = matching(texts, spellings.VARIANT)
     if column.width:
         short = as_mask(pc.less(pc.binary_length(texts), column.width))
-        doubtful = doubtful | (
-            short & as_mask(pc.ascii_is_decimal(texts)) if short.any() else short
-        )
-    return replaced(texts, doubtful, column.spelt)
+        variant = variant | (short & as_mask(pc.ascii_is_decimal(texts)) if short.any() else short)
+    return replaced(texts, variant, column.spelt)
 
 
 def _hashed(column: Column, texts: pa.Array) -> pa.Array:
@@ -92,9 +90,7 @@ def _hashed(column: Column, texts: pa.Array) -> pa.Array:
 def split_all(column: Column, cells: pa.Array) -> pa.Array:
     """Return `Column.items` of each cell."""
     cells = cells.fill_null(LIST_MARK)
-    if column.version > 1:
-        bracketed = as_mask(pc.starts_with(cells, "["))
-        cells = replaced(cells, bracketed, _marked)
+    cells = replaced(cells, as_mask(pc.starts_with(cells, "[")), column.unbracketed)
     marked = as_mask(pc.starts_with(cells, LIST_MARK))
     lists = pa.concat_arrays(
         [
@@ -104,11 +100,6 @@ def split_all(column: Column, cells: pa.Array) -> pa.Array:
     )
     order = np.r_[np.flatnonzero(marked), np.flatnonzero(~marked)]
     return lists if (np.diff(order) > 0).all() else lists.take(order.argsort())
-
-
-def _marked(cell: str) -> str:
-    items = spellings.bracketed_items(cell)
-    return cell if items is None else LIST_MARK + LIST_MARK.join(items)
 
 
 def _bag_tokens(column: Column, cells: pa.Array) -> Tokens:
@@ -138,9 +129,9 @@ def parse_all(column: Column, cells: pa.Array) -> Numbers:
     if column.role != "time":
         parsed = numbers.read_plain(cells, "," if column.decimal_comma else ".")
     elif column.time_format in times.EPOCH_UNITS:
-        parsed = column.from_epoch(numbers.read_plain(cells))
+        parsed = column.from_count(numbers.read_plain(cells))
     else:
-        parsed = times.read_alike(cells, column.time_format, column.version)
+        parsed = column.time_reader.read_alike(cells)
     rest = np.flatnonzero(np.isnan(parsed))
     parsed[rest] = list(map(column.parse, cells.take(rest).to_pylist()))
     return parsed

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from prectr.modules.fields.base import Field
 from prectr.modules.fields.counts import Counts
 from prectr.modules.fields.vector import VectorField
-from prectr.pipeline.data.encoding.columns import BLANKS, UNREADABLE, VERSION, Column
+from prectr.pipeline.data.encoding.columns import BLANKS, UNREADABLE, Column
 from prectr.pipeline.data.encoding.tokens import Tokens, parse_all, split_all
 from prectr.pipeline.data.values.arrays import TEXT, as_mask
 from prectr.pipeline.data.values.cells import SPACES
@@ -70,7 +70,7 @@ def read_floats(
     items = pc.utf8_trim(lists.flatten(), SPACES + LIST_MARK)
     filled = as_mask(pc.not_equal(items, ""))
     items, owners = items.filter(filled), pc.list_parent_indices(lists).to_numpy()[filled]
-    floats = parse_all(Column(name=column.name, role="number", version=VERSION), items)
+    floats = parse_all(Column(name=column.name, role="number"), items)
     bad = ~(np.abs(floats) <= np.finfo(np.float32).max)
     bad[bad] = ~as_mask(
         pc.is_in(pc.ascii_lower(items.filter(bad)), pa.array([*BLANKS, NULL_MARK], TEXT))

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pyarrow.compute as pc
 
-from prectr.pipeline.data.encoding.columns import AROUND_ITEMS, MAX_BAG, VERSION, Column
+from prectr.pipeline.data.encoding.columns import AROUND_ITEMS, MAX_BAG, Column
 from prectr.pipeline.data.encoding.tokens import parse_all, split_all
 from prectr.pipeline.data.roles import buckets, notation
 from prectr.pipeline.data.roles.notation import Doubt
@@ -64,7 +64,7 @@ def decide(sample: Sample, role: str | None, hash_size: int | None, bucket_count
 
 
 def _column(sample: Sample, role: str, **rules: str) -> Column:
-    return Column.model_validate({"name": sample.name, "role": role, "version": VERSION, **rules})
+    return Column.model_validate({"name": sample.name, "role": role, **rules})
 
 
 def _warn(sample: Sample, doubt: str) -> None:
@@ -95,7 +95,7 @@ def _in_role(sample: Sample, role: str) -> Column:
         )
     time_format = detail or notation.time_format_of(sample, True, partial(_refuse, sample))
     try:
-        times.patterns(time_format or times.ISO, VERSION)
+        times.TimeReader.of(time_format or times.ISO)
     except ValueError as error:
         raise UserError(f"{quoted(detail)} is not a strptime format.") from error
     return notation.time_column(sample, time_format or times.ISO)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from prectr.pipeline.data.encoding.columns import AROUND_ITEMS, VERSION, Column
+from prectr.pipeline.data.encoding.columns import AROUND_ITEMS, Column
 from prectr.pipeline.data.encoding.sequences import DEFAULT_LENGTH, SUFFIX, SequenceColumn
 from prectr.pipeline.data.encoding.vectors import MAX_VECTOR, VectorColumn, read_floats
 from prectr.pipeline.data.roles import notation
@@ -89,11 +89,7 @@ def sequence_column(
     sample: Sample, target: Column | str, separator: str, length: int | None, inferred: bool
 ) -> SequenceColumn | None:
     """Fit a sequence of a column, or of the label of that name. None means that it cannot be."""
-    item = (
-        target
-        if isinstance(target, Column)
-        else Column(name=target, role="category", version=VERSION)
-    )
+    item = target if isinstance(target, Column) else Column(name=target, role="category")
     if item.role not in _TARGET_ROLES:
         if inferred:
             return None
@@ -104,7 +100,6 @@ def sequence_column(
     column = SequenceColumn(
         name=sample.name,
         role="sequence",
-        version=VERSION,
         separator=separator,
         hash_size=item.hash_size,
         inferred=inferred,
@@ -159,7 +154,6 @@ def vector_column(sample: Sample, role: str | None) -> VectorColumn | None:
     separator = _separator(sample, (role or "").partition(":")[2]) or "|"
     rules = {
         "name": sample.name,
-        "version": VERSION,
         "separator": separator,
         "inferred": not is_set,
     }

@@ -8,12 +8,12 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow.compute as pc
 
-from prectr.pipeline.data.encoding.columns import VERSION, Column, Role
+from prectr.pipeline.data.encoding.columns import Column, Role
 from prectr.pipeline.data.encoding.tokens import parse_all, spelt_all
 from prectr.pipeline.data.roles.sample import MOST, Sample
 from prectr.pipeline.data.values import numbers, spellings, times
 from prectr.pipeline.data.values.arrays import as_mask
-from prectr.pipeline.data.values.days import DAY, days_of
+from prectr.pipeline.data.values.times import TimeReader
 
 Doubt = Callable[[str], None]
 
@@ -33,7 +33,7 @@ _DATES_BY_DIGITS = {
     14: ("%Y%m%d%H%M%S",),
 }
 _EPOCHS_BY_DIGITS = {"9,10": "epoch_s", "12,13": "epoch_ms", "16": "epoch_us", "19": "epoch_ns"}
-_USUAL_YEARS = (DAY * days_of(1900, 1, 1), DAY * days_of(2101, 1, 1))
+_USUAL_YEARS = (times.start_of(1900), times.start_of(2101))
 _PROBED = 64
 _FEW = 8
 
@@ -46,7 +46,6 @@ def number_column(sample: Sample, role: Role, point: str, doubt: Doubt) -> Colum
     return Column(
         name=sample.name,
         role=role,
-        version=VERSION,
         decimal_comma=point == ",",
         thousands=thousands,
     )
@@ -89,7 +88,6 @@ def time_column(sample: Sample, time_format: str) -> Column:
     return Column(
         name=sample.name,
         role="time",
-        version=VERSION,
         time_format=time_format,
         any_epoch_unit=any_unit,
     )
@@ -137,7 +135,7 @@ def _best(sample: Sample, formats: tuple[str, ...] | list[str]) -> list[str]:
     for time_format in formats:
         is_epoch = time_format in times.EPOCH_UNITS
         missed = (
-            0 if is_epoch else np.isnan([times.read(c, time_format, VERSION) for c in probe]).sum()
+            0 if is_epoch else np.isnan([TimeReader.of(time_format).read(c) for c in probe]).sum()
         )
         if 2 * missed <= len(probe):
             seconds = _seconds(sample, time_format)
@@ -150,7 +148,7 @@ def _best(sample: Sample, formats: tuple[str, ...] | list[str]) -> list[str]:
 
 def code_rules(values: Sample) -> dict[str, object]:
     """Return how to mend the values of a category or a bag that arrive spelt another way."""
-    plain = Column(name=values.name, role="category", version=VERSION)
+    plain = Column(name=values.name, role="category")
     rules: dict[str, object] = {}
     digits = values.cells.filter(pc.ascii_is_decimal(values.cells))
     widths = pc.binary_length(digits).to_numpy()

@@ -1,6 +1,5 @@
 """Cells that have an id, but probably not the one that was meant, are named here."""
 
-import math
 import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from prectr.modules.schema import UNKNOWN
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.encoder import Encoded, Encoder
-from prectr.pipeline.data.values import numbers, spellings, times
+from prectr.pipeline.data.values import spellings
 from prectr.pipeline.data.values.cells import Cells
 from prectr.pipeline.errors import UserError, quoted
 
@@ -63,23 +62,15 @@ class Doubts:
         }
         self.padded = [index for index, widths in self._widths.items() if widths]
         """These columns have values with leading zeros, which cannot be restored once lost."""
-        self._epochs = [
-            index
-            for index, column in enumerate(encoder.columns)
-            if column.time_format in times.EPOCH_UNITS and column.version == 1
-        ]
 
     def of_chunk(self, encoded: Encoded, cells: list[Cells]) -> Iterator[str]:
         """Yield a sentence for each column whose values are spelt otherwise than in training."""
         for index, tokens in encoded.unknown.items():
             if cause := next(filter(None, (self._cause(index, token) for token in tokens)), None):
                 yield f"column {quoted(self._encoder.columns[index].name)} {cause}"
-        for index in self._epochs:
-            if unit := _other_unit(column := self._encoder.columns[index], cells[index]):
-                yield (
-                    f"column {quoted(column.name)} was trained as {column.time_format}, but seems"
-                    f" to hold {unit}, so its times are wrong. Convert them, or train again."
-                )
+        for column, of_column in zip(self._encoder.columns, cells, strict=True):
+            if cause := column.misreading(of_column):
+                yield f"column {quoted(column.name)} {cause}"
 
     def of_numbers(self, index: int, cells: Cells) -> Iterator[str]:
         """Yield a sentence if a `padded` column came as numbers, and one may have lost zeros."""
@@ -119,12 +110,3 @@ _LOST_ZEROS = f"seems to have lost the leading zeros that it had in training. {_
 def _first(cells: Cells) -> list[str]:
     texts = cells[:_PROBED] if isinstance(cells, list) else cells.dictionary[:_PROBED].to_pylist()
     return [text for text in texts if text]
-
-
-def _other_unit(column: Column, cells: Cells) -> str | None:
-    counts = [count for count in map(numbers.read, _first(cells)) if not math.isnan(count)]
-    units = list(map(times.certain_unit, counts))
-    for name, ticks in times.EPOCH_UNITS.items():
-        if name != column.time_format and 2 * units.count(ticks) > len(units):
-            return name
-    return None

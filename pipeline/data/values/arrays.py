@@ -1,4 +1,4 @@
-"""`text_of` is applied to Arrow arrays here, with Arrow's casts where they write the same text."""
+"""The texts of Arrow arrays, by Arrow's casts wherever those write what `text_of` does."""
 
 from collections.abc import Callable
 from decimal import Decimal
@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from prectr.pipeline.data.values import text
-from prectr.pipeline.data.values.days import DAY, days_of
 
 TEXT = pa.large_string()
 _MOST_DECIMAL_DIGITS = 38
@@ -54,15 +53,16 @@ def texts_of(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     """Return `text_of` each value."""
     array = _plain(values)
     kind = array.type
-    if pa.types.is_integer(kind) or kind in (TEXT, pa.string(), pa.string_view(), pa.null()):
+    if pa.types.is_integer(kind) or pa.types.is_date(kind) or kind in (TEXT, pa.bool_()):
         return array.cast(TEXT)
     if pa.types.is_floating(kind):
         return _float_texts(array)
-    if pa.types.is_timestamp(kind) and _in_common_era(array):
-        texts = array.view(pa.timestamp(kind.unit)).cast(TEXT)
+    if pa.types.is_timestamp(kind) or pa.types.is_time(kind):
+        zone = getattr(kind, "tz", None)
+        texts = (array.view(pa.timestamp(kind.unit)) if zone else array).cast(TEXT)
         if kind.unit != "s":
             texts = pc.ascii_rtrim(pc.ascii_rtrim(texts, "0"), ".")
-        return _joined(texts, "+00") if kind.tz else texts
+        return _joined(texts, "+00") if zone else texts
     if pa.types.is_duration(kind):
         return _joined(array.view(pa.int64()).cast(TEXT), text.UNIT_MARK + kind.unit)
     if pa.types.is_decimal(kind) and 0 <= kind.scale <= 6 and kind.scale < kind.precision < 30:
@@ -103,12 +103,6 @@ def _float_texts(array: pa.Array) -> pa.Array:
     if (rest := ~(same | large | np.isnan(numbers))).any():
         texts = pc.replace_with_mask(texts, rest, _one_by_one(array.filter(rest)))
     return texts
-
-
-def _in_common_era(timestamps: pa.Array) -> bool:
-    bounds = pc.min_max(timestamps.view(pa.int64())).as_py().values()
-    days = ((ticks or 0) // (DAY * text.PER_SECOND[timestamps.type.unit]) for ticks in bounds)
-    return all(days_of(1, 1, 1) <= day < days_of(10_000, 1, 1) for day in days)
 
 
 def _plain(array: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -156,8 +150,7 @@ def values_of(values: pa.Array | pa.ChunkedArray) -> list[Any]:
     if kind == pa.float32():
         found = list(array.to_numpy(zero_copy_only=False))
     elif pa.types.is_temporal(kind):
-        ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64()).fill_null(0)
-        found = [_time_text(count, kind) for count in ticks.to_pylist()]
+        found = texts_of(array).to_pylist()
     elif pa.types.is_decimal(kind) and kind.precision == kind.scale:
         found = list(map(_without_zero, array.to_pylist()))
     elif isinstance(kind, pa.StructType):
@@ -181,14 +174,3 @@ def values_of(values: pa.Array | pa.ChunkedArray) -> list[Any]:
 def _without_zero(value: Decimal | None) -> Any:
     """A decimal type that has no digit before its point is written without one, as .05."""
     return value and format(value, "f").replace("0.", ".", 1)
-
-
-def _time_text(count: int, kind: pa.DataType) -> str:
-    if pa.types.is_date(kind):
-        return text.date_text(count if kind == pa.date32() else count // (1000 * DAY))
-    if pa.types.is_duration(kind):
-        return text.duration_text(count, kind.unit)
-    nanoseconds = count * (10**9 // text.PER_SECOND[kind.unit])
-    if pa.types.is_time(kind):
-        return text.clock_text(nanoseconds)
-    return text.timestamp_text(nanoseconds) + "+00" * bool(kind.tz)

@@ -1,12 +1,15 @@
 """A cell is a value's trimmed text, or None. This module makes the cells of a named column."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+from types import NoneType
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prectr.pipeline.data.values.arrays import distinct_texts, values_of
+from prectr.pipeline.data.values.arrays import TEXT, distinct_texts, values_of
 from prectr.pipeline.data.values.text import text_of
 from prectr.pipeline.errors import UserError, quoted
 
@@ -17,7 +20,13 @@ FEW_ROWS = 128
 """Up to so many rows, Python is quicker than calls to Arrow."""
 MAX_CELL_BYTES = 1 << 18
 SPACES = " \xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-"""These are Unicode's space separators, which are trimmed from a cell."""
+"""Unicode's space separators, which are trimmed from a cell."""
+_ARROW_TYPES = {
+    frozenset([int]): pa.int64(),
+    frozenset([str]): TEXT,
+    frozenset([float]): pa.float64(),
+    frozenset([float, int]): pa.float64(),
+}
 
 
 def same_name(name: str) -> str:
@@ -41,9 +50,7 @@ def cells_of(values: Any, name: str, place: str) -> Cells:
     """Return the cells of a list of Python values, or of an Arrow array."""
     try:
         if len(values) > FEW_ROWS:
-            if isinstance(values, list):
-                values = pa.array(list(map(text_of, values)), pa.large_string())
-            return as_dictionary(values, name, place)
+            return as_dictionary(_as_array(values), name, place)
         cells = []
         for value in values if isinstance(values, list) else values_of(values):
             cell = (text_of(value) or "").strip(SPACES)
@@ -56,6 +63,19 @@ def cells_of(values: Any, name: str, place: str) -> Cells:
             f"{place}: column {quoted(name)} has a value that cannot be written as text: {cause}."
         ) from error
     return cells
+
+
+def _as_array(values: Any) -> pa.Array:
+    """Return Python's values in their type, if they have one that Arrow holds exactly."""
+    if not isinstance(values, list):
+        return values
+    kinds = set(map(type, values)) - {NoneType}
+    if is_listed := kinds == {list}:
+        kinds = set(map(type, chain.from_iterable(filter(None, values)))) - {NoneType}
+    if kind := _ARROW_TYPES.get(frozenset(kinds)):
+        with suppress(pa.ArrowException, OverflowError):  # An integer would lose digits.
+            return pa.array(values, pa.large_list(kind) if is_listed else kind)
+    return pa.array(list(map(text_of, values)), TEXT)
 
 
 def as_dictionary(values: pa.Array | pa.ChunkedArray, name: str, place: str) -> pa.DictionaryArray:

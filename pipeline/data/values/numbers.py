@@ -1,4 +1,4 @@
-"""Numbers are read from text here. Text that holds none reads as NaN."""
+"""Reading numbers from text. Text that holds none reads as NaN."""
 
 import re
 import struct
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from prectr.pipeline.data.values.arrays import matching
-from prectr.pipeline.data.values.text import UNIT_MARK, in_seconds, shortest, without_units
+from prectr.pipeline.data.values.text import DURATION, PER_SECOND, shortest
 
 Numbers = NDArray[np.float64]
 
@@ -24,9 +24,9 @@ WRITTEN = (
     rf"(?P<digits>[.,]?[0-9](?:[0-9.,'\u2019]|{_GAP}[0-9])*)(?P<power>[eE][-+]?[0-9]{{1,4}})?"
     rf"(?:{_GAP}?(?:{_CURRENCY}|(?P<percent>%)))?(?P<close>\))?"
 ).replace(r"\u2019", "\u2019")
-"""This pattern, for Python and for Arrow, matches numbers with separators, currency or percent."""
+"""A number with separators, currency or percent, for Python and for Arrow."""
 _WRITTEN = re.compile(WRITTEN)
-_EITHER_WAY = re.compile(r"[1-9][0-9]{0,2}([.,])[0-9]{3}")
+EITHER_WAY = re.compile(r"[1-9][0-9]{0,2}([.,])[0-9]{3}")
 _UNGROUPED = re.compile(r"[0-9]*[.,]?[0-9]*")
 _GROUPED = re.compile(  # In India, groups have two digits but for the last.
     r"(?P<whole>[1-9][0-9]{0,2}(?P<mark>[^0-9])(?:[0-9]{3}(?P=mark)|(?<=,)[0-9]{2},)*[0-9]{3})"
@@ -55,8 +55,8 @@ def read(text: str, decimal_comma: bool = False, thousands: str = "") -> float:
             pass
     if len(text) > _LONGEST_WRITTEN:
         return nan
-    if UNIT_MARK in text:
-        return _float(in_seconds(text))
+    if duration := DURATION.fullmatch(text):
+        return int(duration[1]) / PER_SECOND[duration[2]]
     if not (found := _WRITTEN.fullmatch(text)):
         plain = text.translate(_FULL_WIDTH)
         return span_seconds(text) if plain == text else read(plain, decimal_comma, thousands)
@@ -69,7 +69,7 @@ def read(text: str, decimal_comma: bool = False, thousands: str = "") -> float:
 
 
 def _plain_digits(digits: str, decimal_comma: bool, thousands: str) -> str | None:
-    if either := _EITHER_WAY.fullmatch(digits):
+    if either := EITHER_WAY.fullmatch(digits):
         if either[1] == thousands:
             return digits.replace(thousands, "")
         return digits.replace(",", ".") if either[1] == "." or decimal_comma else None
@@ -87,27 +87,6 @@ def span_seconds(text: str) -> float:
     days, hours, minutes, seconds = map(int, found.groups()[:4])
     whole = ((days * 24 + hours) * 60 + minutes) * 60 + seconds
     return (whole * 10**9 + int((found[5] or "").ljust(9, "0"))) / 10**9
-
-
-def read_version_1(text: str, decimal_comma: bool = False) -> float:
-    """Read a number as an encoder of version 1 does, for which a comma is only ever a point."""
-    if "," in text:
-        if not decimal_comma and _EITHER_WAY.fullmatch(text[text[0] in "+-" :]):
-            return nan
-        text = text.replace(",", ".")
-    return plain_version_1(text)
-
-
-def plain_version_1(text: str) -> float:
-    text = without_units(text) if UNIT_MARK in text else text
-    return _float(text[1:] if text.startswith("+-") else text)
-
-
-def _float(text: str) -> float:
-    try:
-        return float(text) if text.isascii() else nan
-    except ValueError:
-        return nan
 
 
 def read_plain(texts: pa.Array, mark: str = ".") -> Numbers:

@@ -1,4 +1,4 @@
-"""One value of a category has many spellings. These functions choose one, and split lists."""
+"""Choosing one of a category's many spellings, and splitting lists that are written as text."""
 
 import json
 import re
@@ -7,14 +7,14 @@ from contextlib import suppress
 from decimal import Decimal
 from math import isnan
 
+import numpy as np
+
 from prectr.pipeline.data.values import numbers, times
 from prectr.pipeline.data.values.text import (
     NULL_MARK,
     UNIT_MARK,
     in_seconds,
     text_of,
-    timestamp_text,
-    without_units,
 )
 
 BOOLEANS = ("True", "TRUE", "False", "FALSE")
@@ -27,17 +27,17 @@ _SETTLED_LETTERS = "\u02ff\u0400-\u0482\u3041-\u3096\u30a1-\u30ff\u4e00-\u9fff\u
 _FRACTION = r"-?[0-9]*\.[0-9]+|-?[0-9](?:\.[0-9]+)?[eE][-+][0-9]{1,3}"
 _MOMENT = r"(?:[0-9]{4}-[0-9]{2}-[0-9]{2}[ T])?[0-9]{2}:[0-9]{2}:[0-9]{2}"
 _INTERVAL = r"\(([-+.0-9a-z]+), ([-+.0-9a-z]+)[\])]|\[([-+.0-9a-z]+), ([-+.0-9a-z]+)\)"
-DOUBTFUL = (
+VARIANT = (
     rf"^(?:{_FRACTION}|{'|'.join(BOOLEANS)}|-0|{numbers.SPAN}|{_INTERVAL})$|^(?:{_MOMENT}|\{{)"
     rf"|\\x|[{UNIT_MARK}]|[^\x00-{_SETTLED_LETTERS}]"
 )
-"""In either version, a text without a match of this pattern is already in its one spelling."""
-DOUBTFUL_BYTES = b".:{,\\+-" + UNIT_MARK.encode() + bytes(range(128, 256))
+"""A text without a match of this pattern is already in its one spelling."""
+VARIANT_BYTES = b".:{,\\+-" + UNIT_MARK.encode() + bytes(range(128, 256))
 """Every match of that pattern holds one of these bytes, or is one of the BOOLEANS."""
 BRACKETED = r"""^\[(?:[^\[\]]*|["'][\s\S]*)\]$"""
 """JSON, Python and NumPy write a list like this."""
 
-_DOUBTFUL = re.compile(DOUBTFUL)
+_VARIANT = re.compile(VARIANT)
 _BRACKETED = re.compile(BRACKETED.replace("$", r"\Z"))
 _WHOLE = re.compile(r"(-?[0-9]+)\.0")
 _IS_FRACTION = re.compile(_FRACTION)
@@ -52,21 +52,11 @@ _WITH_SPACES = re.compile(rf"{_QUOTED}|[^,\s]++", re.DOTALL)
 _NULLS = ("null", "none", "nan")
 
 
-def spelt_version_1(text: str) -> str:
-    """Return the spelling that an encoder of version 1 stores."""
-    if UNIT_MARK in text:
-        return without_units(text)
-    # Tools that meet a gap in an integer column write 17 as 17.0.
-    if text.endswith(".0") and (whole := _WHOLE.fullmatch(text)):
-        return whole[1]
-    return text.lower() if text in BOOLEANS else text
-
-
 def spelt(text: str) -> str:
     """Return the one spelling of all those that tools give the same value."""
     if text.isalnum() and text.isascii():
         return text.lower() if text in BOOLEANS else text
-    if not _DOUBTFUL.search(text):
+    if not _VARIANT.search(text):
         return text
     text = _ESCAPED_BYTES.sub(_decoded, in_seconds(text))
     text = unicodedata.normalize("NFC", text)
@@ -109,11 +99,10 @@ def _moment(clock: str, fraction: str | None, zone: str | None) -> str | None:
     digits = (fraction or "").rstrip("0")
     if "-" not in clock:
         return None if zone else f"{clock}.{digits}".rstrip(".")
-    if isnan(seconds := times.read(clock + (zone or ""), times.ISO, 2)):
+    if isnan(seconds := times.TimeReader.of(times.ISO).read(clock + (zone or ""))):
         return None
-    return timestamp_text(int(seconds) * 10**9 + int(digits.ljust(9, "0"))).removesuffix(
-        " 00:00:00"
-    )
+    whole = np.datetime64(int(seconds), "s")
+    return f"{text_of(whole)}.{digits}".rstrip(".").removesuffix(" 00:00:00")
 
 
 def _record_part(part: str) -> str:

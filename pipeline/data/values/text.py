@@ -1,4 +1,4 @@
-"""Any value has one text, which is all that the rules and the vocabulary see of it.
+"""The one text of any value, by which a category is known.
 
 `text_of` defines it. Stored vocabularies hold these texts, so the text of a type may never change.
 """
@@ -11,8 +11,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from prectr.pipeline.data.values.days import DAY, date_of
-
 LIST_MARK = "\x1f"
 """In the text of a list, this stands before each value."""
 NULL_MARK = "\x1d"
@@ -22,16 +20,14 @@ UNIT_MARK = "\x1e"
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 _LARGEST_WHOLE = 1e30
-_FIRST_DAY = datetime.date(1970, 1, 1).toordinal()
-_MICROSECOND = datetime.timedelta(microseconds=1)
 _LISTS = (list, tuple, set, frozenset, np.ndarray, range)
 _NEEDS_QUOTES = re.compile(r"""\A\s|\s\Z|\A(null)?\Z|[\\"'(),:=\[\]{}]""", re.ASCII | re.IGNORECASE)
-_DURATION = re.compile(rf"(?<![0-9])(-?[0-9]{{1,30}}){UNIT_MARK}([mun]?s)")
+DURATION = re.compile(rf"(?<![0-9])(-?[0-9]{{1,30}}){UNIT_MARK}([mun]?s)")
 _BYTES = [chr(b) if 32 <= b < 127 and chr(b) not in "\\'\"" else f"\\x{b:02X}" for b in range(256)]
 
 
 class Pairs(list[tuple[Any, Any]]):
-    """These are the entries of a map, which unlike a plain list is known to be one when empty."""
+    """The entries of a map, which unlike a plain list is known to be one when empty."""
 
 
 def text_of(value: Any) -> str | None:
@@ -85,13 +81,13 @@ def _single(value: Any) -> str | None:
     if isinstance(value, np.ndarray) and not value.ndim:
         return text_of(value[()])
     if isinstance(value, np.datetime64 | np.timedelta64):
-        return None if np.isnat(value) else _numpy_time(value)
+        return None if np.isnat(value) else _time(value)
     # pandas is no dependency, so its scalars are known by name.
     name = type(value).__name__
     if name in ("NAType", "NaTType", "MaskedConstant"):
         return None
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
-        return _python_time(value)
+        return _time(value)
     if name == "Period":
         return str(value.ordinal)
     if name == "Interval":
@@ -121,59 +117,32 @@ def _quoted(text: str) -> str:
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
-def _python_time(value: Any) -> str:
+def _time(value: Any) -> str:
+    """Write a time as Arrow's cast does, in UTC and without trailing zeros."""
+    if hasattr(value, "to_timedelta64"):
+        value = value.to_timedelta64()
     if isinstance(value, datetime.timedelta):
-        if hasattr(value, "to_timedelta64"):
-            return _numpy_time(value.to_timedelta64())
-        return duration_text(value // _MICROSECOND, "us")
-    if not hasattr(value, "hour"):
-        return date_text(value.toordinal() - _FIRST_DAY)
-    seconds = 3600 * value.hour + 60 * value.minute + value.second
-    nanoseconds = seconds * 10**9 + value.microsecond * 1000 + getattr(value, "nanosecond", 0)
+        return f"{value // datetime.timedelta(microseconds=1)}{UNIT_MARK}us"
+    if isinstance(value, np.timedelta64):
+        unit = unit if (unit := np.datetime_data(value.dtype)[0]) in PER_SECOND else "s"
+        return f"{value.astype(f'm8[{unit}]').astype(np.int64)}{UNIT_MARK}{unit}"
+    zone = ""
     if isinstance(value, datetime.time):
-        return clock_text(nanoseconds)
-    nanoseconds += (value.toordinal() - _FIRST_DAY) * DAY * 10**9
-    if (offset := value.utcoffset()) is None:
-        return timestamp_text(nanoseconds)
-    return timestamp_text(nanoseconds - offset // _MICROSECOND * 1000) + "+00"
+        value = value.replace(tzinfo=None)
+    elif isinstance(value, datetime.datetime) and (offset := value.utcoffset()) is not None:
+        exact, zone = getattr(value, "asm8", None), "+00"
+        value = _utc(value, offset) if exact is None else exact
+    if isinstance(value, np.datetime64):
+        value = value + np.timedelta64(0, "s" if "T" in str(value) else "D")
+    text = str(value).replace("T", " ")
+    return (text.rstrip("0").rstrip(".") if "." in text else text) + zone
 
 
-def _numpy_time(value: Any) -> str:
-    unit, is_date = np.datetime_data(value.dtype)[0], isinstance(value, np.datetime64)
-    if is_date and unit in ("Y", "M", "W", "D"):
-        return date_text(int(value.astype("M8[D]").astype(np.int64)))
-    unit = unit if unit in PER_SECOND else "s"
-    count = int(value.astype(f"{value.dtype.kind}8[{unit}]").astype(np.int64))
-    if is_date:
-        return timestamp_text(count * (10**9 // PER_SECOND[unit]))
-    return duration_text(count, unit)
-
-
-def duration_text(count: int, unit: str) -> str:
-    return f"{count}{UNIT_MARK}{unit}"
-
-
-def date_text(days: int) -> str:
-    year, month, day = date_of(days)
-    return f"{year if year > 0 else 1 - year:04}-{month:02}-{day:02}" + " (BC)" * (year < 1)
-
-
-def clock_text(nanoseconds: int) -> str:
-    seconds, fraction = divmod(nanoseconds, 10**9)
-    whole = f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
-    return f"{whole}.{fraction:09}".rstrip("0") if fraction else whole
-
-
-def timestamp_text(nanoseconds: int) -> str:
-    days, rest = divmod(nanoseconds, DAY * 10**9)
-    return f"{date_text(days)} {clock_text(rest)}"
-
-
-def without_units(text: str) -> str:
-    """Write each duration in a text as the bare count that a Parquet file stores."""
-    return _DURATION.sub(r"\1", text)
+def _utc(value: datetime.datetime, offset: datetime.timedelta) -> np.datetime64:
+    """NumPy's years go on past 9999, which a sentinel reaches in another zone."""
+    return np.datetime64(value.replace(tzinfo=None)) - np.timedelta64(offset)
 
 
 def in_seconds(text: str) -> str:
     """Write each duration in a text as its seconds, which do not depend on the unit."""
-    return _DURATION.sub(lambda found: text_of(int(found[1]) / PER_SECOND[found[2]]) or "", text)
+    return DURATION.sub(lambda found: text_of(int(found[1]) / PER_SECOND[found[2]]) or "", text)

@@ -8,22 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from prectr.pipeline.data.encoding.encoder import Encoded, Encoder
-from prectr.pipeline.data.encoding.untyped import as_in_training
 from prectr.pipeline.data.readers.dataframes import PLACE, Values
 from prectr.pipeline.data.skew.ambiguity import Unreadable
-from prectr.pipeline.data.values.cells import FEW_ROWS, Cells, cells_of
+from prectr.pipeline.data.values.cells import FEW_ROWS, Cells
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.serving.server.limits import MAX_NESTING
 
 _NONE = type(None)
 _PLAIN = frozenset([str, int, float, _NONE])
 """Equal values of these types have one text. A bool is equal to a number, and has another."""
-_ARROW_TYPES = {
-    frozenset([int]): pa.int64(),
-    frozenset([str]): pa.large_string(),
-    frozenset([float]): pa.float64(),
-    frozenset([float, int]): pa.float64(),
-}
 _CACHED_VALUES = 1 << 18
 """The columns of a model share this many places for the values that they met last."""
 _LONGEST_CACHED = 100
@@ -46,7 +39,7 @@ class ColumnEncoder:
 
     def records(self, values: Values) -> bytes:
         """Return each value's record in turn. A bag or a sequence has none, and needs `encode`."""
-        if self.column.version == 1 or self.column.role == "vector":
+        if self.column.role == "vector":
             return b"".join(self._fresh(values))
         if not isinstance(values, list):
             if not (pa.types.is_integer(values.type) or values.type == pa.float64()):
@@ -107,12 +100,7 @@ class ColumnEncoder:
                     f"column {quoted(column.name)} nests lists and objects too deeply. The limit"
                     f" is {MAX_NESTING} levels."
                 )
-            if column.version == 1:
-                vocabulary = self._encoder.by_column[self._number][0]
-                values = [as_in_training(column, vocabulary, value) for value in values]
-            elif len(values) > FEW_ROWS:
-                values = _typed(values, kinds)
-        return cells_of(values, column.name, PLACE)
+        return self._encoder.cells_of(self._number, values, PLACE)
 
 
 def _is_cached(value: Any) -> bool:
@@ -129,16 +117,3 @@ def _is_too_deep(values: list[Any]) -> bool:
         nested = (v.values() if type(v) is dict else v for v in values if type(v) in (list, dict))
         values = list(chain.from_iterable(nested))
     return True
-
-
-def _typed(values: list[Any], kinds: set[type]) -> Values:
-    """Return values of one type as an Arrow array, whose texts are the same and quicker to get."""
-    is_listed = kinds - {_NONE} == {list}
-    if is_listed:
-        kinds = set(map(type, chain.from_iterable(filter(None, values))))
-    if (kind := _ARROW_TYPES.get(frozenset(kinds - {_NONE}))) is None:
-        return values
-    try:
-        return pa.array(values, pa.large_list(kind) if is_listed else kind)
-    except (pa.ArrowException, OverflowError):  # An integer would lose digits.
-        return values

@@ -13,13 +13,13 @@ import pytest
 from support import write_csv
 
 import prectr as library
-from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.encoding.vocabulary import Vocabulary
 from prectr.pipeline.data.prepare import fitting
 from prectr.pipeline.data.roles.inference import decide
 from prectr.pipeline.data.roles.sample import Sample
 from prectr.pipeline.errors import UserError
+from prectr.pipeline.migrations.values import Version1Column
 from prectr.pipeline.serving.encoding import ChunkEncoder
 
 AMOUNTS = np.random.default_rng(0).lognormal(7, 2, 400).round(2).tolist()
@@ -246,7 +246,7 @@ def test_lost_zeros_are_restored_or_named(encoder_of, tmp_path):
     ],
 )
 def test_version_1_names_what_it_may_not_mend(rules, known, served, cause):
-    column, said = Column(name="x", **rules), []
+    column, said = Version1Column(name="x", **rules), []
     vocabulary = Vocabulary(pa.array(known, pa.large_string()), np.ones(2 + len(known)))
     encoder = Encoder([column], [vocabulary] * len(column.field_names), [], 1)
     assert ChunkEncoder(encoder).encode([[served]], "rows", said.append).ids.single[0, 0] == 1

@@ -29,6 +29,7 @@ from prectr.pipeline.data.readers.formats import open_file
 from prectr.pipeline.data.sql import scratch_database
 from prectr.pipeline.data.values import arrays, text
 from prectr.pipeline.data.values.cells import FEW_ROWS, MAX_CELL_BYTES
+from prectr.pipeline.migrations.values import Version1Column
 
 STORED = Path(__file__).parents[3] / "stored" / "1" / "values"
 """Version 0.1.0 wrote this encoder, and computed `ids.parquet` from `rows.parquet`."""
@@ -175,15 +176,15 @@ def test_arrow_s_casts_write_the_text_of_each_value():
 
 
 def all_columns():
-    for version in (1, 2):
+    for kind in (Version1Column, Column):
         rules = [{"role": "time", "time_format": name} for name in awkward.TIME_FORMATS]
-        rules += [{"role": "time", "time_format": "epoch_s", "any_epoch_unit": version > 1}]
+        rules += [{"role": "time", "time_format": "epoch_s", "any_epoch_unit": kind is Column}]
         rules += [{"role": "log"}, {"role": "number", "edges": (0, 0.1, 1.2, 900)}]
         rules += [{"role": "log", "decimal_comma": True, "thousands": "."}]
         for role in ("category", "bag"):
             rules += [{"role": role}, {"role": role, "hash_size": 50}, {"role": role, "width": 4}]
         rules += [{"role": "category", "flag": ("No", "Yes")}, {"role": "bag", "separator": " "}]
-        yield from (Column(name="c", version=version, **rule) for rule in rules)
+        yield from (kind(name="c", **rule) for rule in rules)
 
 
 def test_the_steps_for_many_cells_equal_the_rules_for_one():
