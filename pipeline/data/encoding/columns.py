@@ -178,7 +178,7 @@ class Column(BaseModel, frozen=True):
     def items(self, cell: str) -> list[str]:
         """Split a bag's cell into the texts of its values, which are not yet trimmed."""
         cell = self.unbracketed(cell)
-        return cell.split(LIST_MARK if cell[0] == LIST_MARK else self.separator)
+        return cell[1:].split(LIST_MARK) if cell[0] == LIST_MARK else cell.split(self.separator)
 
     def unbracketed(self, cell: str) -> str:
         """Rewrite a list such as [1, 2] as the text of a typed list."""
