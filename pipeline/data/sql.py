@@ -1,14 +1,14 @@
-"""DuckDB is set up here, in the one way that this package uses it."""
+"""DuckDB, set up in the one way that this package uses it."""
 
 import glob
+import signal
 import tempfile
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Iterator
 from contextlib import contextmanager
-from types import MappingProxyType
 from typing import NamedTuple
 
 import duckdb
-import pyarrow as pa
 
 from prectr.pipeline.distributed.hardware import usable_cores
 from prectr.pipeline.errors import UserError
@@ -17,17 +17,13 @@ Database = duckdb.DuckDBPyConnection
 
 
 class Source(NamedTuple):
-    """A source says how SQL reads a file's columns."""
+    """How SQL reads a file's columns."""
 
     names: list[str]
     cells: list[str]
-    """This is the SQL for each column's values, which are text unless it has one of the `kinds`."""
+    """The SQL for each column's text."""
     rows: str
-    """This is the SQL for what follows FROM."""
-    kinds: Mapping[str, str] = MappingProxyType({})
-    """These are the SQL types of the columns that the file stores with one."""
-    durations: Mapping[str, pa.DataType] = MappingProxyType({})
-    """These columns hold durations, which SQL reads as bare counts, and have these Arrow types."""
+    """The SQL for what follows FROM."""
 
 
 def connect(threads: int, folder: str = "") -> Database:
@@ -47,6 +43,7 @@ def scratch_database(ranks_on_host: int = 1) -> Iterator[Database]:
     """Open a database that spills to the temporary folder what does not fit in memory."""
     threads = max(1, usable_cores() // ranks_on_host)
     with (
+        _unwinding_on_sigterm(),
         tempfile.TemporaryDirectory(prefix="prectr-") as folder,
         connect(threads, folder) as database,
     ):
@@ -55,6 +52,26 @@ def scratch_database(ranks_on_host: int = 1) -> Iterator[Database]:
         except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
             cause = str(error).partition("\n")[0]
             raise UserError(f"{cause}. Make room in {folder}, or set TMPDIR.") from error
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Let SIGTERM end the process only once the block has removed its copies of the user's rows."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+
+    def unwind(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise SystemExit
+
+    signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    finally:
+        if signal.signal(signal.SIGTERM, signal.SIG_DFL) == signal.SIG_IGN:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def threads_of(database: Database) -> int:
@@ -81,6 +98,10 @@ def literal(text: str) -> str:
 def file_literal(path: str) -> str:
     """DuckDB would take the * or [ in a file's name for a pattern."""
     return literal(glob.escape(path))
+
+
+def parquet_rows(path: str) -> str:
+    return f"read_parquet({file_literal(path)}, hive_partitioning = false)"
 
 
 def identifier(text: str) -> str:

@@ -1,4 +1,4 @@
-"""This module writes a table of any length in the format that its file's name asks for."""
+"""Writing a table of any length in the format that its file's name asks for."""
 
 import json
 import logging

@@ -15,7 +15,7 @@ from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.prepare.header import Reader
 from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import RawFile
-from prectr.pipeline.data.sql import Database, identifier
+from prectr.pipeline.data.sql import Database
 from prectr.pipeline.data.table_writer import is_parquet
 from prectr.pipeline.data.values.arrays import texts_of
 from prectr.pipeline.data.values.cells import same_name
@@ -85,8 +85,8 @@ class FileScorer:
             file.index(name)
         return file
 
-    def _kinds(self, file: RawFile) -> tuple[str | None, ...]:
-        return tuple(file.source.kinds.get(file.names[file.index(n)]) for n in self._request.keep)
+    def _kinds(self, file: RawFile) -> tuple[pa.DataType | None, ...]:
+        return tuple(file.types.get(file.names[file.index(n)]) for n in self._request.keep)
 
     def batches(self, path: str, turn: tuple[int, int]) -> Iterator[pa.RecordBatch]:
         encoder, keep = self.encoder, self._request.keep
@@ -96,18 +96,13 @@ class FileScorer:
             except NoRows as error:
                 self.empty[path] = str(error)
                 return
-            copied = [
-                f"{identifier(file.names[file.index(name)])}::{kind}"
-                if kind
-                else file.source.cells[file.index(name)]
-                for name, kind in zip(keep, self._typed, strict=True)
-            ]
-            chunks = file.chunks(self._database, encoder.names, copied, turn)
+            chunks = file.chunks(self._database, encoder.names, list(map(file.index, keep)), turn)
             done = 0
             for number, columns in enumerate(chunks, turn[0]):
                 cells, kept = columns[: len(encoder.names)], columns[len(encoder.names) :]
                 kept = [
-                    v if kind else _as_text(v) for v, kind in zip(kept, self._typed, strict=True)
+                    _as_text(values) if kind is None else values.cast(kind)
+                    for values, kind in zip(kept, self._typed, strict=True)
                 ]
                 first_row = done if turn[1] == 1 else None  # Other ranks count the rest.
                 ids = self._chunk_encoder.encode(cells, path, self._warn, not number, first_row).ids

@@ -1,7 +1,6 @@
 """The steps from a log's files to the same files with histories."""
 
 import logging
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, filterfalse
@@ -12,6 +11,8 @@ import pyarrow.parquet as pq
 
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data.encoding.columns import Column
+from prectr.pipeline.data.history import placeholders
+from prectr.pipeline.data.history.lists import bag_of, flattened
 from prectr.pipeline.data.history.order import order_column, sort_keys
 from prectr.pipeline.data.history.staging import SUFFIX, Columns, StagedInput, Staging
 from prectr.pipeline.data.history.windows import SORTED_BATCH_ROWS, Windows
@@ -20,13 +21,15 @@ from prectr.pipeline.data.readers.diagnosis import NoRows, warn_of_empty
 from prectr.pipeline.data.readers.files import RawFile
 from prectr.pipeline.data.readers.formats import open_file
 from prectr.pipeline.data.readers.listing import partitions
+from prectr.pipeline.data.readers.parquet import ORDER_KEY
 from prectr.pipeline.data.sql import (
     Database,
-    file_literal,
     folder_of,
+    parquet_rows,
     scratch_database,
     threads_of,
 )
+from prectr.pipeline.data.values.arrays import as_mask
 from prectr.pipeline.data.values.cells import lacks, same_name
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
@@ -36,10 +39,7 @@ logger = logging.getLogger(__name__)
 _SORT_MEMORY = "640MB"
 _MAX_THREADS = 4
 """Each of DuckDB's threads needs a part of the memory for sorting."""
-_KEPT_TYPES = re.compile(
-    r"U?(TINY|SMALL|BIG)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\([0-9,]+\)"
-    r"|BOOLEAN|DATE|TIMESTAMP[A-Z_ ]*"
-)
+_KEPT_TYPES = ("int", "uint", "float", "double", "decimal128", "bool", "date32", "timestamp")
 
 
 def write_histories(
@@ -57,14 +57,22 @@ def write_histories(
             staged = _stage(database, folder, inputs, columns, settings)
             files = list(staged.values())
             names = _history_names(files, columns)
-            windows = Windows(database, folder, _events(database, files, columns, settings), last)
+            roles = {same_name(name): role for name, role in settings.columns.items()}
+            values, bags = _values(database, files, columns, roles)
+            keys, rows = _order(database, files, columns.order, roles.get(same_name(columns.order)))
+            events = f'SELECT "row", "user", {keys}, {", ".join(values)} FROM {rows}'
+            windows = Windows(database, folder, events, last)
+            _count_anonymous(database)
         # Training leaves out a folder such as seed=1 that holds all the files.
         enclosing = set.intersection(*(set(partitions(file.path).items()) for file in files))
         for path, file in staged.items():
-            implied = enclosing.union(partitions(path).items())
-            batches = _with_histories(file, implied, windows, names)
+            implied = {name for name, _ in enclosing.union(partitions(path).items())}
+            batches = _with_histories(file, implied, windows, dict(zip(names, bags, strict=True)))
             first = next(batches)
-            with storage.writing(path) as draft, pq.ParquetWriter(draft, first.schema) as writer:
+            schema = first.schema.with_metadata(
+                {**(first.schema.metadata or {}), ORDER_KEY: file.order}
+            )
+            with storage.writing(path) as draft, pq.ParquetWriter(draft, schema) as writer:
                 for batch in chain([first], batches):
                     writer.write_batch(batch)
     return {path: len(file.rows) for path, file in staged.items()}
@@ -106,8 +114,7 @@ def _stage(
         raise UserError(empty[0])
     _check_listed(columns, headers, list(inputs.values()))
     warn_of_empty(empty)
-    rows = f"read_parquet({file_literal(events)}, hive_partitioning = false)"
-    database.execute(f"CREATE VIEW events AS FROM {rows}")
+    database.execute(f"CREATE VIEW events AS FROM {parquet_rows(events)}")
     return staged
 
 
@@ -126,27 +133,63 @@ def _history_names(files: Sequence[StagedInput], columns: Columns) -> list[str]:
         names.append(next(file.found[name][0] for file in files if name in file.found) + SUFFIX)
         if lacking := [file.path for file in files if name not in file.found]:
             others = f" (nor have {len(lacking) - 1:,} more files)" if lacking[1:] else ""
-            logger.warning(
+            logger.info(
                 f"{lacking[0]} has no column {quoted(name)}{others}, so its rows stand as nulls in"
                 f" {quoted(names[-1])}."
             )
     return names
 
 
-def _events(
-    database: Database, files: Sequence[StagedInput], columns: Columns, settings: DataSettings
-) -> str:
-    """Return the query that `Windows` takes, unless a row has no order."""
-    values = []
+def _values(
+    database: Database, files: Sequence[StagedInput], columns: Columns, roles: Mapping[str, str]
+) -> tuple[list[str], list[Column | None]]:
+    """Return the SQL for each column of `--of`, and the rules of those that hold bags."""
+    values, bags = [], list[Column | None]()
     for number, name in enumerate(columns.of):
+        cell = f"v{number}"
         kind, *others = {file.found[name][1] for file in files if name in file.found}
-        is_kept = kind and not others and _KEPT_TYPES.fullmatch(kind)
-        values.append(f"v{number}::{kind if is_kept else 'VARCHAR'} AS v{number}")
-    roles = {same_name(name): role for name, role in settings.columns.items()}
-    keys, rows = "moment::BIGINT AS coarse, 0 AS fine", "events"
-    if order := order_column(database, columns.order, roles.get(same_name(columns.order))):
-        keys, rows = "coarse, fine", _with_keys(database, files, order)
-    return f'SELECT "row", "user", {keys}, {", ".join(values)} FROM {rows}'
+        if not others and str(kind).startswith(_KEPT_TYPES):
+            (sql_type,) = database.from_arrow(pa.table({cell: pa.array([], kind)})).types
+            values.append(f"{cell}::{sql_type} AS {cell}")
+            bags.append(None)
+        else:
+            values.append(cell)
+            bags.append(bag_of(database, cell, name, roles.get(same_name(name))))
+    return values, bags
+
+
+def _order(
+    database: Database, files: Sequence[StagedInput], name: str, role: str | None
+) -> tuple[str, str]:
+    """Return the SQL for the keys by which events sort, and for their rows, if all have a place."""
+
+    def refuse(event: placeholders.Event | None) -> None:
+        if event:
+            raise UserError(
+                f"{_place(files, event[0])}: {quoted(event[1])} in column {quoted(name)} is no time"
+                " like the others, so --order cannot place the row. Give its true time, or remove"
+                f" the row. If the column holds plain numbers, set data.columns.{name}=number."
+            )
+
+    scales = [] if role else placeholders.scales_of(database)
+    refuse(placeholders.off_scale(database, scales))
+    units = placeholders.epoch_units(scales)
+    is_epoch = bool(units) and all(scale.clock for scale in scales)
+    order = order_column(database, name, role, is_epoch and len(units) > 1)
+    rows = _with_keys(database, files, order) if order else "events"
+    if order and order.role == "time":
+        refuse(placeholders.placeholder(database, rows, "coarse"))
+    elif is_epoch:
+        refuse(
+            placeholders.placeholder(database, rows, f"try_cast(moment AS DOUBLE) / {min(units)}")
+        )
+    return "coarse, fine" if order else "moment::BIGINT AS coarse, 0 AS fine", rows
+
+
+def _count_anonymous(database: Database) -> None:
+    ((count,),) = database.sql('SELECT count(*) FROM events WHERE "user" IS NULL').fetchall()
+    if count:
+        logger.info(f"{count:,} rows name no user, and so have no history.")
 
 
 def _with_keys(database: Database, files: Sequence[StagedInput], order: Column) -> str:
@@ -157,16 +200,20 @@ def _with_keys(database: Database, files: Sequence[StagedInput], order: Column) 
     with pq.ParquetWriter(path, schema) as writer:
         for batch in batches:
             coarse, fine = sort_keys(order, batch["moment"])
-            if len(bad := np.flatnonzero(np.isnan(coarse))):
+            if len(bad := np.flatnonzero(np.isnan(coarse) & as_mask(batch["user"].is_valid()))):
                 (event,) = batch.slice(bad[0], 1).to_pylist()
                 raise _unordered(files, event["row"], event["moment"], order.name)
             writer.write_batch(pa.record_batch([*batch.columns, coarse, fine], schema=schema))
-    return f"read_parquet({file_literal(path)}, hive_partitioning = false)"
+    return parquet_rows(path)
+
+
+def _place(files: Sequence[StagedInput], row: int) -> str:
+    file = next(file for file in files if row in file.rows)
+    return f"{file.path}, row {file.rows.index(row) + 1}"
 
 
 def _unordered(files: Sequence[StagedInput], row: int, cell: str | None, name: str) -> UserError:
-    file = next(file for file in files if row in file.rows)
-    place = f"{file.path}, row {file.rows.index(row) + 1}"
+    place = _place(files, row)
     if cell is None:
         return UserError(
             f"{place}: column {quoted(name)} is empty, so --order cannot place the row. Fill it in,"
@@ -180,20 +227,19 @@ def _unordered(files: Sequence[StagedInput], row: int, cell: str | None, name: s
 
 
 def _with_histories(
-    file: StagedInput, implied: Collection[tuple[str, str]], windows: Windows, names: Sequence[str]
+    file: StagedInput, implied: Collection[str], windows: Windows, bags: Mapping[str, Column | None]
 ) -> Iterator[pa.RecordBatch]:
     """Yield a file's rows with their lists, and with a column for each partition not `implied`."""
     done = file.rows.start
-    folders = {} if file.is_text else partitions(file.path)
-    for copied in file.batches():
-        present, start = set(map(same_name, copied.schema.names)), done
-        for lists in windows.lists(range(start, start + len(copied))):
-            batch = file.restored(copied.slice(done - start, len(lists[0])))
-            for name, value in folders.items():
-                if (name, value) not in implied and same_name(name) not in present:
-                    cell = pa.scalar(value or None, pa.string())
-                    batch = batch.append_column(name, pa.repeat(cell, len(batch)))
-            for name, column in zip(names, lists, strict=True):
-                batch = batch.append_column(name, column)
-            done += len(batch)
-            yield batch
+    for batch in map(file.restored, file.batches()):
+        start = done
+        for lists in windows.lists(range(start, start + len(batch))):
+            part = batch.slice(done - start, len(lists[0]))
+            for name, value in file.constants.items():
+                if name not in implied:
+                    cell = pa.scalar(value, pa.string())
+                    part = part.append_column(name, pa.repeat(cell, len(part)))
+            for (name, bag), column in zip(bags.items(), lists, strict=True):
+                part = part.append_column(name, flattened(column, bag) if bag else column)
+            done += len(part)
+            yield part

@@ -10,7 +10,7 @@ from prectr.pipeline.io import storage
 
 
 class DiskArray:
-    """A disk array holds text, or values of a fixed width, in files that are Arrow's buffers.
+    """Text, or values of a fixed width, in files that are Arrow's buffers.
 
     An Arrow file would hold many short arrays, from which `take` would first build a long one.
     """

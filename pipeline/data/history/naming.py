@@ -1,4 +1,4 @@
-"""Each input file gets the name of its output."""
+"""The name of each input file's output."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from prectr.pipeline.io import access, storage
 
 _COMPRESSION = "|".join(map(re.escape, SUFFIXES))
 _ENDING = re.compile(rf"(?<=[^/])(\.[a-z][a-z0-9]*)??({_COMPRESSION})?$", re.IGNORECASE)
-"""This matches a format's suffix and a compression's, but not the day in log.2024-01-31."""
+"""Matches a format's suffix and a compression's, but not the day in log.2024-01-31."""
 
 
 def output_names(paths: Sequence[str], is_output: Callable[[str], bool]) -> dict[str, str]:

@@ -4,6 +4,7 @@ The key has two parts, since a double cannot tell nanoseconds apart.
 """
 
 from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -26,25 +27,30 @@ _DIGITS_OF_A_DOUBLE = 15
 _IS_NUMBER = "try_cast(moment AS DOUBLE) IS NOT NULL"
 
 
-def order_column(database: Database, name: str, role: str | None) -> Column | None:
+def sample_of(database: Database, cell: str, name: str, condition: str = "true") -> Sample:
+    """Sample the cells of a column of the view `events` that are no lists."""
+    query = (
+        f"SELECT {cell} FROM events WHERE {condition} AND {cell} NOT LIKE '{LIST_MARK}%'"
+        f' ORDER BY hash("row") LIMIT {_SAMPLE_ROWS}'
+    )
+    return Sample.of(name, database.sql(query).to_arrow_table()[0])
+
+
+def order_column(
+    database: Database, name: str, role: str | None, mixes_epoch_units: bool
+) -> Column | None:
     """Return the rules that read each `moment` in the view `events` as a time, or as a number.
 
     None means that all are integers of 64 bits, which need no rules.
     """
-
-    def sample(condition: str) -> Sample:
-        query = (
-            f"SELECT moment FROM events WHERE {condition} AND moment NOT LIKE '{LIST_MARK}%'"
-            f' ORDER BY hash("row") LIMIT {_SAMPLE_ROWS}'
-        )
-        return Sample.of(name, database.sql(query).to_arrow_table()[0])
+    sample = partial(sample_of, database, "moment", name)
 
     def refuse(doubt: str) -> None:
         raise UserError(f"Column {quoted(name)}: {doubt}")
 
     if role and role.strip().lower().startswith(("time", "number")):
         return decide(sample("true"), role, None, 2)
-    if _mixes_epoch_units(database):
+    if mixes_epoch_units:
         return Column(
             name=name, role="time", version=VERSION, time_format="epoch_s", any_epoch_unit=True
         )
@@ -62,16 +68,8 @@ def order_column(database: Database, name: str, role: str | None) -> Column | No
 
 def _are_integers(database: Database) -> bool:
     is_integer = "regexp_full_match(moment, '-?[0-9]+') AND try_cast(moment AS BIGINT) IS NOT NULL"
-    query = f"FROM events WHERE NOT coalesce({is_integer}, false) LIMIT 1"
+    query = f'FROM events WHERE "user" IS NOT NULL AND NOT coalesce({is_integer}, false) LIMIT 1'
     return not database.execute(query).fetchall()
-
-
-def _mixes_epoch_units(database: Database) -> bool:
-    """Tell whether all cells are recent times since 1970, but not all in one unit."""
-    counts = "SELECT coalesce(try_cast(moment AS DOUBLE), 0) AS count FROM events"
-    query = f"SELECT min(count), max(count) FROM ({counts}) GROUP BY floor(log10(abs(count) + 1))"
-    units = {times.certain_unit(count) for row in database.sql(query).fetchall() for count in row}
-    return len(units) > 1 and all(units)
 
 
 def sort_keys(column: Column, cells: pa.Array) -> tuple[Numbers, Numbers]:

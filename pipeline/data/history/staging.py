@@ -1,6 +1,6 @@
-"""Every input is read once, into a copy of its rows and a table of its events."""
+"""Reading every input once, into a copy of its rows and a table of its events."""
 
-import os
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -12,23 +12,27 @@ import pyarrow.parquet as pq
 
 from prectr.pipeline.data.encoding.columns import VERSION, Column
 from prectr.pipeline.data.encoding.tokens import spelt_all
-from prectr.pipeline.data.readers.diagnosis import NoRows, reading
-from prectr.pipeline.data.readers.files import RawFile
-from prectr.pipeline.data.readers.lines import Text
+from prectr.pipeline.data.history.lists import missing_as_null, split_marked
+from prectr.pipeline.data.readers.diagnosis import NoRows
+from prectr.pipeline.data.readers.files import RawFile, in_chunks
+from prectr.pipeline.data.readers.parquet import ParquetFile
 from prectr.pipeline.data.sql import Database
+from prectr.pipeline.data.values.arrays import TEXT, as_mask, matching
 from prectr.pipeline.data.values.text import LIST_MARK
 from prectr.pipeline.errors import UserError, quoted
-from prectr.pipeline.io import storage
 
 SUFFIX = "_history"
 _PANDAS_INDEX = "__index_level_0__"
-_COPY_ROWS = 1 << 16
-_COPY_BYTES = 1 << 26
 _CATEGORY = Column(name="", role="category", version=VERSION)
+_NOBODY = (
+    r"(?i:#?n/a|<na>|\(?null\)?|none|nil|undefined|unknown|anonymous|guest)|NaN|nan|NaT|-|-1"
+    r"|0{8}-?0{4}-?0{4}-?0{4}-?0{12}"
+)
+"""What logs hold in place of a user. The last is the advertising id of a device that opted out."""
 
 
 class Columns(NamedTuple):
-    """These columns tell a row's user, its order, and the values that its history lists."""
+    """The columns that tell a row's user, its order, and the values that its history lists."""
 
     by: Sequence[str]
     order: str
@@ -52,17 +56,20 @@ class Columns(NamedTuple):
 
 
 class StagedInput(NamedTuple):
-    """A staged input is a file whose rows lie in the scratch folder, at `copy`."""
+    """A file whose rows lie in the scratch folder, at `copy`."""
 
     path: str
     copy: str
     rows: range
-    """These are the numbers of its rows among those of all files."""
-    found: Mapping[str, tuple[str, str | None]]
-    """For each column of `--of` that it has, these are its spelling and its SQL type, if any."""
+    """The numbers of its rows among those of all files."""
+    found: Mapping[str, tuple[str, pa.DataType | None]]
+    """The spelling and any type of each column of `--of` that it has."""
+    constants: Mapping[str, str | None]
+    order: str
+    """Its spelling of the `--order` column."""
     is_text: bool
     lists: frozenset[str]
-    """These columns of text hold nothing but lists, as JSON may."""
+    """The columns of text that hold nothing but lists, as JSON may."""
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         with pa.OSFile(self.copy) as file:
@@ -73,41 +80,22 @@ class StagedInput(NamedTuple):
         if not self.is_text:
             return batch
         columns = [
-            _split(cells.dictionary_decode()) if name in self.lists else cells.cast(pa.string())
+            (split_marked if name in self.lists else _plain)(cells.dictionary).take(cells.indices)
             for name, cells in zip(batch.schema.names, batch.columns, strict=True)
         ]
         return pa.record_batch(columns, names=batch.schema.names)
 
 
-def _split(text: pa.Array) -> pa.Array:
-    """Turn the text of lists back into lists."""
-    values = pc.utf8_slice_codeunits(text, 1).cast(pa.string())
-    empty = pa.scalar([], pa.list_(pa.string()))
-    return pc.if_else(pc.equal(values, ""), empty, pc.split_pattern(values, LIST_MARK))
-
-
-def _typed_rows(database: Database, file: RawFile) -> Iterator[pa.RecordBatch]:
-    """Yield the rows as Arrow reads them, since DuckDB would change some of their types."""
-    local = storage.absolute(storage.local(file.path))
-    # The reader has unpacked a Parquet file that was compressed as a whole.
-    if os.path.exists(unpacked := Text(file.path, local, None).beside(database, "parquet")):
-        local = unpacked
-    try:
-        # Spark's timestamps reach the year 9999, which nanoseconds do not.
-        with pq.ParquetFile(
-            local, buffer_size=1 << 16, pre_buffer=False, coerce_int96_timestamp_unit="us"
-        ) as rows:
-            groups = map(rows.metadata.row_group, range(rows.num_row_groups))
-            row_bytes = max(group.total_byte_size // max(group.num_rows, 1) for group in groups)
-            fitting = _COPY_BYTES // max(row_bytes, 8 * len(file.names))
-            yield from rows.iter_batches(max(1, min(_COPY_ROWS, fitting)), use_threads=False)
-    except pa.ArrowException as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
-        raise UserError(f"{file.path} cannot be copied: {cause}.") from error
+def _plain(texts: pa.Array) -> pa.Array:
+    """Write any lists among single values as JSON."""
+    is_list = as_mask(pc.starts_with(texts, LIST_MARK))
+    lists = split_marked(texts.filter(is_list)).to_pylist()
+    written = pa.array([json.dumps(items, ensure_ascii=False) for items in lists], TEXT)
+    return missing_as_null(pc.replace_with_mask(texts, is_list, written)).cast(pa.string())
 
 
 class Staging:
-    """Staging appends each file's events to `events`, and copies its rows to `folder`."""
+    """Appends each file's events to `events`, and copies its rows to `folder`."""
 
     def __init__(
         self, database: Database, folder: str, columns: Columns, events: pq.ParquetWriter
@@ -120,12 +108,10 @@ class Staging:
         columns, first = self._columns, self._rows
         columns.check(file)
         spellings = {n: file.names[i] for n in columns.of if (i := file.find(n)) is not None}
-        # SQL takes a duration for a bare count.
-        kinds = {n: kind for n, kind in file.source.kinds.items() if n not in file.source.durations}
-        found = {name: (spelt, kinds.get(spelt)) for name, spelt in spellings.items()}
+        found = {name: (spelt, file.types.get(spelt)) for name, spelt in spellings.items()}
         copy, lists, others = f"{self._folder}/rows-{first}", set(), set()
-        is_text = not file.source.kinds
-        batches = self._text_rows(file) if is_text else self._parquet_rows(file)
+        is_text = not isinstance(file, ParquetFile)
+        batches = self._typed_rows(file) if isinstance(file, ParquetFile) else self._text_rows(file)
         with ExitStack() as stack:
             writer = None
             for batch in batches:
@@ -142,43 +128,55 @@ class Staging:
                     others.update([name] * bool(is_list.false_count))
         if not (rows := range(first, self._rows)):
             raise NoRows(f"{file.path} has a header but no rows.")
-        return StagedInput(file.path, copy, rows, found, is_text, frozenset(lists - others))
+        order, listed = file.names[file.index(columns.order)], frozenset(lists - others)
+        return StagedInput(file.path, copy, rows, found, file.constants, order, is_text, listed)
 
-    def _parquet_rows(self, file: RawFile) -> Iterator[pa.RecordBatch]:
-        """Add the events from the rows' text, and then yield the rows with their types."""
+    def _event_names(self, file: RawFile) -> list[str]:
         wanted = (*self._columns.by, self._columns.order, *self._columns.of)
-        names = list({file.names[i] for i in map(file.find, wanted) if i is not None})
+        return list({file.names[i] for i in map(file.find, wanted) if i is not None})
+
+    def _typed_rows(self, file: ParquetFile) -> Iterator[pa.RecordBatch]:
+        """Add the events from the rows' text, and then yield the rows with their types."""
+        names = self._event_names(file)
         for cells in file.chunks(self._database, names):
             self._add_events(file, dict(zip(names, cells, strict=True)))
-        with reading(file.path):
-            yield from _typed_rows(self._database, file)
+        for batches in file.row_groups(file.stored):
+            for table in in_chunks(batches):
+                yield from table.combine_chunks().to_batches()
 
     def _text_rows(self, file: RawFile) -> Iterator[pa.RecordBatch]:
         """Yield the rows as text. Of columns without a name, only a data frame's index is kept."""
-        names = list(filter(None, file.names))
+        stored = list(filter(None, file.stored))
+        names = list(dict.fromkeys([*stored, *self._event_names(file)]))
         has_index = not file.names[0] and _PANDAS_INDEX not in names
-        for cells in file.chunks(self._database, names, file.source.cells[:has_index]):
+        for cells in file.chunks(self._database, names, [0] * has_index):
             columns = dict(zip(names, cells, strict=False))
             self._add_events(file, columns)
             index = {_PANDAS_INDEX: cells[-1].dictionary_encode()} if has_index else {}
-            yield pa.record_batch(index | columns)
+            yield pa.record_batch(index | {name: columns[name] for name in stored})
 
     def _add_events(self, file: RawFile, cells: Mapping[str, pa.DictionaryArray]) -> None:
-        moments = cells[file.names[file.index(self._columns.order)]].dictionary_decode()
+        columns = self._columns
+        moments = cells[file.names[file.index(columns.order)]].dictionary_decode()
+        # Beside another column, NA may well be a country or a region.
+        nobody = f"^(?:{_NOBODY}{'' if columns.by[1:] else '|NA'})$"
 
-        def tokens(name: str) -> pa.Array:
+        def tokens(name: str, is_user: bool = False) -> pa.Array:
             """Return the column's values as categories, in which 17, "17" and 17.0 are one."""
             if (index := file.find(name)) is None:
-                return pa.nulls(len(moments), pa.large_string())
+                return pa.nulls(len(moments), TEXT)
             column = cells[file.names[index]]
-            text = spelt_all(_CATEGORY, column.dictionary)
-            text = pc.replace_substring(pc.utf8_ltrim(text, LIST_MARK), LIST_MARK, "|")
+            text = spelt_all(_CATEGORY, missing_as_null(column.dictionary))
+            if is_user:
+                text = pc.if_else(matching(text, nobody), None, text)
+                text = pc.replace_substring(pc.utf8_ltrim(text, LIST_MARK), LIST_MARK, "|")
             return text.take(column.indices)
 
         # No part holds the mark any more, so two users cannot be joined to one text.
-        mark = pa.scalar(LIST_MARK, pa.large_string())
-        user = pc.binary_join_element_wise(*map(tokens, self._columns.by), mark)
+        parts = [tokens(name, is_user=True) for name in columns.by]
+        user = pc.binary_join_element_wise(*parts, pa.scalar(LIST_MARK, TEXT))
         rows = np.arange(self._rows, self._rows + len(moments))
-        events = [rows, user, moments, *map(tokens, self._columns.of)]
-        self._events.write_batch(pa.record_batch(events, schema=self._columns.event_schema))
+        # An anonymous row is in no history, so its order does not matter.
+        events = [rows, user, pc.if_else(user.is_null(), None, moments), *map(tokens, columns.of)]
+        self._events.write_batch(pa.record_batch(events, schema=columns.event_schema))
         self._rows += len(moments)

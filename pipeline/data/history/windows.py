@@ -13,18 +13,18 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from prectr.pipeline.data.history.disk_array import DiskArray
-from prectr.pipeline.data.sql import Database, file_literal
+from prectr.pipeline.data.sql import Database, parquet_rows
 from prectr.pipeline.io import storage
 
 SORTED_BATCH_ROWS = 1 << 16
-LIST_BYTES = 1 << 26
+LIST_BYTES = 1 << 25
 """The lists that are built at once take about this much memory."""
 
 _BOUNDS = pa.schema(dict.fromkeys(("row", "start", "stop"), pa.int64()))
 
 
 class Windows:
-    """These are the histories of all rows, which are numbered through all files.
+    """The histories of all rows, which are numbered through all files.
 
     `events` is SQL for the columns `row`, `user`, `coarse` and `fine`, which together give the
     order, and then those whose histories are wanted. Rows that tie are in the order of `row`.
@@ -48,7 +48,7 @@ class Windows:
                     stored.append(column)
         self._starts = DiskArray(f"{folder}/starts", pa.int64())
         self._stops = DiskArray(f"{folder}/stops", pa.int64())
-        query = f"FROM read_parquet({file_literal(path)}, hive_partitioning = false) ORDER BY 1"
+        query = f"FROM {parquet_rows(path)} ORDER BY 1"
         for batch in database.sql(query).to_arrow_reader(SORTED_BATCH_ROWS):
             self._starts.append(batch["start"])
             self._stops.append(batch["stop"])
@@ -75,7 +75,7 @@ class Windows:
 
 
 class _Runs:
-    """This follows the runs of equal keys through the batches of a sorted table."""
+    """Follows the runs of equal keys through the batches of a sorted table."""
 
     def __init__(self) -> None:
         self._last_keys: Sequence[pa.Array] = ()

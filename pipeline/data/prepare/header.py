@@ -1,7 +1,7 @@
-"""This module opens a request's files, and decides from their headers what each column is for."""
+"""Opening a request's files, and deciding from their headers what each column is for."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,14 +12,15 @@ from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.prepare.staging import StagedFile
 from prectr.pipeline.data.readers import libfm
 from prectr.pipeline.data.readers.diagnosis import NoRows
-from prectr.pipeline.data.readers.files import RawFile
-from prectr.pipeline.data.readers.formats import TextFile, open_file
+from prectr.pipeline.data.readers.files import MAX_COLUMNS, RawFile
+from prectr.pipeline.data.readers.formats import open_file, preview
 from prectr.pipeline.data.readers.listing import partitions
-from prectr.pipeline.data.readers.parquet import Described
-from prectr.pipeline.data.readers.text import NAME_THE_COLUMNS
+from prectr.pipeline.data.readers.text_files import TextFile
 from prectr.pipeline.data.sql import Database
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import UserError, quoted
+from prectr.pipeline.io import storage
+from prectr.pipeline.io.threads import MAX_THREADS, in_threads
 
 logger = logging.getLogger(__name__)
 
@@ -27,40 +28,44 @@ _PANDAS_INDEX = "__index_level_0__"
 
 
 class Header(NamedTuple):
-    """The columns of a request are named as in the first file that has labels."""
+    """The columns of a request: those of all its training files that have labels."""
 
     labels: Sequence[str]
     roles: dict[str, str | None]
-    """These columns are used, each with the role that was set for it, if any."""
+    """The columns that are used, each with the role that was set for it, if any."""
     hashed: dict[str, int]
     role_of_moments: str | None
-    """This role was set for the column that `data.split_by` names."""
+    """The role that was set for the column that `data.split_by` names."""
     path: str
+    """The first of the files."""
     names: Sequence[str]
-    """These are all the columns of the file at `path`, and those to drop."""
+    """All the columns, and those to drop."""
+    order: str | None = None
+    """The `--order` column, if `prectr history` wrote the training files."""
 
     def warn_of_other_columns(self, files: Iterable[StagedFile]) -> None:
-        """Name the columns that are left out because only other files have them."""
+        """Name the columns that are left out because no row to learn from has them."""
         known = set(map(same_name, ("", _PANDAS_INDEX, *self.names)))
         for file in files:
             if others := [name for name in file.names if same_name(name) not in known]:
                 known.update(map(same_name, others))
-                logger.warning(
-                    f"{file.path} has columns that {self.path} lacks, which are left out:"
-                    f" {', '.join(map(quoted, others))}. To use one, add it to every file, if only"
-                    " with empty cells."
+                logger.info(
+                    f"{file.path} has columns that no labelled training file has, which are left"
+                    f" out: {', '.join(map(quoted, others))}."
                 )
 
 
 class Reader:
-    """A reader opens files as the settings say. With an `encoder`, it looks for its columns."""
+    """Opens files as the settings say. With an `encoder`, it looks for that model's columns."""
 
     def __init__(self, database: Database, settings: DataSettings, encoder: Encoder | None) -> None:
         self._database, self._settings, self._encoder = database, settings, encoder
-        self._described: Described = {}
         self._preset = PRESETS[settings.preset]
         self._label = settings.label or self._preset.label
         self._possible_targets = [*possible_names(self._label), *filter(None, [settings.weight])]
+        known = encoder.names if encoder else [*self._preset.roles, *settings.columns]
+        self._expected = [*known, *self._possible_targets]
+        self._opened: dict[str, RawFile] = {}
 
     @property
     def layouts(self) -> Sequence[Sequence[str]]:
@@ -73,31 +78,34 @@ class Reader:
 
     def open(self, path: str) -> RawFile:
         """Open a file, or raise `NoRows` if it has none."""
-        encoder, settings = self._encoder, self._settings
-        known = encoder.names if encoder else [*self._preset.roles, *settings.columns]
-        known = [*known, *self._possible_targets]
-        file = open_file(
-            self._database, path, known, self.layouts, settings.encoding, self._described
-        )
+        if path in self._opened:
+            return self._opened.pop(path)
+        encoder, encoding = self._encoder, self._settings.encoding
+        file = open_file(self._database, path, self._expected, self.layouts, encoding)
         if encoder and isinstance(file, TextFile) and libfm.is_libfm(file.text.start()):
-            libfm.check_fields(file.text, file.names, encoder)
+            libfm.check_fields(file.text, file.stored, encoder)
         return file
 
     def _with_rows(self, paths: Sequence[str]) -> Iterator[RawFile]:
-        for path in paths:
-            with suppress(NoRows):
-                yield self.open(path)
+        """Open the files that have rows. Remote ones can only be asked for their columns."""
 
-    def header(self, paths: Sequence[str], needs_label: bool, trains: bool = True) -> Header:
-        settings, files = self._settings, self._with_rows(paths)
-        file = next(files, None) or self.open(paths[0])
-        if self._label and not self._has_first_label(file):
-            file = next(filter(self._has_first_label, files), file)
-        if isinstance(file, TextFile) and file.dialect and file.dialect.header_looks_like_data:
-            logger.warning(
-                f"The first row of {file.path} looks like data, and is taken for its header."
-                f" {NAME_THE_COLUMNS}."
-            )
+        def opened(path: str) -> RawFile | None:
+            with suppress(NoRows):
+                if storage.is_remote(path):
+                    encoding = self._settings.encoding
+                    return preview(self._database, path, self._expected, self.layouts, encoding)
+                return self._opened.setdefault(path, self.open(path))
+            return None
+
+        threads = MAX_THREADS if any(map(storage.is_remote, paths)) else 1
+        return filter(None, in_threads(opened, paths, threads))
+
+    def header(self, splits: Mapping[str, Sequence[str]], needs_label: bool) -> Header:
+        """Decide by the training files, or without any by the first file that has labels."""
+        settings, trains = self._settings, "train" in splits
+        paths = [path for of_split in splits.values() for path in of_split]
+        files = self._deciding(splits.get("train", paths), trains)
+        file = _union(files)
         labels = self._labels_in(file)
         if labels and (needs_label or settings.label):
             file.index(labels[0], "label column")
@@ -106,8 +114,9 @@ class Reader:
         for name, what in targets.items():
             if trains and file.find(name) is None and not self._any_has(paths, name):
                 file.index(name, f"{what} column")
-        chosen = dict.fromkeys(_enclosing(file, paths), "drop") | self._chosen(file)
+        chosen = dict.fromkeys(map(file.index, _enclosing(files)), "drop") | self._chosen(file)
         of_moments = chosen.get(file.index(settings.split_by)) if settings.split_by else None
+        order = _order(files)
         if self._encoder:
             for name, what in targets.items():
                 if same_name(name) in map(same_name, self._encoder.names):
@@ -116,9 +125,10 @@ class Reader:
                         f"The {what} {quoted(name)} is one of the model's inputs."
                         f" Pretrain again with {setting} or data.drop naming it."
                     )
-            return Header(
-                labels, dict.fromkeys(self._encoder.names), {}, of_moments, file.path, file.names
-            )
+            for name in self._encoder.names:
+                file.index(name)
+            inputs: dict[str, str | None] = dict.fromkeys(self._encoder.names)
+            return Header(labels, inputs, {}, of_moments, file.path, file.names, order)
         for name in (*settings.drop, *targets):
             if file.find(name) is not None or not self._any_has(paths, name):
                 chosen[file.index(name)] = "drop"
@@ -131,9 +141,17 @@ class Reader:
         if not roles:
             raise UserError(f"{file.path} has no column left to learn from.")
         hashed = {file.names[file.index(name)]: size for name, size in settings.hash.items()}
-        return Header(
-            labels, roles, hashed, of_moments, file.path, [*file.names, *settings.drop, *targets]
-        )
+        _check_inputs(files, roles)
+        names = [*file.names, *settings.drop, *targets]
+        return Header(labels, roles, hashed, of_moments, file.path, names, order)
+
+    def _deciding(self, paths: Sequence[str], trains: bool) -> list[RawFile]:
+        files = []
+        for file in self._with_rows(paths):
+            files.append(file)
+            if not trains and self._has_first_label(file):
+                break
+        return list(filter(self._has_first_label, files)) or files or [self.open(paths[0])]
 
     def _labels_in(self, file: RawFile) -> list[str]:
         return label_names(self._label, lambda name: file.find(name) is not None)
@@ -167,9 +185,43 @@ class Reader:
         }
 
 
-def _enclosing(file: RawFile, paths: Sequence[str]) -> set[int]:
+def _union(files: Sequence[RawFile]) -> RawFile:
+    """Return the first file with all files' columns."""
+    union = files[0]
+    for file in files[1:]:
+        union = union.with_constants(dict.fromkeys(file.names))
+        if len(union.names) > max(MAX_COLUMNS, len(files[0].names)):
+            raise UserError(
+                f"{file.path} brings the files to {len(union.names):,} columns. The limit is"
+                f" {MAX_COLUMNS:,}."
+            )
+    return union
+
+
+def _order(files: Sequence[RawFile]) -> str | None:
+    """Return the column by which the files' histories were built, unless they disagree."""
+    orders = [file.order for file in files if file.order and file.find(file.order) is not None]
+    return orders[0] if len(set(map(same_name, orders))) == 1 else None
+
+
+def _enclosing(files: Sequence[RawFile]) -> set[str]:
     """Find the columns that only stand for a folder, such as day=1, that holds all the files."""
-    shared = set.intersection(*(set(partitions(path).items()) for path in paths))
-    stored = file.source.kinds or file.names
-    added = set(file.names).difference(stored)
-    return {file.index(name) for name, _ in shared if name in added}
+    shared = set.intersection(*(set(partitions(file.path).items()) for file in files))
+    return {name for name, _ in shared if all(name in file.constants for file in files)}
+
+
+def _check_inputs(files: Sequence[RawFile], roles: Mapping[str, str | None]) -> None:
+    """Refuse a column that would teach nothing as it is stored, and name those that files lack."""
+    for name, role in roles.items():
+        holder = next((file for file in files if name in file.spark_vectors), None)
+        if holder and role in (None, "vector"):
+            raise UserError(
+                f"{holder.path}: column {quoted(name)} holds Spark ML vectors, which prectr does"
+                " not read. Write it with pyspark.ml.functions.vector_to_array, or name it in"
+                " data.drop."
+            )
+        if lacking := [file.path for file in files if file.find(name) is None]:
+            logger.info(
+                f"Column {quoted(name)} is missing in the rows of {len(lacking):,} of"
+                f" {len(files):,} files, such as {lacking[0]}."
+            )

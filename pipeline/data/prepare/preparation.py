@@ -102,8 +102,7 @@ class Preparation:
             shared_scratch(storage.join(folder, SCRATCH), group) as scratch,
         ):
             reader = Reader(database, self.settings, self.encoder)
-            trains = "train" in self.paths
-            header = group.on_rank0(lambda: reader.header(self._files, self.needs_label, trains))
+            header = group.on_rank0(lambda: reader.header(self.paths, self.needs_label))
             labels, settings = header.labels, self.settings
             targets = TargetReader(labels, settings.weight, settings.positive or ())
             pieces, sources = numbered(self._stage(database, scratch, reader, header, targets))

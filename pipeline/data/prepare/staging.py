@@ -16,7 +16,7 @@ from prectr.pipeline.data.prepare.pieces import Piece
 from prectr.pipeline.data.prepare.splits.layout import SPLITS, UNLABELLED
 from prectr.pipeline.data.prepare.target_reader import TargetReader
 from prectr.pipeline.data.readers.diagnosis import NoRows, warn_of_empty
-from prectr.pipeline.data.readers.files import RawFile, chunk_rows
+from prectr.pipeline.data.readers.files import RawFile, is_full
 from prectr.pipeline.data.sql import Database, threads_of
 from prectr.pipeline.data.targets import LABEL, NO_LABEL, label_matrix
 from prectr.pipeline.distributed.group import RankGroup
@@ -32,7 +32,7 @@ _LONG_TEXT_BYTES = 32
 
 
 class StagedFile(NamedTuple):
-    """A staged file has its columns, or else the reason why it has no rows."""
+    """A file's columns, or else the reason why it has no rows."""
 
     path: str
     split: str
@@ -41,14 +41,14 @@ class StagedFile(NamedTuple):
 
 
 class _Bundle(NamedTuple):
-    """One rank stages these files, which are one large file or some small ones."""
+    """One large file or some small ones, which one rank stages."""
 
     split: str
     paths: list[str]
 
 
 class _Wanted(NamedTuple):
-    """These are the columns to read from a file."""
+    """The columns to read from a file."""
 
     inputs: list[str]
     targets: list[str]
@@ -64,11 +64,11 @@ class _Chunk(NamedTuple):
     wanted: _Wanted
     span: Span
     columns: Sequence[pa.Array]
-    """These are a large file's cells, or the values of a small one, which are yet to be joined."""
+    """A large file's cells, or the values of a small one, which are yet to be joined."""
 
 
 class Staging(NamedTuple):
-    """Staging reads the named columns and the targets of raw files, and writes pieces."""
+    """Reads the named columns and the targets of raw files, and writes pieces."""
 
     database: Database
     folder: str
@@ -77,7 +77,7 @@ class Staging(NamedTuple):
     split_by: str | None
     open_file: Callable[[str], RawFile]
     others: Sequence[str] = ()
-    """These columns are no inputs, and are read for metrics from each file that has them."""
+    """Columns that are no inputs, and are read from each file that has them."""
 
     def run(
         self, paths: Mapping[str, Sequence[str]], group: RankGroup
@@ -105,11 +105,18 @@ class Staging(NamedTuple):
         firsts = accumulate((piece.origin.size for piece in pieces), initial=0)
         return [p._replace(first_row=row) for p, row in zip(pieces, firsts, strict=False)], files
 
+    def _open(self, path: str, split: str) -> RawFile:
+        """A training file may lack some inputs, which are then missing in its rows."""
+        file = self.open_file(path).without_blank_rows()
+        if split != "train" or all(file.find(name) is None for name in self.names):
+            return file
+        return file.with_constants(dict.fromkeys(self.names))
+
     def _checked(self, bundle: _Bundle) -> Iterator[tuple[str, RawFile]]:
         for path in bundle.paths:
             if not storage.is_remote(path):
                 with suppress(NoRows):
-                    self._wanted(file := self.open_file(path), bundle.split)
+                    self._wanted(file := self._open(path, bundle.split), bundle.split)
                     yield path, file
 
     def _stage(
@@ -121,7 +128,7 @@ class Staging(NamedTuple):
         def chunks_of(path: str) -> Iterator[_Chunk]:
             with storage.borrowed(path):
                 try:
-                    file = opened.pop(path, None) or self.open_file(path)
+                    file = opened.pop(path, None) or self._open(path, bundle.split)
                 except NoRows as error:
                     files.append(StagedFile(path, bundle.split, why_empty=str(error)))
                     return
@@ -212,12 +219,14 @@ def _joined(chunks: Iterable[_Chunk]) -> Iterator[tuple[Origin, _Wanted, Sequenc
         return origin, wanted, cells
 
     for _, alike in groupby(chunks, kind):
-        run, rows = [], 0
+        run, rows, size = [], 0, 0
         for chunk in alike:
             run.append(chunk)
-            if (rows := rows + len(chunk.span.rows)) >= chunk_rows(len(chunk.columns)):
+            rows += len(chunk.span.rows)
+            size += sum(column.get_total_buffer_size() for column in chunk.columns)
+            if is_full(rows, len(chunk.columns), size):
                 yield join(run)
-                run, rows = [], 0
+                run, rows, size = [], 0, 0
         if run:
             yield join(run)
 

@@ -1,4 +1,4 @@
-"""This module reads rows in memory: an Arrow table, a pandas frame or a list of dicts."""
+"""The reader of rows in memory: an Arrow table, a pandas frame or a list of dicts."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache

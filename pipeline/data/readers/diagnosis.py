@@ -1,4 +1,4 @@
-"""The reading libraries' reports of a bad file become one line for the user here."""
+"""One line for the user from a library's report of a bad file."""
 
 import logging
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import duckdb
+import pyarrow as pa
 
 from prectr.pipeline.data.readers import movielens
 from prectr.pipeline.data.readers.lines import TOO_LONG
@@ -26,6 +27,10 @@ class Unsplit(UserError):
     """DuckDB could not split a text, perhaps only for its line endings or a line of spaces."""
 
 
+class Backslashed(UserError):
+    """DuckDB could not split a line in which a backslash precedes a quote, as Spark writes it."""
+
+
 def warn_of_empty(causes: Sequence[str]) -> None:
     """Name the first few skipped files, of which Spark may leave hundreds."""
     for cause in causes[:5]:
@@ -41,7 +46,7 @@ def reading(path: str, encoding: str | None = None) -> Iterator[None]:
         yield
     except UnicodeError as error:
         raise UserError(f"{path} is not {encoding or 'UTF-8'} text. {_ENCODING}.") from error
-    except (duckdb.InvalidInputException, duckdb.IOException, OSError) as error:
+    except (duckdb.InvalidInputException, duckdb.IOException, pa.ArrowException, OSError) as error:
         report = str(error)
         line = re.search(r"CSV Error on Line: (\d+)", report)
         named = re.search(r"^ *file = (.*)", report, re.MULTILINE)
@@ -66,4 +71,6 @@ def reading(path: str, encoding: str | None = None) -> Iterator[None]:
             cause = (
                 "cannot be read: " + report.partition("\n")[0].rstrip(".").split("Error: ", 1)[-1]
             )
+        if re.search(r'Original Line:.*?\\".*?\nPossible', report, re.DOTALL):
+            kind = Backslashed
         raise kind(f"{place}: {cause}.") from error

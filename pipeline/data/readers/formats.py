@@ -1,95 +1,47 @@
-"""This module opens a user's file with the reader of its format."""
+"""Opening a user's file with the reader of its format."""
 
+import codecs
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from pathlib import Path
 
 import pyarrow as pa
 
 from prectr.pipeline.data.compression import compression_of
-from prectr.pipeline.data.readers import foreign, libfm, movielens, plain_text
-from prectr.pipeline.data.readers.diagnosis import NoRows, Unsplit, reading
-from prectr.pipeline.data.readers.files import MAX_COLUMNS, RawFile, T, chunk_rows
+from prectr.pipeline.data.readers import foreign, libfm, movielens
+from prectr.pipeline.data.readers.diagnosis import NoRows, reading
+from prectr.pipeline.data.readers.files import MAX_COLUMNS, RawFile
 from prectr.pipeline.data.readers.json_lines import is_json, read_json_lines
 from prectr.pipeline.data.readers.lines import Text
-from prectr.pipeline.data.readers.listing import partitions
-from prectr.pipeline.data.readers.parquet import Described, open_parquet
-from prectr.pipeline.data.readers.text import HEADER_WITHIN_LINES, Dialect, find_dialect
-from prectr.pipeline.data.sql import Database, Source
+from prectr.pipeline.data.readers.listing import implied_columns
+from prectr.pipeline.data.readers.parquet import open_parquet
+from prectr.pipeline.data.readers.text import HEADER_WITHIN_LINES, find_dialect
+from prectr.pipeline.data.readers.text_files import DelimitedFile, TextFile
+from prectr.pipeline.data.sql import Database
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
-from prectr.pipeline.io.threads import in_threads
 
 _SIGNATURE_BYTES = 1 << 14
+_PREVIEW_BYTES = 1 << 18
 
-
-@dataclass(frozen=True)
-class TextFile(RawFile):
-    """A text file is read where it lies, and from a tidied copy only once that has failed."""
-
-    text: Text
-    source_of: Callable[[Text], Source]
-    dialect: Dialect | None = None
-
-    def mapped(
-        self, work: Callable[[pa.Table], T], database: Database, names: Sequence[str], threads: int
-    ) -> Iterator[T]:
-        done, columns = 0, list(map(self.index, names))
-        if dialect := self.dialect:
-
-            def on_block(block: bytes) -> tuple[int, list[T]]:
-                table = plain_text.parsed(block, dialect, columns)
-                return len(table), [work(table)] if len(table) else []
-
-            blocks = plain_text.blocks(self.text, dialect, chunk_rows(len(names)))
-            with suppress(plain_text.NotPlain):
-                for rows, results in in_threads(on_block, blocks, threads):
-                    yield from results
-                    done += rows
-                return
-        yield from in_threads(work, _after(self._selected(database, names), done), threads)
-
-    def _selected(
-        self, database: Database, names: Sequence[str], verbatim: Sequence[str] = ()
-    ) -> Iterator[pa.Table]:
-        done, dialect = 0, self.dialect
-        if not (dialect and dialect.has_odd_start):
-            with suppress(Unsplit):
-                for table in super()._selected(database, names, verbatim):
-                    yield table
-                    done += len(table)
-                return
-        with reading(self.path):
-            separator, skip = (dialect.separator, dialect.skip) if dialect else ("", 0)
-            tidy = RawFile(self.path, self.source_of(self.text.tidied(database, separator, skip)))
-        yield from _after(tidy._selected(database, names, verbatim), done)
-
-
-def _after(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
-    """Leave out so many first rows."""
-    for table in tables:
-        if rows < len(table):
-            yield table[rows:]
-        rows = max(rows - len(table), 0)
+Layouts = Sequence[Sequence[str]]
 
 
 def open_file(
     database: Database,
     path: str,
     expected: Sequence[str],
-    layouts: Sequence[Sequence[str]] = (),
+    layouts: Layouts = (),
     encoding: str | None = None,
-    described: Described | None = None,
 ) -> RawFile:
     """Learn a file's format and columns from its content. A file without rows raises `NoRows`.
 
     The header is the line that holds the `expected` names. A file with no such line takes its
-    names from the one of `layouts` that has as many columns. Calls that share `described`
-    open Parquet files of one schema faster.
+    names from the one of `layouts` that has as many columns.
     """
     local = storage.absolute(storage.local(path))
     with open(local, "rb") as stream:
@@ -98,24 +50,45 @@ def open_file(
         with pa.input_stream(local, compression=compression) as stream:
             start = stream.read(_SIGNATURE_BYTES)
         if start.startswith(b"PAR1"):
-            file = _open_parquet(
-                database, Text(path, local, compression), {} if described is None else described
-            )
+            file = _open_parquet(database, Text(path, local, compression))
         else:
             foreign.check_bytes(path, start)
             text = Text.of(database, path, local, compression, encoding)
             file = _open_text(database, text, expected, layouts)
-    if len(file.names) > MAX_COLUMNS:
-        raise UserError(f"{path} has {len(file.names):,} columns. The limit is {MAX_COLUMNS:,}.")
-    return file
+    if len(file.stored) > MAX_COLUMNS:
+        raise UserError(f"{path} has {len(file.stored):,} columns. The limit is {MAX_COLUMNS:,}.")
+    return file.with_constants(implied_columns(path))
 
 
-def _open_parquet(database: Database, stored: Text, described: Described) -> RawFile:
+def preview(
+    database: Database, path: str, expected: Sequence[str], layouts: Layouts, encoding: str | None
+) -> RawFile:
+    """Open a remote file for its columns alone, by its footer or its first lines if they tell."""
+    with suppress(UserError), reading(path), storage.open_binary(path) as remote:
+        start = remote.read(_SIGNATURE_BYTES)
+        if start.startswith(b"PAR1"):
+            return open_parquet(path, remote).with_constants(implied_columns(path))
+        remote.seek(0)
+        start = pa.input_stream(remote, compression_of(start, path)).read(_PREVIEW_BYTES)
+        foreign.check_bytes(path, start)
+        lines = codecs.getincrementaldecoder(encoding or "utf-8")().decode(start)
+        # Any line of JSON may bring a new key.
+        if not is_json(lines.lstrip("\ufeff")):
+            head = Text(path, Text(path, path, None).beside(database, "head"), None)
+            Path(head.local).write_bytes(lines[: lines.rfind("\n") + 1].encode())
+            file = _open_text(database, head, expected, layouts)
+            os.truncate(head.local, 0)
+            return file.with_constants(implied_columns(path))
+    with storage.borrowed(path):
+        return open_file(database, path, expected, layouts, encoding)
+
+
+def _open_parquet(database: Database, stored: Text) -> RawFile:
     path, local, compression = stored
     if compression and not os.path.exists(local := stored.beside(database, "parquet")):
         with pa.input_stream(stored.local, compression) as source, open(local, "wb") as target:
             shutil.copyfileobj(source, target)
-    return open_parquet(database, path, local, partitions(path), described)
+    return open_parquet(path, local)
 
 
 def _is_json_below_remarks(text: Text, first: str) -> bool:
@@ -129,7 +102,7 @@ def _is_json_below_remarks(text: Text, first: str) -> bool:
 
 
 def _open_text(
-    database: Database, text: Text, expected: Sequence[str], layouts: Sequence[Sequence[str]]
+    database: Database, text: Text, expected: Sequence[str], layouts: Layouts
 ) -> RawFile:
     path, first = text.path, text.start()
     if not first:
@@ -141,8 +114,8 @@ def _open_text(
         return read_json_lines(database, text)
     if libfm.is_libfm(first):
         read = partial(libfm.read_libfm, layouts=layouts)
-        return TextFile(path, read(text), text, read)
+        return TextFile(path, read(text).names, text, read)
     if movielens.is_ratings(first):
-        return TextFile(path, movielens.read_ratings(text), text, movielens.read_ratings)
+        return TextFile(path, movielens.read_ratings(text).names, text, movielens.read_ratings)
     dialect = find_dialect(text, expected, layouts)
-    return TextFile(path, dialect.source(text), text, dialect.source, dialect)
+    return DelimitedFile(path, dialect.names, text, dialect)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,16 +13,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from prectr.pipeline.data.readers import foreign
-from prectr.pipeline.data.readers.diagnosis import NoRows
-from prectr.pipeline.data.readers.files import MAX_COLUMNS, RawFile
+from prectr.pipeline.data.readers.diagnosis import NoRows, reading
+from prectr.pipeline.data.readers.files import MAX_COLUMNS, RawFile, T, in_chunks, selected
 from prectr.pipeline.data.readers.lines import MAX_LINE_BYTES, Text
-from prectr.pipeline.data.sql import Database, Source, literal
+from prectr.pipeline.data.sql import Database, Source, literal, own_connection
 from prectr.pipeline.data.values.cells import as_dictionary
 from prectr.pipeline.data.values.text import text_of
 from prectr.pipeline.errors import UserError
+from prectr.pipeline.io.threads import in_threads
 
 _STILL_JSON = "\x1e"
-"""This stands before a value that is spelt in JSON, and that Python has yet to turn into text."""
+"""Marks a value that is spelt in JSON, and that Python has yet to turn into text."""
 _HEAD_LINES = 100
 
 
@@ -30,18 +31,25 @@ _HEAD_LINES = 100
 class JsonFile(RawFile):
     """Lists, objects and fractions get the text that they have when a caller passes them."""
 
+    source: Source
+
     def cells(
         self, columns: Sequence[pa.ChunkedArray], names: Sequence[str], place: str
     ) -> list[pa.DictionaryArray]:
         found = super().cells(columns, names, place)
         return [_parsed(*pair, place) for pair in zip(found, names, strict=True)]
 
-    def _cell(self, index: int) -> str:
-        cell, mark = self.source.cells[index], literal(_STILL_JSON)
-        return (
-            f"CASE WHEN kinds[{index + 1}] IN ('ARRAY', 'OBJECT', 'DOUBLE') THEN {mark} || {cell}"
-            f" WHEN starts_with({cell}, {mark}) THEN {mark} || to_json({cell}) ELSE {cell} END"
-        )
+    def _copied(self, values: pa.ChunkedArray) -> pa.Array:
+        return pc.ascii_ltrim(values.combine_chunks(), _STILL_JSON)
+
+    def _read(
+        self, work: Callable[[pa.Table], T], database: Database, at: Sequence[int], threads: int
+    ) -> Iterator[T]:
+        def tables() -> Iterator[pa.Table]:
+            with reading(self.path):
+                yield from in_chunks(selected(database, self.source, at))
+
+        return in_threads(work, tables(), threads)
 
 
 def _parsed(cells: pa.DictionaryArray, name: str, place: str) -> pa.DictionaryArray:
@@ -70,7 +78,7 @@ def read_json_lines(database: Database, text: Text) -> JsonFile:
     found = Path(text.beside(database, "keys"))
     if not os.path.exists(found):
         found.write_text(json.dumps(_survey(database, text)))
-    stored, keys = json.loads(found.read_text())
+    stored, keys, vectors = json.loads(found.read_text())
     if not keys:
         raise NoRows(f"{text.path} is empty.")
     pointers = ", ".join(literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in keys)
@@ -78,12 +86,20 @@ def read_json_lines(database: Database, text: Text) -> JsonFile:
         f"(SELECT json_extract_string(json, [{pointers}]) AS cells,"
         f" json_type(json, [{pointers}]) AS kinds FROM read_ndjson_objects({Text(*stored).sql}))"
     )
-    cells = [f"cells[{number + 1}]" for number in range(len(keys))]
-    return JsonFile(text.path, Source([key.strip() for key in keys], cells, rows))
+    source = Source([key.strip() for key in keys], list(map(_cell, range(len(keys)))), rows)
+    return JsonFile(text.path, source.names, source, spark_vectors=vectors)
 
 
-def _survey(database: Database, text: Text) -> tuple[Text, list[str]]:
-    """Return a text that DuckDB can read, and its keys: those of the first lines, then the rest."""
+def _cell(index: int) -> str:
+    cell, mark = f"cells[{index + 1}]", literal(_STILL_JSON)
+    return (
+        f"CASE WHEN kinds[{index + 1}] IN ('ARRAY', 'OBJECT', 'DOUBLE') THEN {mark} || {cell}"
+        f" WHEN starts_with({cell}, {mark}) THEN {mark} || to_json({cell}) ELSE {cell} END"
+    )
+
+
+def _survey(database: Database, text: Text) -> tuple[Text, list[str], list[str]]:
+    """Return a text that DuckDB can read, its keys with the first lines' first, and its vectors."""
     head = list(islice(_objects(text), _HEAD_LINES))
     if len(head) == 1 and head[0] and all(isinstance(v, dict | list) for v in head[0].values()):
         raise foreign.refusal(text.path, "one JSON document", foreign.ONE_OBJECT_A_LINE)
@@ -99,7 +115,12 @@ def _survey(database: Database, text: Text) -> tuple[Text, list[str]]:
         raise UserError(f"{text.path} has over {MAX_COLUMNS:,} keys. The limit is {MAX_COLUMNS:,}.")
     if any("\0" in key for key in keys):
         raise UserError(f"{text.path}: a key holds a NUL character. Rename it.")
-    return text, list(dict.fromkeys([*(key for row in head for key in row), *sorted(keys)]))
+    ordered = dict.fromkeys([*(key for row in head for key in row), *sorted(keys)])
+    return text, list(ordered), sorted({key for row in head for key in row if _is_vector(row[key])})
+
+
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, dict) and foreign.is_spark_vector(value) and value["type"] in (0, 1)
 
 
 def _keys(database: Database, text: Text) -> list[str]:
@@ -108,7 +129,8 @@ def _keys(database: Database, text: Text) -> list[str]:
         f"CASE WHEN {fits} THEN json_keys(json) ELSE error('a line is no object of up to 2 MB') END"
     )
     query = f"SELECT DISTINCT unnest({keys}) FROM read_ndjson_objects({text.sql})"
-    return [key for (key,) in database.execute(f"{query} LIMIT {MAX_COLUMNS + 1}").fetchall()]
+    with own_connection(database) as connection:
+        return [key for (key,) in connection.execute(f"{query} LIMIT {MAX_COLUMNS + 1}").fetchall()]
 
 
 def _objects(text: Text) -> Iterator[dict[str, Any]]:

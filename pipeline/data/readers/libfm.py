@@ -1,4 +1,4 @@
-"""This reader takes libFM text whose rows have one feature of each field, in the fields' order."""
+"""The reader of libFM text whose rows have one feature of each field, in the fields' order."""
 
 import re
 from collections.abc import Sequence

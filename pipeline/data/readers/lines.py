@@ -22,7 +22,7 @@ _QUOTED = ' ?"(?:[^"]++|"")*+'
 
 
 class Text(NamedTuple):
-    """A text is UTF-8 in a local file, which stands for the user's file at `path`."""
+    """UTF-8 text in a local file, which stands for the user's file at `path`."""
 
     path: str
     local: str
@@ -52,7 +52,7 @@ class Text(NamedTuple):
 
     @property
     def sql(self) -> str:
-        """These are the first arguments of one of DuckDB's reading functions."""
+        """The first arguments of one of DuckDB's reading functions."""
         compression = self.compression or "uncompressed"
         return (
             f"{file_literal(self.local)}, compression = '{compression}', hive_partitioning = false"
@@ -71,7 +71,9 @@ class Text(NamedTuple):
         with self._reader("utf-8-sig") as stream:
             return next(filter(str.strip, iter(lambda: stream.readline(1 << 18), "")), "")
 
-    def tidied(self, database: Database, separator: str = "", skip: int = 0) -> "Text":
+    def tidied(
+        self, database: Database, separator: str = "", width: int = 0, skip: int = 0
+    ) -> "Text":
         """Make a copy with one kind of line ending, in which blank lines are empty.
 
         Every line keeps its number, and quoted cells stay as they are. The first `skip` lines lose
@@ -85,6 +87,7 @@ class Text(NamedTuple):
                 for record in records(lines, separator) if separator else lines:
                     # DOS ended a file with Ctrl-Z.
                     is_blank = not record.strip().strip("\x1a")
+                    is_blank &= not (separator == "\t" and record.count("\t") == width - 1 > 0)
                     target.write("\n" if is_blank else record.rstrip("\r\n") + "\n")
         return copy
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from prectr.pipeline.data.readers import files
 from prectr.pipeline.data.readers.lines import MAX_LINE_BYTES, Text
 from prectr.pipeline.data.readers.text import Dialect
 from prectr.pipeline.data.values.cells import SPACES
@@ -43,7 +44,7 @@ def blocks(text: Text, dialect: Dialect, rows: int) -> Iterator[bytes]:
         *above, rest = start.split(b"\n", dialect.skip)
         if len(above) < dialect.skip or any(b"\r" in line[:-1] for line in above):
             raise NotPlain
-        size = min(rows * len(rest) // max(rest.count(b"\n"), 1), 32 * _READ_BYTES)
+        size = min(rows * len(rest) // max(rest.count(b"\n"), 1), files.CHUNK_BYTES)
         # Each block starts with an empty line, or Arrow would drop a BOM that stood there.
         parts, waiting = [b"\n"], 0
         while rest:
@@ -61,7 +62,7 @@ def blocks(text: Text, dialect: Dialect, rows: int) -> Iterator[bytes]:
 
 
 def parsed(block: bytes, dialect: Dialect, columns: Sequence[int]) -> pa.Table:
-    """Return some columns of a block's rows as text, without the rows that are blank."""
+    """Return some columns of a block's rows as text."""
     names, has_quotes = list(map(str, range(len(dialect.names)))), b'"' in block
     if has_quotes and not _is_quoted_plainly(block, dialect.separator):
         raise NotPlain
@@ -76,7 +77,7 @@ def parsed(block: bytes, dialect: Dialect, columns: Sequence[int]) -> pa.Table:
                 check_utf8=not block.isascii(),
             ),
         )
-    blank = pa.scalar(True)
+    blank = pa.scalar(dialect.skips_blank_rows)
     for column in table.itercolumns():
         blank = pc.and_(blank, pc.equal(pc.binary_length(pc.utf8_trim(column, SPACES)), 0))
         if not pc.any(blank).as_py():

@@ -13,38 +13,36 @@ from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import UserError, quoted
 
 HEADER_WITHIN_LINES = 20
-NAME_THE_COLUMNS = (
-    "If it has no header, name its columns in order, as in data.header=click,user,item"
-)
 _HEAD_LINES = 2 * HEADER_WITHIN_LINES
-_SEPARATORS = "\t;|,"
-"""A tie goes to the first, since a comma is the likeliest to stand inside values."""
+_SEPARATORS = "\t\x01;|,"
+"""Ctrl-A is Hive's. A tie goes to the first, as commas are the likeliest inside values."""
 _NUMBER_OR_TIME = re.compile(r"[-+]?[0-9][-+0-9.,:/ TZ]*|(?i:true|false)")
 
 Rows = list[list[str]]
 
 
 class Dialect(NamedTuple):
-    """A dialect is what the first lines of a delimited file tell about it."""
+    """What the first lines of a delimited file tell about it."""
 
     separator: str
     names: list[str]
     skip: int
-    """This many lines stand above the first row."""
+    """The number of lines above the first row."""
     has_odd_start: bool
     """Whether the first lines have quotes or mixed endings, for which DuckDB would skip rows."""
-    header_looks_like_data: bool
+    skips_blank_rows: bool = False
+    """Whether a row of separators alone is left out."""
 
-    def source(self, text: Text) -> Source:
+    def source(self, text: Text, escape: str = '"') -> Source:
         columns = [f"r{i}" for i in range(len(self.names))]
         types = ", ".join(f"'{column}': 'VARCHAR'" for column in columns)
         # The parser stays strict. A lenient one drops extra cells, and misreads mixed line endings.
         rows = (
             f"read_csv({text.sql}, auto_detect = false, header = false, skip = {self.skip},"
-            f" delim = {literal(self.separator)}, quote = '\"', escape = '\"', comment = '',"
-            f" columns = {{{types}}})"
+            f" delim = {literal(self.separator)}, quote = '\"', escape = '{escape}',"
+            f" comment = '', columns = {{{types}}})"
         )
-        if len(columns) > 1:  # A row of separators alone is a blank row.
+        if self.skips_blank_rows and len(columns) > 1:
             filled = ", ".join(f"nullif(trim({column}), '')" for column in columns)
             rows += f" WHERE coalesce({filled}) IS NOT NULL"
         return Source(self.names, columns, rows)
@@ -67,7 +65,9 @@ def find_dialect(text: Text, expected: Sequence[str], layouts: Sequence[Sequence
     named = _named(rows, wanted, layouts)
     place, is_data = wide[0] if named is None else named, False
     if layouts and named is None:
-        names, above = _layout(path, place, len(rows[place]), layouts), place
+        names = _layout(path, place, len(rows[place]), layouts)
+        # Without a header, a row that is empty or fills one cell is a row, and no title.
+        above = next(i for i, row in enumerate(rows) if len(row) == len(names))
     else:
         names, above = rows[place], place + 1
         is_data = _looks_like_data(names, rows[above:])
@@ -75,16 +75,16 @@ def find_dialect(text: Text, expected: Sequence[str], layouts: Sequence[Sequence
         raise _header_too_low(path)
     if len(names) == 1 and re.search(f"[{_SEPARATORS}]", names[0]):
         raise UserError(f"{path}: {UNSPLIT}.")
-    if len(head) < _HEAD_LINES and not any(map(any if len(names) > 1 else len, rows[above:])):
+    if len(head) < _HEAD_LINES and not any(any(r) or len(r) == len(names) for r in rows[above:]):
         if len(names) > 1 and raw[place].count('"') % 2:
             raise UserError(f"{path}: {UNSPLIT}.")
         if not is_data:
             raise NoRows(f"{path} has a header but no rows.")
-    if is_data and expected and named is None:
-        shown = ", ".join(map(quoted, names[:30]))
+    if is_data and named is None:
+        lacking = f" has no column {quoted(expected[0])}, and" if expected else ":"
         raise UserError(
-            f"{path} has no column {quoted(expected[0])}, and its first row looks like data:"
-            f" {shown}. {NAME_THE_COLUMNS}."
+            f"{path}{lacking} its first row looks like data: {', '.join(map(quoted, names[:30]))}."
+            " Name its columns in order, as in data.header=click,user,item."
         )
     breaks = [len(re.findall("\r\n?|\n", record.rstrip("\r\n"))) for record in raw]
     stray_quote = re.compile(f'[^{separator}"]"[^{separator}"\r\n]')
@@ -92,7 +92,7 @@ def find_dialect(text: Text, expected: Sequence[str], layouts: Sequence[Sequence
     is_odd = (
         len(endings) > 1 or any(breaks[: above or 1]) or any(map(stray_quote.search, raw[:above]))
     )
-    return Dialect(separator, names, above + sum(breaks[:above]), is_odd, is_data)
+    return Dialect(separator, names, above + sum(breaks[:above]), is_odd)
 
 
 def _header_too_low(path: str) -> UserError:

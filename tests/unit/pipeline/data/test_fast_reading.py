@@ -5,6 +5,7 @@ import gzip
 import json
 import random
 from decimal import Decimal
+from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,6 +19,7 @@ from prectr.pipeline.data.prepare.preparation import Preparation
 from prectr.pipeline.data.readers import files, plain_text
 from prectr.pipeline.data.readers.formats import open_file
 from prectr.pipeline.data.sql import scratch_database
+from prectr.pipeline.data.values.cells import as_dictionary
 from prectr.pipeline.errors import UserError
 
 CELLS = ["a", "", " ", " b ", "é", "\xa0", "\ufeffc", '"d,e"', '"f""g"', '""', "\\", "#", "\0"]
@@ -30,22 +32,13 @@ def database():
         yield opened
 
 
-def both_ways(database, path, names):
-    """Return the rows, or the error, of `mapped` and of `chunks`, which always asks DuckDB."""
+def rows_or_error(database, path, names, skips_blank_rows=False):
     file = open_file(database, str(path), names)
-
-    def cells(table):
-        return file.cells(table.columns, names, file.path)
-
-    def rows(chunks):
-        try:
-            return [
-                r for chunk in chunks for r in zip(*(c.to_pylist() for c in chunk), strict=True)
-            ]
-        except UserError as error:
-            return str(error)
-
-    return rows(file.mapped(cells, database, names, 2)), rows(file.chunks(database, names))
+    chunks = (file.without_blank_rows() if skips_blank_rows else file).chunks(database, names)
+    try:
+        return [r for chunk in chunks for r in zip(*(c.to_pylist() for c in chunk), strict=True)]
+    except UserError as error:
+        return str(error)
 
 
 def test_text_reads_the_same_in_both_parsers(database, tmp_path, monkeypatch):
@@ -64,16 +57,17 @@ def test_text_reads_the_same_in_both_parsers(database, tmp_path, monkeypatch):
         content, path = text.encode(errors="surrogateescape"), tmp_path / f"{case}.csv"
         path.write_bytes(gzip.compress(content) if case % 5 == 0 else content)
         try:
-            fast, plain = both_ways(database, path, ["z", "x"])
+            fast = rows_or_error(database, path, ["z", "x"], case % 2)
         except UserError:  # Both ways start from the same opened file.
             continue
-        assert fast == plain, content
+        with patch.object(plain_text, "parsed", side_effect=plain_text.NotPlain):
+            assert fast == rows_or_error(database, path, ["z", "x"], case % 2), content
         compared += 1
     assert compared > 120
     assert sum(map(len, by_arrow)) > 4000
 
 
-def test_parquet_reads_the_same_in_both_readers(database, tmp_path):
+def test_parquet_has_the_text_that_duckdb_reads(database, tmp_path):
     moment = datetime.datetime(2024, 3, 1, 9, 30, 0, 5000)
     columns = {
         "plain.dotted": pa.array([" a", None]),
@@ -92,10 +86,20 @@ def test_parquet_reads_the_same_in_both_readers(database, tmp_path):
     path = tmp_path / "hour=7" / "rows.parquet"
     path.parent.mkdir()
     pq.write_table(pa.table(columns), path)
-    for name in columns:
-        fast, plain = both_ways(database, path, ["hour", name, name])
-        assert fast == plain
-        assert [row[0] for row in fast] == ["7", "7"]
+    expected = database.sql(f"FROM '{path}'").to_arrow_table()
+    for name, values in columns.items():
+        read = expected[name].cast(values.type) if name == "wait" else expected[name]
+        cells = as_dictionary(read, name, "").to_pylist()
+        assert rows_or_error(database, path, ["hour", name, name]) == [("7", c, c) for c in cells]
+    both = rows_or_error(database, path, ["category", "lists", "flag"])
+    assert [(row[0], row[2]) for row in both] == [("x", "true"), ("y", None)]
+
+
+def test_parquet_types_that_arrow_lacks_keep_their_text(database, tmp_path):
+    row = "INTERVAL 3 DAY AS wait, n, TIMETZ '09:30:00+00' AS clock FROM range(5000) AS _(n)"
+    database.execute(f"COPY (SELECT {row}) TO '{tmp_path}/a.parquet'")
+    found = rows_or_error(database, tmp_path / "a.parquet", ["clock", "n", "wait"])
+    assert found == [("09:30:00+00", str(n), "3 days") for n in range(5000)]
 
 
 def log_rows():

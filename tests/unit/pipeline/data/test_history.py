@@ -5,7 +5,9 @@ import datetime
 import decimal
 import gzip
 import json
+import os
 import random
+import signal
 import subprocess
 import sys
 
@@ -13,8 +15,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prectr.pipeline.data.history import staging, windows
+from prectr.pipeline.config.schema import DataSettings
+from prectr.pipeline.data.history import windows
+from prectr.pipeline.data.prepare.header import Reader
 from prectr.pipeline.data.readers import files
+from prectr.pipeline.data.sql import scratch_database
 
 FLAGS = ("--by", "user", "--order", "ts", "--of", "item,click")
 NAMES = ("user", "ts", "item", "click")
@@ -103,7 +108,6 @@ def test_histories_equal_a_naive_loop(prectr, save, monkeypatch, seed):
     # Users, ties and lists then run across batches at every step.
     monkeypatch.setattr(windows, "SORTED_BATCH_ROWS", 13)
     monkeypatch.setattr(windows, "LIST_BYTES", 3000)
-    monkeypatch.setattr(staging, "_COPY_ROWS", 17)
     monkeypatch.setattr(files, "CHUNK_CELLS", 16 * 23)
     draw = random.Random(seed)
     last, parts, paths = draw.choice([1, 3, 50]), {}, []
@@ -187,7 +191,7 @@ def test_parquet_keeps_its_types(prectr, save):
     for name in typed:
         assert found[f"{name}_history"][0].values.equals(table[name].chunk(0)[1:]), name
     assert found["local_history"][0].as_py() == table["local"].to_pylist()[1:]
-    assert found["tags_history"][0].as_py() == ["c|d", None]
+    assert found["tags_history"][0].as_py() == ["c", "d"]
 
 
 def test_an_output_scores_as_its_input_does(prectr, run, log, save, tmp_path):
@@ -282,7 +286,7 @@ def test_files_keep_their_paths_and_their_partitions(prectr, save, tmp_path):
         (LOG + "1,yes,c,0\n", [], 'b.csv, row 3: "yes" in column "ts" cannot be ordered'),
         (LOG + "1,inf,c,0\n", [], 'b.csv, row 3: "inf" in column "ts" cannot be ordered'),
         (LOG + "1,2024-01-01,c,0\n", [], 'a.csv, row 1: "2" in column "ts" cannot be ordered'),
-        (LOG + ",,c,0\n", [], 'b.csv, row 3: column "ts" is empty'),
+        (LOG + "1,,c,0\n", [], 'b.csv, row 3: column "ts" is empty'),
         (LOG + "1,01/02/2024,c,0\n", [], "could be day or month first"),
         (LOG + "1,3\n", [], "b.csv, line 4: ragged row"),
         (LOG.replace("user", "uid"), [], 'b.csv has no --by column "user"'),
@@ -343,3 +347,105 @@ def test_parquet_may_be_compressed_as_a_whole(prectr, save, tmp_path):
     (tmp_path / "a.parquet.gz").write_bytes(gzip.compress((tmp_path / "log.parquet").read_bytes()))
     prectr("history", "a.parquet.gz", *FLAGS, "--out", "out")
     assert column("a") == [[7], []]
+
+
+def test_training_learns_the_order_from_the_output(prectr, save):
+    save("b.parquet", {"user": [1], "TS": [5], "item": ["c"], "click": [1]})
+    prectr("history", save("a.csv", LOG), "b.parquet", *FLAGS, "--out", "out")
+    with scratch_database() as database:
+        reader = Reader(database, DataSettings(label="click"), None)
+        assert reader.header({"train": ["out/a.parquet", "out/b.parquet"]}, True).order == "ts"
+        assert reader.header({"train": ["a.csv"], "test": ["out/a.parquet"]}, True).order is None
+
+
+def test_anonymous_rows_have_no_history_and_need_no_order(prectr, save):
+    nobody = ["", "\\N", "null", "NULL", "NA", "None", "undefined", "0" * 32]
+    users = [*nobody, "Nat", "0"]
+    lines = [f"{user},{ts},{item},1\n" for ts, item in ((1, "\\N"), (2, "b")) for user in users]
+    text = "user,ts,item,click\n" + "".join(lines) + ",,,\n\\N,\\N,c,0\n"
+    assert (
+        "18 rows name no user"
+        in prectr("history", save("log.csv", text), *FLAGS, "--out", "out").err
+    )
+    assert column("log") == [*[[]] * 18, [None], [None], [], []]
+    assert column("log", "item") == [*[None] * 10, *["b"] * 10, None, "c"]
+
+
+@pytest.mark.parametrize(
+    ("times", "odd"),
+    [
+        *((["1704067200000", "1704153600"], odd) for odd in ("0", "-1", "20240101", "45292.5")),
+        *((["1704067200", "1704153600"], odd) for odd in ("0", "2147483647", "9999999999")),
+        (["1704067200", "1704153600"], "4294967295"),
+        (["1704067200000", "1704153600000"], "253402300799000"),
+        *((["20240101", "20240102"], odd) for odd in ("0", "19000101", "20240101120000")),
+        *((["2024-01-01", "2024-01-02"], odd) for odd in ("1970-01-01", "9999-12-31", "0")),
+    ],
+)
+def test_a_placeholder_or_another_kind_of_count_is_refused(refused, save, times, odd):
+    rows = [{"user": 1, "ts": ts, "item": "a", "click": 0} for ts in (*times, odd)]
+    inputs = save("a.csv", rows[:1]), save("b.csv", rows[1:])
+    assert f'b.csv, row 2: "{odd}" in column "ts"' in refused(
+        "history", *inputs, *FLAGS, "--out", "out"
+    )
+
+
+@pytest.mark.parametrize(
+    ("moments", "settings"),
+    [
+        ([0, *(int(1.5**power) for power in range(2, 75))], []),
+        (["1965-03-01", "1970-01-01", "1984-05-05", "2020-01-01"], []),
+        ([0, 1704067200], ["data.columns.ts=number"]),
+    ],
+)
+def test_counters_and_old_dates_are_no_placeholders(prectr, save, moments, settings):
+    rows = [{"user": 1, "ts": ts, "item": f"i{i}", "click": 0} for i, ts in enumerate(moments)]
+    prectr("history", save("log.csv", rows[::-1]), *FLAGS, *settings, "--last", 99, "--out", "out")
+    assert column("log")[0] == [row["item"] for row in rows[:-1]]
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.jsonl", "log.parquet"])
+def test_the_history_of_a_bag_lists_its_values(prectr, save, name):
+    draw = random.Random(0)
+    log = [
+        {"user": i % 7, "ts": i, "tags": draw.sample("abcdef", draw.randrange(4))}
+        for i in range(200)
+    ]
+    rows = [row | {"tags": "|".join(row["tags"])} for row in log] if "csv" in name else log
+    prectr("history", save(name, rows), *FLAGS, "--of", "tags", "--last", 3, "--out", "out")
+    expected = [[tag for other in naive(log, row, 3) for tag in other["tags"]] for row in log]
+    assert column("log", "tags_history") == expected
+
+
+def test_nulls_in_lists_stay_nulls(prectr, save):
+    cells = [([0.5, None], [1, None]), ([], "x"), (None, None)]
+    rows = [{"user": 1, "ts": ts, "v": v, "mixed": m} for ts, (v, m) in enumerate(cells)]
+    prectr("history", save("log.jsonl", rows), *FLAGS, "--of", "v", "--out", "out")
+    assert column("log", "v") == [["0.5", None], [], None]
+    assert column("log", "mixed") == ['["1", null]', "x", None]
+    assert column("log", "v_history") == [[], ["0.5", None], ["0.5", None]]
+
+
+def test_partitions_of_text_are_columns(prectr, save):
+    for day in (9, 10):
+        save(f"log/ts={day}/p{day}.csv", f"user,item,click\n1,i{day},1\n")
+    prectr("history", "log/ts=9", "log/ts=10", *FLAGS, "--out", "out")
+    assert (column("p10", "ts"), column("p10")) == (["10"], [["i9"]])
+
+
+STOPPED = """
+import os, signal, sys
+from prectr.launch.cli import main
+from prectr.pipeline.data.history import building
+
+building.Windows = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+main(sys.argv[1:])
+"""
+
+
+def test_sigterm_leaves_no_copy_of_the_log(save, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    command = [sys.executable, "-c", STOPPED, "history", save("a.csv", LOG), *FLAGS, "--out", "out"]
+    done = subprocess.run(command, env=os.environ | {"TMPDIR": str(scratch)}, capture_output=True)
+    assert (done.returncode, done.stderr) == (-signal.SIGTERM, b"")
+    assert not list(scratch.iterdir())

@@ -161,12 +161,13 @@ def test_a_bad_row_keeps_its_line_number_among_untidy_ones(refuse_clicks, saved)
     assert "line 304: ragged row: expected 4 cells, found 2" in refuse_clicks(path)
 
 
-def test_a_file_without_a_header(prectr, prepare_clicks, refuse_clicks, saved, clean, tmp_path):
+def test_a_file_without_a_header(
+    prectr, refused, prepare_clicks, refuse_clicks, saved, clean, tmp_path
+):
     bare, headed = saved("bare.csv", as_csv(ROWS)), saved("headed.csv", CSV)
     assert "data.header=" in refuse_clicks(bare)
     assert "expected 3 or 2 cells, found 4" in refuse_clicks(bare, "data.header=click,a,b")
-    printed = prectr("prepare", bare, "--out", tmp_path / "unlabelled").err
-    assert printed.count("looks like data") == 1
+    assert "looks like data" in refused("prepare", bare, "--out", tmp_path / "unlabelled")
     assert "looks like data" not in prectr("prepare", headed, "--out", tmp_path / "headed").err
     for path in (bare, headed, saved("bare.tsv", as_csv([[], *ROWS], delimiter="\t"))):
         assert decoded(prepare_clicks(path, HEADER)[0]) == clean
@@ -212,11 +213,13 @@ def test_files_without_rows_are_skipped(prepare_clicks, refuse_clicks, saved, cl
     assert all(name in line for name, line in zip(empty, skipped, strict=True))
 
 
-def test_a_column_of_a_later_file_is_named(prepare_clicks, saved):
-    first = saved("a.csv", CSV)
-    later = saved("b.csv", as_csv([[*NAMES, "campaign"], *([*row, "c"] for row in ROWS)]))
-    assert 'a.csv lacks, which are left out: "campaign"' in prepare_clicks(first, later)[1]
-    assert "campaign" not in prepare_clicks(first, later, "data.drop=campaign")[1]
+def test_a_column_of_a_held_out_file_alone_is_named(prepare_clicks, saved):
+    later = saved(
+        "b.csv", as_csv([[*NAMES, "campaign"], *([*row, "c"] for row in log_rows(seed=1))])
+    )
+    given = saved("a.csv", CSV), "--test", later
+    assert 'which are left out: "campaign"' in prepare_clicks(*given)[1]
+    assert "campaign" not in prepare_clicks(*given, "data.drop=campaign")[1]
 
 
 def libfm(rows, labels=True, order=list):
