@@ -43,7 +43,7 @@ def _two_layers(size: int, hidden: int, out: int) -> nn.Module:
 
 
 class PlainAdamW:
-    """This is AdamW as MAP's code has it from the Transformers library, without any temporary.
+    """AdamW as MAP's code has it from the Transformers library, without any temporary.
 
     torch's default makes one more pass over the table, and allocates two copies of it.
     """

@@ -13,7 +13,7 @@ from prectr.pipeline.io import storage
 from prectr.pipeline.report.charts import STYLE
 
 Groups = Mapping[str, Sequence[Mapping[str, Any]]]
-"""This maps each title to its arms, of which the first is training from scratch."""
+"""Map each title to its arms, of which the first is training from scratch."""
 
 
 def read(studies: Sequence[str]) -> Groups:

@@ -25,14 +25,14 @@ _ALL_SECONDS, _TEST_SECONDS, _GRACE_SECONDS = 450, 240, 5
 _SHOWN_LINES = 15
 
 
-class Outcome(NamedTuple):
-    """An outcome is what a command printed, and why it failed if it did."""
+class CommandResult(NamedTuple):
+    """What a command printed, and why it failed if it did."""
 
     output: str
     failure: str | None
 
 
-def run(command: Sequence[str], seconds: float, environment: Mapping[str, str]) -> Outcome:
+def run(command: Sequence[str], seconds: float, environment: Mapping[str, str]) -> CommandResult:
     """Run a command. When its time is up, interrupt it, and then kill it with its children."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(
@@ -54,7 +54,7 @@ def run(command: Sequence[str], seconds: float, environment: Mapping[str, str]) 
         errors.seek(0)
         output = out.read()
         last = (errors.read() or output).splitlines()[-_SHOWN_LINES:]
-    return Outcome(output, "\n".join([cause, *last]) if cause else None)
+    return CommandResult(output, "\n".join([cause, *last]) if cause else None)
 
 
 def run_tests(folder: str, seconds: float) -> tuple[list[str], bool]:
@@ -76,7 +76,7 @@ def run_tests(folder: str, seconds: float) -> tuple[list[str], bool]:
     return lines, not failure and counts["passed"] > 0
 
 
-def describe_benchmark(outcomes: Mapping[int, Outcome]) -> Iterator[str]:
+def describe_benchmark(outcomes: Mapping[int, CommandResult]) -> Iterator[str]:
     """Yield a row for each batch size, and hold the best against the targets."""
     measured: dict[int, dict[str, Any]] = {
         size: json.loads(outcome.output.splitlines()[-1])
@@ -130,7 +130,7 @@ def main() -> int:
     tested, passed = run_tests("tests/gpu", _TEST_SECONDS)
     lines += ["## Tests", "", *tested]
     storage.write_text(out, "\n".join(lines))
-    outcomes: dict[int, Outcome] = {}
+    outcomes: dict[int, CommandResult] = {}
     for size in BATCH_SIZES:
         print(f"Timing RFD in batches of {size:,}.", file=sys.stderr)
         seconds = (_ALL_SECONDS - (time.monotonic() - started)) / (len(BATCH_SIZES) - len(outcomes))

@@ -1,4 +1,4 @@
-"""This benchmark measures the CPU time and the memory of `prectr history` on logs of any skew."""
+"""Measure the CPU time and the memory of `prectr history` on logs of any skew."""
 
 import argparse
 import resource

@@ -27,7 +27,7 @@ from prectr.modules.objective import Model
 from prectr.modules.pretraining.sampling import FeatureSampler
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.distributed.context import DistributedContext
-from prectr.pipeline.sharding.apply import Layout, uses_ddp
+from prectr.pipeline.sharding.apply import Parallelism, uses_ddp
 from prectr.pipeline.sharding.planner import Cluster, Sharder, plan_tables
 from prectr.pipeline.training.build import build_model
 from prectr.pipeline.training.trainer import Trainer
@@ -54,7 +54,7 @@ def _placement(table: ParameterSharding, cluster: Cluster) -> Any:
     return getattr(sharding_plan, table.sharding_type)()
 
 
-def _layout(work: Workload, small: Model, cluster: Cluster) -> Layout:
+def _layout(work: Workload, small: Model, cluster: Cluster) -> Parallelism:
     """Plan the whole model for the GPUs, and lay the small one out in the same way."""
     schema, settings = terabyte_shape(), work.config.tables
     with torch.device("meta"):
@@ -76,7 +76,7 @@ def _layout(work: Workload, small: Model, cluster: Cluster) -> Layout:
     for path, tables in planned.items():
         for name, table in tables.items():
             plans[path][name].compute_kernel = table.compute_kernel
-    return Layout(ShardingPlan(plans), uses_ddp(model, cluster.ranks))
+    return Parallelism(ShardingPlan(plans), uses_ddp(model, cluster.ranks))
 
 
 def _ask_peers(sampler: FeatureSampler, ranks: int) -> None:
@@ -86,7 +86,7 @@ def _ask_peers(sampler: FeatureSampler, ranks: int) -> None:
 
 
 class HostCost:
-    """This object measures workloads on one described cluster."""
+    """Measure workloads on one described cluster."""
 
     def __init__(self, cluster: Cluster, context: DistributedContext) -> None:
         self._cluster, self._context = cluster, context

@@ -20,7 +20,7 @@ _C10D: Any = torch._C._distributed_c10d
 
 
 class Traffic:
-    """This counts the collectives of all mirrored groups, and the time that imitating them took."""
+    """Count the collectives of all mirrored groups, and the time that imitating them took."""
 
     calls: Counter[str] = Counter()  # noqa: RUF012
     seconds = 0.0

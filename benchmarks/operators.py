@@ -21,7 +21,7 @@ _HOST_READERS = re.compile("^fbgemm_gpu|SplitLookupFunction|AccumulateGrad")
 
 
 class Counts:
-    """These are the operators that launch a kernel, and the host reads by the module that reads."""
+    """The operators that launch a kernel, and the host reads by the module that reads."""
 
     def __init__(self) -> None:
         self.operators: Counter[str] = Counter()

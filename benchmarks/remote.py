@@ -38,7 +38,7 @@ def _rank_variables(ranks: int) -> list[dict[str, str]]:
 
 
 class Remote:
-    """A remote builds an object in one process for each rank, and forwards calls to it."""
+    """Build an object in one process for each rank, and forward calls to it."""
 
     def __init__(self, name: str, make: Maker, ranks: int = 1) -> None:
         self._name, self._processes, self._lines = name, [], []

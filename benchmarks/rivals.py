@@ -23,7 +23,7 @@ def has_rechub(work: Workload) -> bool:
 
 
 class Rechub:
-    """This rival is torch-rechub's DCNv2 and trainer, fed whole batches without its row loader."""
+    """torch-rechub's DCNv2 and trainer, fed whole batches without its row loader."""
 
     def __init__(self, work: Workload, rows: Dataset, device: torch.device) -> None:
         from torch_rechub.basic.features import SparseFeature

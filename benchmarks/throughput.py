@@ -48,7 +48,7 @@ class Method:
 
 
 class Measurement:
-    """A measurement times one workload. Every rank must make the same calls."""
+    """Time one workload. Every rank must make the same calls."""
 
     def __init__(
         self, work: Workload, method: Method, rows: Dataset, context: DistributedContext

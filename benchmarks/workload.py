@@ -78,7 +78,7 @@ def terabyte_shape(most_rows: int = 1 << 30) -> Schema:
 
 @dataclass(frozen=True)
 class Workload:
-    """A workload is an objective with its settings and its data.
+    """An objective with its settings and its data.
 
     The user's settings override the paper's on synthetic rows, and the defaults on real data.
     """

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Stack:
-    """The stack is what is installed, as far as shows without loading a library that may crash."""
+    """What is installed, as far as shows without loading a library that may crash."""
 
     torch: str | None
     torchrec: str | None

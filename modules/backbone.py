@@ -21,7 +21,7 @@ INIT_STD = 0.01
 
 
 class Encoding(NamedTuple):
-    """An encoding is what the backbone hands to an objective."""
+    """What the backbone hands to an objective."""
 
     embeddings: Tensor
     """The fields' embeddings before any mask, of shape [looked-up rows, F, D]."""
@@ -40,7 +40,7 @@ def reduced(embeddings: Tensor) -> Tensor:
 
 
 class Mask(nn.Module):
-    """This layer prepares an interaction's input. MAP's <MASK> is one vector for all fields."""
+    """Prepare an interaction's input. MAP's <MASK> is one vector for all fields."""
 
     def __init__(self, width: int, masks: bool) -> None:
         super().__init__()
@@ -64,8 +64,8 @@ class Mask(nn.Module):
         return reduced(embeddings)
 
 
-class Lookup(nn.Module):
-    """This layer looks up an extra table, and masks it too, lest a masked value leak through."""
+class ExtraTable(nn.Module):
+    """Look up an extra table, and mask it too, lest a masked value leak through."""
 
     def __init__(self, tables: Tables, masks: bool) -> None:
         super().__init__()
@@ -80,7 +80,7 @@ class Lookup(nn.Module):
 
 
 class Backbone(nn.Module):
-    """A backbone consists of the embedding tables and an interaction."""
+    """The embedding tables and an interaction."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class Backbone(nn.Module):
         # These are the extra tables. Stored weights depend on the attribute's name.
         self.more = nn.ModuleDict(
             {
-                name: Lookup(Tables.of_fields(schema, shared, extra_width, INIT_STD), masks)
+                name: ExtraTable(Tables.of_fields(schema, shared, extra_width, INIT_STD), masks)
                 for name, extra_width in interaction.table_widths.items()
             }
         )

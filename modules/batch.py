@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class BatchPosition:
-    """A position tells where a rank's rows lie in the global batch, and that batch's seed."""
+    """Where a rank's rows lie in the global batch, and that batch's seed."""
 
     seed: int
     first: int
@@ -24,7 +24,7 @@ class BatchPosition:
 
 @dataclass
 class Batch:
-    """A batch holds rows as they were read, or an objective's corrupted views of them, stacked.
+    """Rows as they were read, or an objective's corrupted views of them, stacked.
 
     Every rank holds equally many rows. Those that only fill up the batch have a share of 0, and
     the others one of ranks / rows in the global batch: TorchRec averages gradients over ranks, so a
@@ -37,7 +37,7 @@ class Batch:
     shares: Tensor
     position: BatchPosition
     masked: Tensor | None = None
-    """This [rows of all views, F] tensor is true where the backbone must see the mask vector."""
+    """[rows of all views, F] tensor, true where the backbone must see the mask vector."""
     lookup_only: int = 0
     """The number of last rows of `features` that are looked up, but kept from the interaction."""
     candidates: KeyedJaggedTensor | None = None
@@ -58,7 +58,7 @@ class Batch:
 
     @property
     def real(self) -> Tensor:
-        """This [B] mask is false for the rows that only fill up the batch."""
+        """[B] mask, false for the rows that only fill up the batch."""
         return self.shares > 0
 
     def mean(self, per_row: Tensor) -> Tensor:

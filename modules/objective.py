@@ -16,7 +16,7 @@ from prectr.modules.side_inputs.layer import SideInputs
 
 
 class ObjectiveOutput(NamedTuple):
-    """This is what an objective returns for one batch.
+    """What an objective returns for one batch.
 
     It must be a tuple. DistributedDataParallel does not find tensors in a dataclass, and then
     silently leaves the dense gradients unaveraged.
@@ -31,7 +31,7 @@ class ObjectiveOutput(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """These are the widths of the embeddings and of q, which a backbone gives its objective."""
+    """The widths of the embeddings and of q, which a backbone gives its objective."""
 
     width: int
     q: int
@@ -40,7 +40,7 @@ class Sizes(NamedTuple):
 
 
 class Objective(nn.Module):
-    """An objective makes its views of a batch, owns its head, and returns the losses.
+    """A training task: its views of a batch, its head and its losses.
 
     A subclass is built as `Subclass(config, schema, sizes)`. TorchRec traces the `forward` of
     an objective that has tables, so that one must leave all arithmetic to a submodule.
@@ -78,7 +78,7 @@ class Uncorrupted(nn.Module):
 
 
 class Model(nn.Module):
-    """A model computes one step's forward pass. DistributedModelParallel wraps this module."""
+    """Compute one step's forward pass. DistributedModelParallel wraps this module."""
 
     def __init__(
         self,

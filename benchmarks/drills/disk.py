@@ -1,4 +1,4 @@
-"""This drill fills a job's disk and truncates its newest checkpoint. It needs root for a tmpfs."""
+"""Fill a job's disk and truncate its newest checkpoint. It needs root for a tmpfs."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""This drill kills a random rank of a torchx job 25 times, in every phase, and lets it finish."""
+"""Kill a random rank of a torchx job 25 times, in every phase, and let it finish."""
 
 import random
 import re

@@ -1,4 +1,4 @@
-"""This drill runs a job on two hosts, cuts the cable between them, and mends it. It needs root."""
+"""Run a job on two hosts, cut the cable between them, and mend it. It needs root."""
 
 import time
 from contextlib import ExitStack

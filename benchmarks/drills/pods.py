@@ -1,4 +1,4 @@
-"""This drill runs the two pods of a Kubernetes dry run in network namespaces. It needs root.
+"""Run the two pods of a Kubernetes dry run in network namespaces. It needs root.
 
 A pod's bare host name resolves only in that pod, and there is no default route.
 """

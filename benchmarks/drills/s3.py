@@ -1,10 +1,11 @@
-"""This drill runs a job on an S3 mock that throttles and cuts, and reads from a slow one."""
+"""Run a job on an S3 mock that throttles and cuts, and read from a slow one."""
 
 import os
 import socket
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import boto3
 import numpy as np
@@ -37,6 +38,12 @@ def _use_only(endpoint: str) -> None:
     )
 
 
+def _bucket(endpoint: str) -> Any:
+    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
+    store = boto3.resource("s3", endpoint_url=endpoint, region_name="us-east-1", **keys)
+    return store.Bucket(_BUCKET)
+
+
 def _slow_store(faults: Faults) -> None:
     folder, schema = f"s3://{_BUCKET}/rows", avazu_shape(1_000_000)
     random, size = np.random.default_rng(0), GROUP_ROWS * GROUPS_PER_PART
@@ -50,14 +57,14 @@ def _slow_store(faults: Faults) -> None:
     expect(rate >= _WANTED_RATE, f"with 50 ms added to a request, a rank reads {rate:,.0f} rows/s")
 
 
-def _unreliable_store(folder: Path, faults: Faults) -> None:
+def _unreliable_store(folder: Path, faults: Faults, bucket: Any) -> None:
     rehearsal = Rehearsal(folder, epochs=1)
     faults.counts.clear()
     faults.throttled, faults.cut = 0.2, 0.05
     with rehearsal.start(f"s3://{_BUCKET}/run") as job:
         expect(job.wait(3600) == 0, f"a job finishes, with {dict(faults.counts)}", job.output)
     faults.throttled = faults.cut = 0
-    for stored in boto3.resource("s3").Bucket(_BUCKET).objects.filter(Prefix="run/"):
+    for stored in bucket.objects.filter(Prefix="run/"):
         (folder / stored.key).parent.mkdir(parents=True, exist_ok=True)
         (folder / stored.key).write_bytes(stored.get()["Body"].read())
     rehearsal.expect_unbroken(folder / "run")
@@ -73,8 +80,9 @@ def main() -> None:
     ):
         store.wait_for("Running on")
         _use_only(endpoint)
-        boto3.client("s3").create_bucket(Bucket=_BUCKET)
-        _unreliable_store(folder, faults)
+        bucket = _bucket(endpoint)
+        bucket.create()
+        _unreliable_store(folder, faults, bucket)
         _slow_store(faults)
 
 

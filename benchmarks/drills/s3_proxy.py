@@ -16,7 +16,7 @@ _OWN_HEADERS = ("connection", "date", "expect", "server", "transfer-encoding")
 
 @dataclass
 class Faults:
-    """These faults may be changed while the proxy runs. Shares are of all requests."""
+    """Faults, which may be changed while the proxy runs. Shares are of all requests."""
 
     throttled: float = 0
     refusal: tuple[int, str] = (503, "SlowDown")

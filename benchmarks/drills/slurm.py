@@ -1,4 +1,4 @@
-"""This drill starts a Slurm cluster of two hosts, and runs a job with `torchx run -s slurm`.
+"""Start a Slurm cluster of two hosts, and run a job with `torchx run -s slurm`.
 
 It needs root, and Debian's slurm-wlm, slurmdbd, mariadb-server and iproute2: torchx asks Slurm's
 accounting for a job's state. The daemons run in the hosts' namespaces, and write only in OUT.

@@ -14,7 +14,7 @@ from prectr.benchmarks.drills.processes import PRECTR, Job, family
 
 
 class Client(HTTPConnection):
-    """A client keeps one connection to a server on loopback."""
+    """Keep one connection to a server on loopback."""
 
     def __init__(self, port: int) -> None:
         super().__init__("127.0.0.1", port, timeout=120)
@@ -40,7 +40,7 @@ class Client(HTTPConnection):
 
 
 class Server(Job):
-    """This is `prectr serve` on a free port. `ready` waits until it answers."""
+    """`prectr serve` on a free port. `ready` waits until it answers."""
 
     def __init__(self, path: Path, *flags: object, **options: Any) -> None:
         super().__init__([*PRECTR, "serve", path, "--port", 0, *flags], **options)

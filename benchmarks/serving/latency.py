@@ -1,9 +1,6 @@
 """Round trips to the server, as ratios to work that takes turns with them."""
 
 import json
-import os
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -24,18 +21,8 @@ from prectr.pipeline.serving.export import ONNX
 from prectr.pipeline.serving.loading import load_network, settings_of
 
 Timed = Callable[[], Sequence[float]]
-"""It does the next piece of work, and returns its seconds on the wall clock and of CPU time."""
+"""Do the next piece of work, and return its seconds on the wall clock and of CPU time."""
 CANDIDATES = 500
-_RELEASED = """
-import json, sys, time, warnings
-import prectr
-warnings.simplefilter("ignore")
-model = prectr.load(sys.argv[1])
-for line in sys.stdin:
-    rows, start, cpu = json.loads(line), time.perf_counter(), time.process_time()
-    model.predict(rows)
-    print(time.perf_counter() - start, time.process_time() - cpu, flush=True)
-"""
 
 
 def _timed(
@@ -126,28 +113,7 @@ def _bare_model(path: Path, batches: Sequence[list[models.Row]]) -> Timed:
     return _timed(torch.inference_mode()(lambda given: network(*given)), tensors)
 
 
-@contextmanager
-def _released(checkout: Path, folder: Path, batches: Sequence[list[models.Row]]) -> Iterator[Timed]:
-    """Time `model.predict` of another checkout, on the default model that it trains itself."""
-    run, env = folder / "released", os.environ | {"PYTHONPATH": str(checkout.resolve() / "src")}
-    if not (run / "result.json").exists():
-        fit = "fit", models.log_in(folder), "--label", "click", "--out", run, *models.BRIEF
-        command = [sys.executable, "-m", "prectr", *map(str, fit)]
-        subprocess.run(command, env=env, check=True, capture_output=True)
-    lines, pipes = cycle(map(json.dumps, batches)), subprocess.PIPE
-    with subprocess.Popen(
-        [sys.executable, "-c", _RELEASED, run], env=env, stdin=pipes, stdout=pipes, text=True
-    ) as process:
-
-        def timed() -> Sequence[float]:
-            assert process.stdout
-            print(next(lines), file=process.stdin, flush=True)
-            return list(map(float, process.stdout.readline().split()))
-
-        yield timed
-
-
-def candidates(folder: Path, released: Path | None) -> Iterator[str]:
+def candidates(folder: Path) -> Iterator[str]:
     """No request is sent twice, but items recur as they do in the log."""
     rows, paths = models.rows_in(folder, 21 * 10 * CANDIDATES), _both_ways(folder)
     starts = range(0, len(rows), CANDIDATES)
@@ -159,14 +125,10 @@ def candidates(folder: Path, released: Path | None) -> Iterator[str]:
             sides[way] = _asking(server, "/predict", requests)
             sides[f"bare {way}"] = _bare_model(path, batches)
         sides["new"] = _asking(servers[0], "/predict", list(map(_all_new, requests, count(1))))
-        if released:
-            sides["released"] = stack.enter_context(_released(released, folder, batches))
         found = _in_turns(sides, 20, 10)
     for way in paths:
         title = f"{CANDIDATES} candidates from {way}, against"
         yield _compared(f"{title} the bare model", found[way], found[f"bare {way}"])
-        if released:
-            yield _compared(f"{title} the other checkout", found[way], found["released"])
     title = f"{CANDIDATES} candidates from a run with values never sent before, against"
     yield _compared(f"{title} the bare model", found["new"], found["bare a run"])
 

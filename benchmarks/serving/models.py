@@ -27,7 +27,7 @@ from prectr.pipeline.serving.loading import TENSORS, Export, load_network
 
 Row = dict[str, Any]
 SHARED = ("time", "user", "site", "country", "device")
-"""These columns of `prectr synth` describe the user and the moment, and the others an item."""
+"""The columns of `prectr synth` about the user and the moment. The others describe an item."""
 GROWN = "site"
 BRIEF = ("pretrain.objective=none", "finetune.epochs=1")
 

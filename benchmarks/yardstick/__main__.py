@@ -22,7 +22,7 @@ ARMS = ("prectr", *TREES)
 
 
 def _fit(data: DataSet, folder: Path, seed: int) -> Figures:
-    """The seconds are those of the whole command, from its start to its report."""
+    """Timed as the whole command, from its start to its report."""
     arguments, run = data.arguments(folder), folder / f"run-{seed}"
     if run.exists():
         raise SystemExit(f"{run} would resume, and so take too little time. Remove it.")
@@ -36,7 +36,7 @@ def _fit(data: DataSet, folder: Path, seed: int) -> Figures:
 
 
 def _boost(arm: str, splits: Sequence[Rows], seed: int) -> Figures:
-    """The seconds are those of training and scoring, from rows that are already in memory."""
+    """Timed as training and scoring, from rows that are already in memory."""
     train, valid, test = splits
     start = time.process_time()
     predict = TREES[arm](train, valid, seed)

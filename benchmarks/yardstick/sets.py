@@ -25,7 +25,7 @@ def run_prectr(*arguments: str | Path) -> None:
 @dataclass(frozen=True)
 class DataSet:
     files: Sequence[Path]
-    """This is one file, which prectr splits, or the training, validation and test files."""
+    """One file, which prectr splits, or the training, validation and test files."""
     label: str
     read: Callable[[Path], pd.DataFrame] = pd.read_csv
     options: Sequence[str] = ()

@@ -15,7 +15,7 @@ from prectr.modules.schema import Schema
 from prectr.modules.sequence_encoder import SequenceEncoder
 
 EncoderFactory = Callable[[int, int], SequenceEncoder]
-"""It builds the encoder of a history from its width and its length."""
+"""Build the encoder of a history from its width and its length."""
 _EPSILON = 0.01
 """Rows far below a deviation of 0.1 stay small, so the L2 penalty still tells on rare items."""
 _NARROWEST_TO_NORMALISE = 4
@@ -25,12 +25,12 @@ _OUTPUT_SCALE = 0.1
 
 
 class Items(NamedTuple):
-    """These are a sequence's looked-up rows, the newest first."""
+    """A sequence's looked-up rows, the newest first."""
 
     rows: Tensor
     """The rows have the shape [B, L, D], and are zeros past the end of a list."""
     real: Tensor
-    """This [B, L] mask is false past the end of a list."""
+    """[B, L] mask, false past the end of a list."""
 
 
 def for_each_row(values: Tensor, rows: int) -> Tensor:
@@ -42,7 +42,7 @@ def for_each_row(values: Tensor, rows: int) -> Tensor:
 
 
 class History(nn.Module):
-    """This layer encodes aligned sequences together, and gives each of them an embedding."""
+    """Encode aligned sequences together, and give each of them an embedding."""
 
     def __init__(
         self, members: Mapping[int, SequenceField], width: int, new_encoder: EncoderFactory
@@ -84,7 +84,7 @@ def _normalised(members: list[Tensor]) -> Tensor:
 
 
 class Embedder(nn.Module):
-    """This layer holds the weights of the kinds that need more than a lookup."""
+    """Hold the weights of the kinds that need more than a lookup."""
 
     def __init__(self, schema: Schema, width: int, new_encoder: EncoderFactory) -> None:
         super().__init__()

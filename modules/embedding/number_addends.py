@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class NumberAddends(nn.Module):
-    """This layer adds the embedder's functions of all numbers to the looked-up rows at once."""
+    """Add the embedder's functions of all numbers to the looked-up rows at once."""
 
     fields: Tensor
     offsets: Tensor

@@ -26,7 +26,7 @@ class Table(NamedTuple):
 
 
 class Tables(nn.Module):
-    """These tables of one width are declared on the meta device, to be placed and filled later.
+    """Tables of one width, declared on the meta device, to be placed and filled later.
 
     Call the module once a step. Fused tables update in backward, so a second lookup would be a
     second optimizer step.
@@ -92,7 +92,7 @@ class Tables(nn.Module):
 
 
 class Readout(nn.Module):
-    """This layer puts looked-up rows in the declared order, unpadded and at their true scale.
+    """Put looked-up rows in the declared order, unpadded and at their true scale.
 
     A true weight is `scale` times the stored one. Lowering `scale` decays every row of every
     table at no cost. Gradients pass through unscaled, so they are those of the true weights.

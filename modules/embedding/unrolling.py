@@ -34,7 +34,7 @@ def unrolled_keys(schema: Schema) -> dict[int, list[str]]:
 
 
 class Unrolling(nn.Module):
-    """This layer corrupts a batch, and then fills in its `unrolled` features."""
+    """Corrupt a batch, and then fill in its `unrolled` features."""
 
     def __init__(self, schema: Schema, corruption: nn.Module) -> None:
         super().__init__()
@@ -69,7 +69,7 @@ def _by_position(ids: Tensor, lengths: Tensor, positions: int) -> tuple[Tensor, 
 
 
 class EmbedderInputs(nn.Module):
-    """This layer sorts the one lookup of a step into the arguments of the `Embedder`."""
+    """Sort the one lookup of a step into the arguments of the `Embedder`."""
 
     def __init__(self, schema: Schema, shared: bool) -> None:
         super().__init__()

@@ -8,7 +8,7 @@ from prectr.modules.interaction import Interaction
 from prectr.modules.layers.mlp import MLP
 
 SMALLEST = 1e-5
-"""This floor keeps the logarithm of an embedding finite."""
+"""A floor that keeps the logarithm of an embedding finite."""
 
 
 class AFNPlus(Interaction):

@@ -50,7 +50,7 @@ class FinalMLP(Interaction):
 
 
 class GatedStream(nn.Module):
-    """A stream is an MLP over embeddings that its context fields, or a learned vector, gate."""
+    """An MLP over embeddings that its context fields, or a learned vector, gate."""
 
     def __init__(
         self, config: FinalMLP.Config, context: tuple[int, ...], fields: int, width: int

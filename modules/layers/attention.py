@@ -16,7 +16,7 @@ def check_heads(width: int, heads: int, setting: str = "model.heads") -> None:
 
 
 class SelfAttention(nn.Module):
-    """This attention maps [B, N, input_dim] to [B, N, output_dim].
+    """Map [B, N, input_dim] to [B, N, output_dim].
 
     It has no scaling, bias or output projection.
     """
@@ -32,7 +32,7 @@ class SelfAttention(nn.Module):
 
 
 class MultiHeadAttention(nn.Module):
-    """This self-attention over [B, N, D] has the weights and results of nn.MultiheadAttention."""
+    """Self-attention over [B, N, D], with the weights and results of nn.MultiheadAttention."""
 
     def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
         super().__init__()
@@ -72,7 +72,7 @@ def _trained_on_cpu(query: Tensor, key: Tensor, scale: float) -> Tensor:
 
 
 class _Scores(torch.autograd.Function):
-    """This is `query @ key.mT`. torch would transpose the keys' gradient, which is slow to copy."""
+    """`query @ key.mT`. torch would transpose the keys' gradient, which is slow to copy."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor) -> Tensor:

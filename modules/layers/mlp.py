@@ -9,7 +9,7 @@ from prectr.modules.settings import CommaList
 
 
 class MLP(nn.Sequential):
-    """An MLP has a linear layer, batch norm, ReLU and dropout for each hidden size."""
+    """A linear layer, batch norm, ReLU and dropout for each hidden size."""
 
     class Config(Interaction.Config):
         hidden: CommaList[PositiveInt] = Field((256, 256, 256), min_length=1)

@@ -34,7 +34,7 @@ class PiecewiseLinear(nn.Module):
 
 
 class NumberStack(nn.Module):
-    """This layer computes what several `PiecewiseLinear` layers do, as one matrix product.
+    """Compute what several `PiecewiseLinear` layers do, as one matrix product.
 
     Training calls it, since their many small operators would take longer than the arithmetic.
     """

@@ -20,7 +20,7 @@ def count_pairs(fields: int) -> int:
 
 
 class Pairs(nn.Module):
-    """This module lists the pairs of fields in the order (0, 1), (0, 2), ..., (1, 2), ..."""
+    """List the pairs of fields in the order (0, 1), (0, 2), ..., (1, 2), ..."""
 
     left: Tensor
     right: Tensor
@@ -49,7 +49,7 @@ class Pairs(nn.Module):
 
 
 class Bilinear(nn.Module):
-    """This layer maps [B, F, D] to the [B, P, D] products (v_i W) * v_j.
+    """Map [B, F, D] to the [B, P, D] products (v_i W) * v_j.
 
     There is one W for `all` fields, for `each` field i, or for each `pair`.
     """

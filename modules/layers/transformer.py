@@ -7,7 +7,7 @@ from prectr.modules.layers.dropout import Dropout
 
 
 class EncoderLayer(nn.Module):
-    """This replaces nn.TransformerEncoderLayer, which is slow on a CPU for so few positions."""
+    """In place of nn.TransformerEncoderLayer, which is slow on a CPU for so few positions."""
 
     def __init__(self, width: int, heads: int, hidden: int, dropout: float, pre: bool) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ MaskKind = Literal["random", "feature", "dimension"]
 
 
 class Augmentation(nn.Module):
-    """This layer zeroes a share of each row's elements, of its fields, or of its dimensions."""
+    """Zero a share of each row's elements, of its fields, or of its dimensions."""
 
     def __init__(self, kind: MaskKind, ratio: float) -> None:
         super().__init__()

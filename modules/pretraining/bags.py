@@ -80,7 +80,7 @@ def is_jagged(features: KeyedJaggedTensor) -> bool:
 
 
 class Members(NamedTuple):
-    """These tensors have an element for each id in some chosen bags."""
+    """Tensors with an element for each id in some chosen bags."""
 
     owner: Tensor
     """Which of the chosen bags holds the id."""

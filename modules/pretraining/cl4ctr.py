@@ -97,7 +97,7 @@ class CL4CTR(Click):
 
 
 class Contrast(nn.Module):
-    """This module gives the [B] squared distances between two views of [B, F, D] embeddings.
+    """Give the [B] squared distances between two views of [B, F, D] embeddings.
 
     Each view is perturbed, encoded and projected.
     """
@@ -125,7 +125,7 @@ class Contrast(nn.Module):
 
 
 class TableSample(nn.Module):
-    """This layer adds B rows of ids, drawn uniformly from each field, to stand for the table."""
+    """Add B rows of ids, drawn uniformly from each field, to stand for the table."""
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()

@@ -45,7 +45,7 @@ def bags_of(fields: Tensor) -> Tensor:
 
 
 class Corruption(nn.Module):
-    """This base class picks distinct fields of each row to corrupt."""
+    """Pick distinct fields of each row to corrupt."""
 
     class Config(Settings):
         corrupt_ratio: float = Field(0.3, gt=0, lt=1)
@@ -75,7 +75,7 @@ class Corruption(nn.Module):
 
 
 class FeatureReplacement(Corruption):
-    """This layer draws each value of the picked fields anew. A bag keeps its length."""
+    """Draw each value of the picked fields anew. A bag keeps its length."""
 
     def __init__(self, schema: Schema, ratio: float, strategy: Strategy) -> None:
         super().__init__(schema, ratio, uniform=strategy.endswith("uniform"))
@@ -124,7 +124,7 @@ class FeatureReplacement(Corruption):
 
 
 class FeatureMasking(Corruption):
-    """This layer masks the picked fields. A bag's target is one of its ids, chosen at random."""
+    """Mask the picked fields. A bag's target is one of its ids, chosen at random."""
 
     def forward(self, batch: Batch) -> Batch:
         draws, features = Draws(batch, "mask"), batch.features
@@ -141,7 +141,7 @@ class FeatureMasking(Corruption):
 
 
 class SharedNumbering(nn.Module):
-    """This layer corrupts a batch, and then numbers all fields' ids as rows of one table."""
+    """Corrupt a batch, and then number all fields' ids as rows of one table."""
 
     offsets: Tensor
 

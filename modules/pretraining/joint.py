@@ -45,7 +45,7 @@ class Joint(Objective):
 
 
 class MaskedThenReplaced(nn.Module):
-    """This layer stacks MFP's masked view and RFD's replaced view into one batch."""
+    """Stack MFP's masked view and RFD's replaced view into one batch."""
 
     def __init__(self, masking: nn.Module, replacement: nn.Module) -> None:
         super().__init__()

@@ -19,7 +19,7 @@ from prectr.modules.schema import Schema
 
 
 class WithLabel(nn.Module):
-    """This layer shows a head the label, by a scale and a shift of q for each of its values."""
+    """Show a head the label, by a scale and a shift of q for each of its values."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class LabelAwareRFD(ReplacedFeatureDetection):
 
 
 class FromOtherLabel(FeatureReplacement):
-    """This layer fills each picked field from a random row of the other label on the same rank.
+    """Fill each picked field from a random row of the other label on the same rank.
 
     A row without a label, or one whose rank has no such row, draws from all rows.
     """
@@ -101,7 +101,7 @@ class LabelAwareMFP(MaskedFeaturePrediction):
 
 
 class LabelRecovery(nn.Module):
-    """This head adds the loss of telling the label from a masked row."""
+    """Add the loss of telling the label from a masked row."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -63,7 +63,7 @@ class MaskedFeaturePrediction(Objective):
 
 
 class MaskingWithNoise(FeatureMasking):
-    """This masking also lists the candidates: B x m true features, then K of noise a group."""
+    """Mask, and list the candidates: B x m true features, then K of noise a group."""
 
     def __init__(self, config: MaskedFeaturePrediction.Config, schema: Schema) -> None:
         super().__init__(schema, config.corrupt_ratio)
@@ -91,7 +91,7 @@ def of_masked_fields(hidden: Tensor, batch: Batch, width: int) -> Tensor:
 
 
 class _DistinctRows(torch.autograd.Function):
-    """This is index_select for distinct rows. torch's backward adds, ten times slower in bf16."""
+    """`index_select` for distinct rows. torch's backward adds, ten times slower in bf16."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, places: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ class _DistinctRows(torch.autograd.Function):
 
 
 class NoiseContrast(nn.Module):
-    """This head scores each masked field's true feature against its group's noise.
+    """Score each masked field's true feature against its group's noise.
 
     NCE's logit is h.v + b - ln(K p), for a feature of frequency p whose bias b starts at ln p.
     The table holds b - ln p, which starts at 0 and leaves only ln K to subtract.

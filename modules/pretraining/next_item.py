@@ -123,7 +123,7 @@ def _softmax_losses(
 
 
 class ItemIds(nn.Module):
-    """This layer hands the ids of the fields that are to be predicted on to the loss."""
+    """Hand the ids of the fields that are to be predicted on to the loss."""
 
     def __init__(self, targets: list[int]) -> None:
         super().__init__()
@@ -136,7 +136,7 @@ class ItemIds(nn.Module):
 
 
 class HistoriesAlone(ItemIds):
-    """This layer masks all but the sequences, since an item's other fields would give it away."""
+    """Mask all but the sequences, since an item's other fields would give it away."""
 
     hidden: Tensor
 

@@ -20,7 +20,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 class Draws:
-    """This class draws uniform random numbers for one batch.
+    """Draw uniform random numbers for one batch.
 
     Each rank draws for the whole global batch and keeps its part, so a row's numbers do not
     depend on the rank that holds it.

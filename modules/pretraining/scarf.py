@@ -50,7 +50,7 @@ class SCARF(Objective):
 
 
 class CleanThenReplaced(FeatureReplacement):
-    """This layer stacks the clean rows and their corrupted copies into one batch."""
+    """Stack the clean rows and their corrupted copies into one batch."""
 
     def forward(self, batch: Batch) -> Batch:
         return replace(batch, features=bags.stack(batch.features, super().forward(batch).features))

@@ -79,7 +79,7 @@ def _chunk(first: int, rows: int, shape: tuple[int, ...]) -> dcp.ChunkStorageMet
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    """This planner cuts shards into pieces that fit a file. A piece's lowest rank writes it."""
+    """Cut shards into pieces that fit a file. A piece's lowest rank writes it."""
 
     def __init__(self, shards: Iterable[Shard]) -> None:
         super().__init__(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
@@ -124,7 +124,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 
 class _Plain:
-    """These are the steps of torch's storage protocol in which our files need nothing done."""
+    """The steps of torch's storage protocol in which our files need nothing done."""
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None: ...
     def set_up_storage_writer(self, *_: Any, **__: Any) -> None: ...

@@ -11,7 +11,7 @@ from prectr.modules.embedding.tables import named_tables
 
 
 class Shard(NamedTuple):
-    """A shard is a view of this rank's rows of one tensor."""
+    """A view of this rank's rows of one tensor."""
 
     name: str
     tensor: Tensor

@@ -19,7 +19,7 @@ def threads_for(files: int) -> int:
 
 
 class StoredTensor(BaseModel):
-    """This entry tells a tensor's shape and the files that hold its rows."""
+    """A tensor's shape and the files that hold its rows."""
 
     shape: tuple[int, ...]
     """The shape of the whole tensor. A scalar is stored as one row."""

@@ -10,7 +10,7 @@ from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 
 
-class Origin(NamedTuple):
+class SettingSource(NamedTuple):
     """The place that a setting's value came from."""
 
     name: str
@@ -18,18 +18,18 @@ class Origin(NamedTuple):
     """Whether it is a file or an earlier run, which the user does not see in the command."""
 
 
-BUILT_IN = Origin("the built-in defaults")
-FROM_DATA = Origin("the data")
-COMMAND = Origin("the command")
+BUILT_IN = SettingSource("the built-in defaults")
+FROM_DATA = SettingSource("the data")
+COMMAND = SettingSource("the command")
 
 
 class Overrides(Mapping[str, Any]):
     """Chosen settings by dotted key, each with its origin. In `a | b`, those of `b` win."""
 
-    def __init__(self, values: Mapping[str, Any], origin: Origin = COMMAND) -> None:
+    def __init__(self, values: Mapping[str, Any], origin: SettingSource = COMMAND) -> None:
         """Values that are `Overrides` already keep the origins that they have."""
         self._values = dict(values)
-        self.origins: dict[str, Origin] = (
+        self.origins: dict[str, SettingSource] = (
             dict(values.origins) if isinstance(values, Overrides) else dict.fromkeys(values, origin)
         )
 
@@ -66,7 +66,7 @@ def over_earlier_run(
 
     A general `batch_size` that the user gives also overrules the one that finetuning had.
     """
-    earlier = Overrides(settings, Origin(f"the run {folder}", is_stored=True))
+    earlier = Overrides(settings, SettingSource(f"the run {folder}", is_stored=True))
     if "batch_size" in overrides:
         earlier = earlier.without(lambda key: key == "finetune.batch_size")
     return earlier | overrides
@@ -85,4 +85,4 @@ def _read_file(path: str, extended_by: tuple[str, ...] = ()) -> Overrides:
     for base in bases if isinstance(bases, list) else [bases]:
         beside = storage.join(os.path.dirname(path), str(base))
         inherited |= _read_file(beside, (*extended_by, storage.absolute(path)))
-    return inherited | Overrides(values, Origin(path, is_stored=True))
+    return inherited | Overrides(values, SettingSource(path, is_stored=True))

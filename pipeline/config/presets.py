@@ -1,4 +1,4 @@
-"""A preset prepares a public data set as the MAP and CL4CTR papers did."""
+"""Presets, which prepare public data sets as the MAP and CL4CTR papers did."""
 
 from dataclasses import dataclass, field
 from typing import Literal

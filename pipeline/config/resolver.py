@@ -13,7 +13,7 @@ from prectr.modules.objective import Objective
 from prectr.modules.objectives import OBJECTIVES
 from prectr.pipeline.config.defaults import DataSize, embedding_shape, finetune_defaults, for_size
 from prectr.pipeline.config.keys import flatten
-from prectr.pipeline.config.loading import BUILT_IN, FROM_DATA, Origin, Overrides
+from prectr.pipeline.config.loading import BUILT_IN, FROM_DATA, Overrides, SettingSource
 from prectr.pipeline.config.registry import choose, find_interaction, find_sequence_encoder
 from prectr.pipeline.config.schema import AUTO, MAX_WIDTH, NO_PRETRAINING, Config
 from prectr.pipeline.config.stage import STAGES, Stage
@@ -36,7 +36,7 @@ class Resolution:
     data_defaults: Mapping[str, Any]
     """The defaults that follow from the data's size, also where an override beats them."""
 
-    def origin(self, key: str) -> Origin:
+    def origin(self, key: str) -> SettingSource:
         return self.overrides.origins.get(key, FROM_DATA if key in self.data_defaults else BUILT_IN)
 
     def with_data(self, size: DataSize, stages: Sequence[Stage] = STAGES) -> "Resolution":

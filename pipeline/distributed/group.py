@@ -26,7 +26,7 @@ def peer_timeout() -> float:
 
 @dataclass(frozen=True)
 class RankGroup:
-    """This group is a single process. `DistributedContext` extends it to any number of ranks."""
+    """A single process. `DistributedContext` extends it to any number of ranks."""
 
     rank: int
     hosts: Sequence[str]

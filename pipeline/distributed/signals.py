@@ -18,7 +18,7 @@ _LONGEST_GAP_CALLS, _LONGEST_GAP_SECONDS = 16, 0.1
 
 
 class SignalExchange:
-    """The exchange tells every rank of the flags that any rank has raised, at the same call.
+    """Tell every rank of the flags that any rank has raised, at the same call.
 
     The ranks exchange their flags at each of the first calls, and later about ten times a second.
     They agree on the gap from the time that their calls took.

@@ -27,7 +27,7 @@ class _Watchdog:
         self._leaving = threading.Event()
         self._own_failure: UserError | None = None
         self.news: UserError | None = None
-        """This is what became of the other ranks, once it is known that one has gone."""
+        """What became of the other ranks, once it is known that one has gone."""
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
 

@@ -1,6 +1,5 @@
-"""A lock admits one job at a time to a folder. A job that dies leaves none to remove by hand."""
+"""One job at a time in a folder. A job that dies leaves no lock to remove by hand."""
 
-import fcntl
 import os
 import re
 import socket
@@ -9,6 +8,8 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+
+from filelock import FileLock, Timeout
 
 from prectr.pipeline.errors import Interruption, UserError, abort
 from prectr.pipeline.io import access, deletion, storage
@@ -38,9 +39,10 @@ def _in_use(folder: str, holder: str) -> UserError:
     )
 
 
-def _is_ours(path: str) -> bool:
+def _signature(path: str) -> str | None:
+    """Return the holder that a lock file names, or None if prectr did not write the file."""
     found = access.read_start(path, 1024)
-    return found is not None and _CONTENT.fullmatch(found[1]) is not None
+    return found[1].decode() if found and _CONTENT.fullmatch(found[1]) else None
 
 
 @contextmanager
@@ -49,27 +51,25 @@ def _flocked(folder: str) -> Iterator[None]:
     path = storage.join(folder, LOCK)
     if os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path)):
         raise Record(folder).in_the_way(path)
+    is_new = not os.path.exists(path)
+
+    def sign(descriptor: int) -> None:
+        if is_new or _signature(path):
+            with suppress(OSError):  # On a full disk the lock holds without its holder's name.
+                os.ftruncate(descriptor, os.write(descriptor, _holder().encode()))
+
+    lock = FileLock(path, blocking=False, fallback_to_soft=False, on_acquired=sign)
     with storage.writable(folder):
         try:
-            descriptor, is_new = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), True
-        except FileExistsError:
-            descriptor, is_new = os.open(path, os.O_RDWR | os.O_CREAT, 0o666), False
-    with open(descriptor, "rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # A job that ended just now has removed the file that we hold.
-            if not os.path.samestat(os.fstat(descriptor), os.stat(path)):
-                raise BlockingIOError
-        except (BlockingIOError, FileNotFoundError):
-            holder = file.read().decode() if _is_ours(path) else f"it holds {LOCK}"
-            raise _in_use(folder, holder) from None
-        try:
-            if is_new or _is_ours(path):
-                os.ftruncate(descriptor, os.write(descriptor, _holder().encode()))
-            yield
-        finally:
-            if _is_ours(path) or (is_new and not os.fstat(descriptor).st_size):
-                deletion.delete_file(path)
+            lock.acquire()
+        except Timeout:
+            raise _in_use(folder, _signature(path) or f"it holds {LOCK}") from None
+    try:
+        yield
+    finally:
+        if _signature(path) or (is_new and access.read_start(path, 1) == (0, b"")):
+            deletion.delete_file(path)
+        lock.release()
 
 
 @contextmanager
@@ -87,7 +87,7 @@ def _leased(folder: str) -> Iterator[None]:
         return (handler.head(path) or {}).get("ETag")
 
     seen, deadline = current(), time.monotonic() + LEASE_SECONDS
-    if seen and not _is_ours(path) and current():
+    if seen and not _signature(path) and current():
         raise Record(folder).in_the_way(path)
     while seen and time.monotonic() < deadline and current() == seen:
         time.sleep(RENEW_SECONDS / 2)
@@ -110,5 +110,5 @@ def _leased(folder: str) -> Iterator[None]:
     finally:
         released.set()
         keeper.join()
-        if _is_ours(path):
+        if _signature(path):
             deletion.delete_file(path)

@@ -22,7 +22,7 @@ class FolderKind(NamedTuple):
     """A kind of folder that prectr writes: a run, a study, an export or prepared data."""
 
     marker: str
-    """This empty file marks a folder as one of the kind."""
+    """The empty file that marks a folder as one of the kind."""
     names: Collection[str]
     """A folder that is not yet marked must hold none of these."""
 

@@ -19,6 +19,7 @@ from urllib.parse import quote
 from prectr.pipeline.errors import Damaged, UserError
 from prectr.pipeline.io import access, deletion, drafts
 from prectr.pipeline.io.access import join
+from prectr.pipeline.migrations.manifests import check_version
 
 RECORD = ".prectr-files"
 VERSION = 1
@@ -39,9 +40,8 @@ class Record:
     def header(self) -> dict[str, Any] | None:
         """Return what `begin` stored, or None if the folder has no record."""
         header = self._read(_HEADER, "format_version", int)
-        if header and header["format_version"] > VERSION:
-            place = join(self.folder, RECORD)
-            raise UserError(f"{place} was written by a newer prectr. Upgrade to use the folder.")
+        if header:
+            check_version(join(self.folder, RECORD), header["format_version"], VERSION)
         return header
 
     def begin(self, holds_data: bool = False) -> None:

@@ -73,10 +73,10 @@ def find_grouping(config: Config, schema: Schema, folder: str) -> Grouping | Non
 
 
 class GroupedAuc:
-    """This class gathers rows on the disk of rank 0 for GAUC. Without groups, it does nothing.
+    """Gather rows on the disk of rank 0 for GAUC. Without groups, it does nothing.
 
-    Missing values are left out. So are out-of-vocabulary ones in a folder of prectr 0.1.0, which
-    does not tell them apart.
+    Missing values are left out. So are out-of-vocabulary ones, in a prepared folder without
+    held-out cells, which cannot tell them apart.
     """
 
     def __init__(self, grouping: Grouping | None, split: str, context: DistributedContext) -> None:

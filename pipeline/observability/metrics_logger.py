@@ -25,7 +25,7 @@ _SHOWN = ("loss", "rows_per_s", "valid_loss", "valid_auc", "valid_logloss")
 
 
 class MetricsLogger:
-    """The logger shows a progress bar or plain lines, and writes metrics.jsonl and TensorBoard.
+    """Show a progress bar or plain lines, and write metrics.jsonl and TensorBoard.
 
     Of the stage's earlier lines it keeps `lines`. The steps after those will be taken again.
     """

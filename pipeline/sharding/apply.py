@@ -33,8 +33,8 @@ def uses_ddp(model: nn.Module, ranks: int) -> bool:
     return ranks > 1 and sum(weight.nbytes for weight in trained) > _BUCKET_BYTES
 
 
-class Layout(NamedTuple):
-    """A layout says where a model's tables lie, and what averages its dense gradients."""
+class Parallelism(NamedTuple):
+    """Where a model's tables lie, and what averages its dense gradients."""
 
     plan: ShardingPlan
     uses_ddp: bool
@@ -47,18 +47,18 @@ def plan_layout(
     batch_size: int,
     activations: int,
     context: DistributedContext,
-) -> Layout:
+) -> Parallelism:
     """Plan for this job's ranks, on each of which a step's activations take so many bytes."""
     cluster = Cluster.of(context)
     plan = context.on_rank0(
         lambda: plan_tables(model, schema, settings, batch_size, cluster, activations).plan
     )
-    return Layout(plan, uses_ddp(model, context.size))
+    return Parallelism(plan, uses_ddp(model, context.size))
 
 
 def shard(
     model: Model,
-    layout: Layout,
+    layout: Parallelism,
     settings: TableSettings,
     batch_size: int,
     seed: int,

@@ -19,7 +19,7 @@ def gib(size: float) -> str:
 
 
 class MemoryEstimate(NamedTuple):
-    """The estimate is in bytes. It leaves the libraries' memory to `tables.reserve`."""
+    """A rank's bytes. It leaves the libraries' memory to `tables.reserve`."""
 
     dense: int
     scores: int

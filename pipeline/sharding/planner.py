@@ -43,7 +43,7 @@ _LARGE_BYTES = 1 << 30
 
 
 class Cluster(NamedTuple):
-    """A cluster describes the ranks for which the tables are planned."""
+    """The ranks for which the tables are planned."""
 
     ranks: int
     ranks_per_node: int
@@ -72,7 +72,7 @@ class Cluster(NamedTuple):
 
 
 class Planned(NamedTuple):
-    """This is a sharding plan, with the memory that it takes on each rank."""
+    """A sharding plan, with the memory that it takes on each rank."""
 
     plan: ShardingPlan
     footprint: MemoryEstimate
@@ -83,7 +83,7 @@ class Planned(NamedTuple):
 
 
 class Sharder(EmbeddingBagCollectionSharder):  # type: ignore[misc]
-    """The sharder tells TorchRec the tables' optimizer, wire precision and allowed shardings."""
+    """Tell TorchRec the tables' optimizer, wire precision and allowed shardings."""
 
     def __init__(self, settings: TableSettings, batch_size: int, device: str) -> None:
         # Without an optimizer, fused tables would silently train by SGD.

@@ -26,7 +26,7 @@ class LookupKeys(NamedTuple):
 
 
 class Router:
-    """A router turns a rank's features into those of each of its lookups."""
+    """Turn a rank's features into those of each of its lookups."""
 
     def __init__(
         self,

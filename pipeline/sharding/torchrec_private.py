@@ -18,7 +18,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 from torchrec.streamable import Pipelineable
 
 from prectr.modules.batch import Batch
-from prectr.pipeline.sharding.returning import Returner
+from prectr.pipeline.sharding.returning import OutputRouter
 from prectr.pipeline.sharding.routing import Arrival, LookupKeys, Router
 
 Pipelineable.register(Batch)  # As a base class, it would make every objective import FBGEMM.
@@ -101,7 +101,7 @@ class DirectBags(ShardedBags):
             for key in table.feature_names
         }
         self._router: Router | None = None
-        self._returner: Returner | None = None
+        self._output_router: OutputRouter | None = None
         self._has_uninitialized_input_dist = not (self._single_valued or self._is_local)
 
     def input_dist(self, ctx: Any, features: KeyedJaggedTensor) -> Any:
@@ -120,11 +120,11 @@ class DirectBags(ShardedBags):
         if self.qcomm_codecs_registry:
             parts = [send(rows) for send, rows in zip(self._output_dists, results, strict=True)]
             return EmbeddingBagCollectionAwaitable(parts, widths, names)
-        if self._returner is None:
+        if self._output_router is None:
             answers = [sharding.embedding_names() for sharding in self._embedding_shardings]
             place = self._env.process_group, results[0].device
-            self._returner = Returner(ctx.keys, self._plans, answers, widths[0], *place)
-        return KeyedTensor(ctx.keys, widths, self._returner(ctx.rows, results))
+            self._output_router = OutputRouter(ctx.keys, self._plans, answers, widths[0], *place)
+        return KeyedTensor(ctx.keys, widths, self._output_router(ctx.rows, results))
 
     def _routed(self, features: KeyedJaggedTensor) -> list[Arrival]:
         if self._router is None:

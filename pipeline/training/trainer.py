@@ -26,7 +26,7 @@ from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import Diverged
 from prectr.pipeline.metrics.binary import ClickMetrics, field_rates
 from prectr.pipeline.metrics.scored import Metrics, Scored, joined, read_back, scored_by_label
-from prectr.pipeline.sharding.apply import Layout, plan_layout, shard
+from prectr.pipeline.sharding.apply import Parallelism, plan_layout, shard
 from prectr.pipeline.sharding.torchrec_private import SparseDistPipeline
 from prectr.pipeline.training.activations import measure_activations
 from prectr.pipeline.training.batch_norm import RunningStatistics
@@ -46,7 +46,7 @@ class Trainer:
         rows_per_epoch: int,
         context: DistributedContext,
         side: State | None = None,
-        layout: Layout | None = None,
+        layout: Parallelism | None = None,
     ) -> None:
         self.config = config
         self.stage = stage

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT
 
 from prectr.benchmarks import gpu_report
-from prectr.benchmarks.gpu_report import Outcome, describe_benchmark, run, run_tests
+from prectr.benchmarks.gpu_report import CommandResult, describe_benchmark, run, run_tests
 
 TESTS = """
 import pytest
@@ -31,7 +31,7 @@ def test_a_command_that_hangs_is_stopped_and_each_side_counts_at_its_best_batch(
     def timed(ours, theirs):
         figures = {"rows_per_s": ours, "rows_per_s_range": [ours, ours], "precision": "bf16"}
         figures |= {"baseline_rows_per_s": theirs, "speedup": ours / theirs}
-        return Outcome(json.dumps(figures), None)
+        return CommandResult(json.dumps(figures), None)
 
     hung = run([sys.executable, "-c", "import time; time.sleep(500)"], 1, {})
     lines = list(describe_benchmark({1: timed(9e5, 3e5), 2: timed(12e5, 2e5), 3: hung}))
