@@ -48,8 +48,9 @@ def _clock(number: float) -> str | None:
 def scales_of(database: Database) -> list[Scale]:
     """Return the scales of the numbers among the moments of the view `events`, lowest first."""
     query = (
-        f"SELECT min(n), max(n), count(*) FROM (SELECT {_NUMBER} AS n FROM events) WHERE isfinite(n)"
-        f" AND n NOT IN {_ENDS} GROUP BY sign(n), floor(log2(abs(n) + 1)) ORDER BY 1"
+        f"SELECT min(n), max(n), count(*) FROM (SELECT {_NUMBER} AS n FROM events)"
+        f" WHERE isfinite(n) AND n NOT IN {_ENDS}"
+        " GROUP BY sign(n), floor(log2(abs(n) + 1)) ORDER BY 1"
     )
     scales: list[Scale] = []
     for low, high, rows in database.sql(query).fetchall():
