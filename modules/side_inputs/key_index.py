@@ -21,6 +21,12 @@ _SLOTS_PER_KEY = 1.25
 _MOST_ROUNDS = 500
 
 
+def within(state: State, module: str) -> State:
+    """Return the tensors of one submodule, by their names within it."""
+    prefix = f"{module}."
+    return {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}
+
+
 def _slots(keys: Any, sizes: Sequence[int]) -> list[Any]:
     """Return the keys' slots in tables of these sizes, by arithmetic that cannot overflow.
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from prectr.modules.schema import Schema
-from prectr.modules.side_inputs.key_index import State
+from prectr.modules.side_inputs.key_index import State, within
 from prectr.modules.side_inputs.ranks import Ranks
-from prectr.modules.side_inputs.statistics import TargetStatistics, within
+from prectr.modules.side_inputs.statistics import TargetStatistics
 
 STATISTICS, RANKS = "statistics", "ranks"
 

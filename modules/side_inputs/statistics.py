@@ -1,51 +1,31 @@
 """Target statistics: the click rate of the training rows with a value, or a pair of values."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from prectr.modules.side_inputs.key_index import KeyIndex, State
+from prectr.modules.side_inputs.key_index import State, within
+from prectr.modules.side_inputs.tally_table import TallyTable
 
 FOLDS = 10
-ID_LIMIT = 1 << 28
-MAX_CROSSES = 128
-"""A key packs the number of a cross and two ids into 63 bits."""
+COARSE = "coarse"
 _PRIOR_ROWS = 8
 _INIT_STD = 0.01
 
 
-def packed(cross: Any, left: Any, right: Any) -> Any:
-    """Return the keys of ids in a cross, which is a pair of fields or else one field twice."""
-    return (cross * ID_LIMIT + left) * ID_LIMIT + right
-
-
-def within(state: State, module: str) -> State:
-    """Return the tensors of one submodule, by their names within it."""
-    prefix = f"{module}."
-    return {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}
-
-
-class TargetStatistics(nn.Module):
-    """This layer maps each cross's statistics linearly to an addend of one field's embedding.
+class TargetStatistics(TallyTable):
+    """Map each cross's statistics linearly to an addend of one field's embedding.
 
     A training row sees the tallies of the other folds alone, and so never its own label. A quarter
     of an ensemble's members go without the addend, since one that has it learns less from the ids.
+    A run keeps exact tallies for its updates, and looks up their `coarse` copy, as its export does.
     """
 
-    crosses: Tensor
-    """These [C, 2] numbers are places among the fields of one id."""
     slots: Tensor
     """Each field hosts these [F, S] crosses. The number C fills a slot that is not used."""
-    tallies: Tensor
-    """Each key has [2, labels] sums: of its rows' weights, and of their clicks above the rate.
-    Where some rows have no label, a third sum counts those."""
     rates: Tensor
     centres: Tensor
     """The [C, labels] means of the input that tells how many rows had the key."""
-    fold_tallies: Tensor | None
-    """Training has these [keys, FOLDS + 1, sums, labels]. Each leaves out one fold, or none."""
     fold_rates: Tensor | None
     counted: Tensor | None
     """The tallies cover this many of the first training rows."""
@@ -53,18 +33,18 @@ class TargetStatistics(nn.Module):
     """Blocks of rows start at these moments, and take the folds in turn. Or else single rows do."""
 
     def __init__(self, state: State, width: int, members: int) -> None:
-        super().__init__()
-        self.take(state)
+        super().__init__(state)
         fields, slots = self.slots.shape
         served = width // members * (members - members // 4)
         inputs, self.unserved = slots * 3 * len(self.rates), width - served
         self.weight = nn.Parameter(torch.randn(fields, inputs, served) * _INIT_STD)
 
     def take(self, state: State) -> None:
-        self.index = KeyIndex(within(state, "index"))
-        for name in ("crosses", "slots", "tallies", "rates", "centres"):
+        super().take(state)
+        self.coarse = TallyTable(coarse) if (coarse := within(state, COARSE)) else None
+        for name in ("slots", "rates", "centres"):
             self.register_buffer(name, state[name])
-        for name in ("fold_tallies", "fold_rates", "counted", "edges"):
+        for name in ("fold_rates", "counted", "edges"):
             self.register_buffer(name, state.get(name), persistent=False)
 
     def folds(self, numbers: Tensor, moments: Tensor | None) -> Tensor:
@@ -83,16 +63,11 @@ class TargetStatistics(nn.Module):
 
     def inputs(self, ids: Tensor, folds: Tensor | None) -> Tensor:
         """Return [C, 3 x labels, B]: the excess rate, the smoothed log odds ratio and the count."""
-        left, right = (ids.index_select(0, self.crosses[:, side]) for side in (0, 1))
-        crosses = torch.arange(left.shape[0], device=ids.device)[:, None]
-        places = self.index(packed(crosses, left, right))
-        tallies, rate = self.tallies, self.rates[:, None]
+        rate = self.rates[:, None]
         if folds is not None:
-            assert self.fold_tallies is not None
             assert self.fold_rates is not None
-            tallies, rate = self.fold_tallies.flatten(0, 1), self.fold_rates[folds].T
-            places = places * (FOLDS + 1) + folds
-        found = nn.functional.embedding(places, tallies.flatten(1)).transpose(1, 2).contiguous()
+            rate = self.fold_rates[folds].T
+        found = (self.coarse or self).look_up(ids, folds).transpose(1, 2).contiguous()
         rows, excess, *unlabelled = found.chunk(self.tallies.shape[1], dim=1)
         # After updates on days of other rates, the excess can be more than the rate allows.
         lift = excess / (rows + _PRIOR_ROWS)

@@ -25,7 +25,7 @@ class Weights(Manifest, TensorIndex):
     """This manifest lists the weights that a stage keeps, with their vocabulary and epoch."""
 
     FILE: ClassVar[str] = "weights.json"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
     fingerprint: str
     epoch: int
     calibration: Calibration | None = Field(default=None, exclude_if=lambda value: value is None)

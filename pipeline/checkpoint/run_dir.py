@@ -36,7 +36,7 @@ class RunManifest(Manifest):
     """What a run was asked to do, which a resume compares with the new command."""
 
     FILE: ClassVar[str] = "run.json"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
     settings: dict[str, Any]
     inputs: dict[str, Any]
     """The inputs are the digests of the data, and of any weights that the run starts from."""
@@ -47,6 +47,8 @@ class RunManifest(Manifest):
     """These defaults followed from the data's size. They include those that the user overruled."""
     calibrates: bool = False
     """A run that was begun in version 1 ends as it would have then, without a calibration."""
+    exact_tallies: bool = False
+    """A run that was begun before version 3 ends as it would have then, without coarse tallies."""
     choice: Choice | None = Field(default=None, exclude_if=lambda value: value is None)
 
 

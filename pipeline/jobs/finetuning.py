@@ -58,7 +58,7 @@ def _with_new_head(job: Job, source: WarmStart | None, train: Dataset) -> None:
     run, config, splits, context = job
     train = _with_hiding(job, train)
     wanted, valid = config.finetune.side_inputs or (), splits["valid"]
-    side = context.on_rank0(lambda: fitting.fitted(wanted, train, splits))
+    side = context.on_rank0(lambda: fitting.fitted(wanted, train, splits, _is_coarse(run)))
     trainer = new_trainer(config, FINETUNE, train, context, side)
     if source:
         start_from(source, trainer, lazy_id_maps(source, run.folder), train.schema)
@@ -89,7 +89,7 @@ def _update(job: Job, source: WarmStart, train: Dataset) -> None:
     if trainer.side_inputs and settings.epochs:
         seen = context.on_rank0(lambda: _share_files(run, source.run))
         trainer.side_inputs.take(
-            context.on_rank0(lambda: fitting.updated(side, train, splits, seen))
+            context.on_rank0(lambda: fitting.updated(side, train, splits, seen, _is_coarse(run)))
         )
 
     def finish(kept: Weights) -> Weights:
@@ -117,6 +117,10 @@ def _scores_at_start(trainer: Trainer, valid: Dataset) -> ScoreSample:
     auc = trainer.evaluate(valid, sampler.add)["auc"]
     logger.info(f"finetune: valid_auc {auc:.4f} before the first step")
     return sampler.gathered(trainer.context)[0]
+
+
+def _is_coarse(run: RunDir) -> bool:
+    return not RunManifest.load(run.folder).exact_tallies
 
 
 def _share_files(*runs: RunDir) -> bool:

@@ -88,6 +88,7 @@ def begin_run(
         versions["python"] = platform.python_version()
         manifest = RunManifest(settings={}, inputs=inputs, data=data, versions=versions)
         manifest.calibrates = RunManifest.load(run.folder).calibrates if begun else True
+        manifest.exact_tallies = bool(begun) and RunManifest.load(run.folder).exact_tallies
         manifest.choice = kept_choice(run, settings.overrides) if begun else None
         save_manifest(run, manifest, settings)
         if storage.is_foreign(path := run.path(SETTINGS)):

@@ -17,6 +17,7 @@ def _with_first_default_model(run: Content) -> Content:
 
 _UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {
     ("run.json", 1): _with_first_default_model,
+    ("run.json", 2): lambda run: run | {"exact_tallies": True},
 }
 """Each function takes a file of this name and version to the next. Most steps only add keys that
 have a default, and need none."""

@@ -14,6 +14,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from prectr.modules.inference.backbone import table_widths
+from prectr.modules.side_inputs.coarsening import coarsened
+from prectr.modules.side_inputs.key_index import State, within
+from prectr.modules.side_inputs.layer import STATISTICS
+from prectr.modules.side_inputs.statistics import COARSE
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.run_dir import RUN, RunDir
 from prectr.pipeline.config.schema import HEAD_SETTINGS
@@ -68,7 +72,7 @@ def export(
     config, schema = make_config(run.settings), load_schema(folder)
     source, interaction = RunTensors(folder, config, schema), new_interaction(config, schema)
     schema = replace(schema, labels=source.weights.labels)
-    dense, width = source.dense(), config.model.table_width
+    dense, width = _one_set_of_tallies(source.dense(), is_shared), config.model.table_width
     tensors = {
         name: _Streamed(tensor.dtype, tuple(tensor.shape), [tensor])
         for name, tensor in dense.items()
@@ -102,6 +106,21 @@ def export(
             versions={name: version(name) for name in ("prectr", "torch")},
         ).save(out)
     logger.info(f"Wrote {sum(map(len, places.values())) / 2**20:,.1f} MiB of weights to {out}.")
+
+
+def _one_set_of_tallies(tensors: State, is_shared: bool) -> State:
+    """Put the coarse tallies, which the run scores by, in the place of the exact ones."""
+    owner = f"{state_names.SIDE_INPUTS}.{STATISTICS}"
+    statistics = within(tensors, owner)
+    coarse = within(statistics, COARSE)
+    if statistics and is_shared and not coarse:
+        logger.warning(
+            "This run learnt from exact tallies of rare values, which no export holds, so its"
+            " export's scores differ from its own. Those of a new run or an update do not."
+        )
+        coarse = coarsened(statistics)
+    kept = {name: tensors[name] for name in tensors if not name.startswith(f"{owner}.{COARSE}.")}
+    return kept | {f"{owner}.{name}": tensor for name, tensor in coarse.items()}
 
 
 def _check_out(run: str, out: str) -> None:

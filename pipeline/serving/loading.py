@@ -15,7 +15,7 @@ from prectr.modules.inference.backbone import WholeTable, table_widths
 from prectr.modules.inference.model import InferenceModel
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
-from prectr.modules.side_inputs.statistics import within
+from prectr.modules.side_inputs.key_index import within
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.manifests import Weights, score_lines
 from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest

@@ -3,8 +3,10 @@
 import shutil
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
+from safetensors.numpy import load_file
 from support import ROOT, SMALL, snapshot
 
 import prectr as library
@@ -73,6 +75,20 @@ def test_a_rare_value_has_no_count(folder):
     np.testing.assert_allclose(export["count"][~rare], run["count"][~rare], atol=5)
 
 
+def test_the_target_statistics_hold_no_exact_tally_of_a_rare_value(folder):
+    stored = load_file(folder / "export" / "model.safetensors")
+    state = {name.removeprefix("side_inputs.statistics."): stored[name] for name in stored}
+    assert [name for name in state if "tallies" in name] == ["tallies"]
+    counts = vocabulary(folder / "run").query("field == 0")["count"].to_numpy()
+    keys, rows = state["index.keys"][1:], state["tallies"][1:, 0, 0]
+    users, rows = keys[keys >> 56 == 0] % 2**28, rows[keys >> 56 == 0]
+    assert (np.diff(keys) > 0).all()
+    rare = counts[users] < 20
+    assert len(set(counts[users][rare])) > 12
+    assert len(set(rows[rare])) == 3
+    assert (rows[rare] % 1 > 0).all()
+
+
 def test_an_export_scores_as_its_run_in_bulk_and_row_by_row(folder):
     rows = draw(400, 1)
     rows.loc[:5, ["user", "friends", "age"]] = [None, "new|pal@1", "ask@9"]
@@ -83,6 +99,14 @@ def test_an_export_scores_as_its_run_in_bulk_and_row_by_row(folder):
     records = rows.to_dict("records")
     for number in (33, 66, *range(6, 20)):
         assert export.predict([records[number]]) == pytest.approx(expected[number], abs=1e-6)
+
+
+def test_onnx_scores_as_the_run(prectr, folder, tmp_path):
+    prectr("export", folder / "run", "--out", tmp_path / "onnx", "--onnx")
+    assert "side_inputs.statistics.aliases" in load_file(tmp_path / "onnx" / "model.safetensors")
+    rows, session = draw(400, 1), onnxruntime.InferenceSession(tmp_path / "onnx" / "model.onnx")
+    (found,) = session.run(["score"], library.load_encoder(tmp_path / "onnx").encode(rows))
+    np.testing.assert_allclose(found, library.load(folder / "run").predict(rows), atol=1e-5)
 
 
 def test_a_server_s_mapped_vocabularies_give_the_run_s_ids(folder, tmp_path):

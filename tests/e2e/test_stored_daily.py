@@ -71,9 +71,10 @@ def test_the_same_command_ends_an_unfinished_run_as_it_would_have(prectr, name):
 
 
 def test_an_updated_run_s_exports_score_as_they_did(prectr):
-    prectr("export", "update/run", "--out", "new")
-    for folder in ("update/export", "new"):
-        assert_scores(prectr, folder, "update")
+    assert_scores(prectr, "update/export", "update")
+    assert "differ from its own" in prectr("export", "update/run", "--out", "new").err
+    coarse = library.load("new").predict(pd.read_parquet(TUESDAY))
+    assert 0 < np.abs(coarse - pd.read_csv("update/scores.csv")["score"]).mean() < 0.02
     inputs = library.load_encoder("update/export").encode(pd.read_parquet(TUESDAY))
     session = onnxruntime.InferenceSession("update/export/model.onnx")
     expected = pd.read_csv("update/scores.csv")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prectr.modules.schema import Schema
-from prectr.modules.side_inputs.statistics import ID_LIMIT, MAX_CROSSES
+from prectr.modules.side_inputs.tally_table import ID_LIMIT, MAX_CROSSES
 from prectr.pipeline.training.side_inputs.sample import Sample, numbered, rate_of
 
 Cross = tuple[int, int]

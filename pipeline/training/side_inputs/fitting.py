@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from prectr.modules.schema import Schema
-from prectr.modules.side_inputs.key_index import State
+from prectr.modules.side_inputs.coarsening import with_coarse
+from prectr.modules.side_inputs.key_index import State, within
 from prectr.modules.side_inputs.layer import RANKS, STATISTICS
-from prectr.modules.side_inputs.statistics import within
+from prectr.modules.side_inputs.statistics import COARSE
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.tensor_files import TensorIndex, read_rows
 from prectr.pipeline.data.dataset import Dataset
@@ -15,14 +16,18 @@ from prectr.pipeline.training.side_inputs import levels, tallies
 from prectr.pipeline.training.side_inputs.sample import Sample
 
 
-def fitted(wanted: Sequence[str], train: Dataset, splits: Mapping[str, Dataset]) -> State:
+def fitted(
+    wanted: Sequence[str], train: Dataset, splits: Mapping[str, Dataset], is_coarse: bool = True
+) -> State:
     """Count the wanted side inputs. The only labels read are those that finetuning trains on."""
     schema, statistics = train.schema, {}
     if not schema.single_valued:
         return {}
     if STATISTICS in wanted:
         statistics = tallies.first_tallies(Sample.of(train), schema, *_beside(train, splits))
-    return _joined(statistics, levels.first_levels(train.folder, schema) if RANKS in wanted else {})
+    return _joined(
+        statistics, levels.first_levels(train.folder, schema) if RANKS in wanted else {}, is_coarse
+    )
 
 
 def stored(folder: str, weights: TensorIndex) -> State:
@@ -41,11 +46,16 @@ def remapped(state: State, maps: Sequence[IdMap], schema: Schema) -> State:
     return _joined(
         statistics and tallies.remapped(statistics, [maps[n] for n in schema.single_valued]),
         ranks and levels.remapped(ranks, maps, schema),
+        is_coarse=bool(within(statistics, COARSE)),
     )
 
 
 def updated(
-    state: State, train: Dataset, splits: Mapping[str, Dataset], has_seen_rows: bool
+    state: State,
+    train: Dataset,
+    splits: Mapping[str, Dataset],
+    has_seen_rows: bool,
+    is_coarse: bool = True,
 ) -> State:
     """Add an update's rows. Tallies that hold the labels of some of them start again from zero."""
     statistics, ranks = within(state, STATISTICS), within(state, RANKS)
@@ -55,6 +65,7 @@ def updated(
         statistics
         and tallies.added(statistics, Sample.of(train), train.schema, *_beside(train, splits)),
         ranks and levels.ranked_again(ranks, train.folder, train.schema),
+        is_coarse,
     )
 
 
@@ -68,6 +79,8 @@ def _beside(train: Dataset, splits: Mapping[str, Dataset]) -> tuple[Sample | Non
     return Sample.of(splits["valid"]) if train.order else None, unlabelled
 
 
-def _joined(statistics: State, ranks: State) -> State:
+def _joined(statistics: State, ranks: State, is_coarse: bool = True) -> State:
+    if statistics and is_coarse:
+        statistics = with_coarse(statistics)
     parts = {STATISTICS: statistics, RANKS: ranks}
     return {f"{part}.{name}": state[name] for part, state in parts.items() for name in state}

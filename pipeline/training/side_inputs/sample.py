@@ -9,7 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from prectr.modules.schema import UNKNOWN
-from prectr.modules.side_inputs.statistics import FOLDS, packed
+from prectr.modules.side_inputs.statistics import FOLDS
+from prectr.modules.side_inputs.tally_table import packed
 from prectr.pipeline.data.dataset import MOMENT, Dataset
 
 MAX_ROWS = 1 << 20

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from prectr.modules.schema import Schema
 from prectr.modules.side_inputs.key_index import State, index_of
-from prectr.modules.side_inputs.statistics import FOLDS, ID_LIMIT, packed
+from prectr.modules.side_inputs.statistics import FOLDS
+from prectr.modules.side_inputs.tally_table import ID_LIMIT, packed
 from prectr.pipeline.data.encoding.id_map import IdMap
 from prectr.pipeline.training.side_inputs.crosses import Cross, choose_crosses, hosts
 from prectr.pipeline.training.side_inputs.folds import choose_edges

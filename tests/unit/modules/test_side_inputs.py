@@ -13,7 +13,8 @@ from support import make_rows, schema_of
 from prectr.modules.schema import UNKNOWN
 from prectr.modules.side_inputs.key_index import KeyIndex, index_of
 from prectr.modules.side_inputs.ranks import LEVELS
-from prectr.modules.side_inputs.statistics import FOLDS, TargetStatistics, packed
+from prectr.modules.side_inputs.statistics import FOLDS, TargetStatistics
+from prectr.modules.side_inputs.tally_table import packed
 from prectr.pipeline.training.side_inputs import levels, tallies
 from prectr.pipeline.training.side_inputs import sample as sampling
 from prectr.pipeline.training.side_inputs.crosses import choose_crosses
