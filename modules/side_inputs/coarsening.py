@@ -7,7 +7,7 @@ from prectr.modules.fields.counts import RARE_BELOW
 from prectr.modules.schema import UNKNOWN
 from prectr.modules.side_inputs.key_index import State, index_of
 from prectr.modules.side_inputs.statistics import COARSE
-from prectr.modules.side_inputs.tally_table import ALIAS_SLOTS, packed, unpacked
+from prectr.modules.side_inputs.tally_table import ALIAS_SLOTS, alias_state, packed, unpacked
 
 _SHARING = 4
 """At least so many rare values share an alias."""
@@ -50,16 +50,10 @@ def coarsened(exact: State) -> State:
             state[name] = _coarse(
                 sums.index_add_(0, places + 1, exact[name][1:][kept]), exact[rates]
             )
-    if not aliases:
-        return state | {"crosses": crosses.clone()}
-    sizes = torch.tensor(list(map(len, aliases)))
-    return state | {
-        "crosses": torch.where(
-            is_pair[:, None], torch.searchsorted(paired, crosses), crosses + len(paired)
-        ),
-        "aliases": torch.cat(aliases).int(),
-        "paired": torch.stack([paired, sizes.cumsum(0) - sizes, sizes - 1]),
-    }
+    crosses = torch.where(
+        is_pair[:, None], torch.searchsorted(paired, crosses), crosses + len(paired)
+    )
+    return state | {"crosses": crosses} | alias_state(paired.tolist(), aliases)
 
 
 def _aliases(slots: Tensor, sides: Tensor, rows: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The tallies of values and of pairs of values, looked up by their ids."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,15 @@ def packed(cross: Any, left: Any, right: Any) -> Any:
 def unpacked(keys: Tensor) -> tuple[Tensor, Tensor]:
     """Return each key's cross, and the [2, keys] ids."""
     return keys // ID_LIMIT**2, torch.stack([keys // ID_LIMIT, keys]) % ID_LIMIT
+
+
+def alias_state(fields: Sequence[int], aliases: Sequence[Tensor]) -> State:
+    """Return the state for these paired fields, each with the alias of each of its slots."""
+    if not fields:
+        return {}
+    sizes = torch.tensor(list(map(len, aliases)))
+    paired = torch.stack([torch.tensor(fields), sizes.cumsum(0) - sizes, sizes - 1])
+    return {"aliases": torch.cat(list(aliases)).int(), "paired": paired}
 
 
 class TallyTable(nn.Module):

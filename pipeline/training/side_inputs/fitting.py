@@ -7,12 +7,12 @@ from prectr.modules.schema import Schema
 from prectr.modules.side_inputs.coarsening import with_coarse
 from prectr.modules.side_inputs.key_index import State, within
 from prectr.modules.side_inputs.layer import RANKS, STATISTICS
-from prectr.modules.side_inputs.statistics import COARSE
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.tensor_files import TensorIndex, read_rows
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.id_map import IdMap
 from prectr.pipeline.training.side_inputs import levels, tallies
+from prectr.pipeline.training.side_inputs.remapping import remapped_statistics
 from prectr.pipeline.training.side_inputs.sample import Sample
 
 
@@ -44,9 +44,9 @@ def remapped(state: State, maps: Sequence[IdMap], schema: Schema) -> State:
     """Move a state to a changed vocabulary, so that the rows score as they did."""
     statistics, ranks = within(state, STATISTICS), within(state, RANKS)
     return _joined(
-        statistics and tallies.remapped(statistics, [maps[n] for n in schema.single_valued]),
+        statistics and remapped_statistics(statistics, [maps[n] for n in schema.single_valued]),
         ranks and levels.remapped(ranks, maps, schema),
-        is_coarse=bool(within(statistics, COARSE)),
+        coarsens=False,
     )
 
 
@@ -79,8 +79,8 @@ def _beside(train: Dataset, splits: Mapping[str, Dataset]) -> tuple[Sample | Non
     return Sample.of(splits["valid"]) if train.order else None, unlabelled
 
 
-def _joined(statistics: State, ranks: State, is_coarse: bool = True) -> State:
-    if statistics and is_coarse:
+def _joined(statistics: State, ranks: State, coarsens: bool = True) -> State:
+    if statistics and coarsens:
         statistics = with_coarse(statistics)
     parts = {STATISTICS: statistics, RANKS: ranks}
     return {f"{part}.{name}": state[name] for part, state in parts.items() for name in state}
