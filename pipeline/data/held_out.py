@@ -30,7 +30,7 @@ CELLS = pa.schema(
 
 @dataclass(frozen=True)
 class HeldOut:
-    """This is the file of one prepared folder. Those of prectr 0.1.0 have none."""
+    """The file of one prepared folder, which may have none."""
 
     folder: str
 

@@ -24,7 +24,7 @@ _STORED = CARRIED.insert(0, pa.field("field", pa.int32()))
 
 @dataclass(frozen=True)
 class Carryover:
-    """This is the file of one run or prepared folder. Those of prectr 0.1.0 have none."""
+    """The file of one run or prepared folder, which may have none."""
 
     folder: str
 
