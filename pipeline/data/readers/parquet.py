@@ -24,6 +24,8 @@ ORDER_KEY = b"prectr.order"
 _OPAQUE = re.compile(r"\((Interval|Time\(isAdjustedToUTC=true|Variant|Geometry|Geography)")
 _OPAQUE_IN_SQL = ("INTERVAL", "TIME WITH TIME ZONE", "VARIANT", "GEOMETRY")
 """Arrow gives only the raw bytes or counts of these types, so DuckDB writes their text."""
+_ITEM_BYTES = 256
+"""A list's item is allowed this much once it is decoded, however little it takes in the file."""
 
 Batches = Iterator[pa.RecordBatch]
 
@@ -52,7 +54,9 @@ class ParquetFile(RawFile):
 
     def _batches(self, file: pq.ParquetFile, group: int, names: list[str], most: int) -> Batches:
         sizes = file.metadata.row_group(group)
-        fitting = sizes.num_rows * files.CHUNK_BYTES // max(sizes.total_byte_size, 1)
+        items = sum(sizes.column(i).num_values - sizes.num_rows for i in range(sizes.num_columns))
+        size = max(sizes.total_byte_size, _ITEM_BYTES * items, 1)
+        fitting = sizes.num_rows * files.CHUNK_BYTES // size
         rows = max(1, min(most, fitting, files.chunk_rows(1)))
         with reading(self.path):
             for batch in file.iter_batches(rows, [group], names, use_threads=False):
