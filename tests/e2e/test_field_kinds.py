@@ -259,13 +259,11 @@ def test_bad_lists_are_refused_only_in_roles_that_were_set(
 
 
 @pytest.mark.parametrize("name", ["hist_item_id", "recentItems", "item_seq", "seen_tags", "items"])
-def test_a_bag_that_is_named_as_a_history_gets_the_setting_for_one(prectr, tmp_path, name):
+def test_a_list_of_a_column_s_values_is_its_history_under_any_name(prectr, tmp_path, name):
     rows = [{name: r["item_history"], "item": r["item"], "click": r["click"]} for r in draw(300)]
     command = "prepare", save(tmp_path / "log.parquet", rows), "--label", "click", "--out"
-    setting = f"data.columns.{name}=sequence:item"
-    is_history = name not in ("seen_tags", "items")
-    assert (setting in prectr(*command, tmp_path / "inferred").err) == is_history
-    assert setting not in prectr(*command, tmp_path / "bag", f"data.columns.{name}=bag").err
+    assert "sequence of item" in prectr(*command, tmp_path / "inferred").err
+    assert "sequence" not in prectr(*command, tmp_path / "bag", f"data.columns.{name}=bag").err
 
 
 def test_a_model_refuses_lists_that_do_not_fit_it(prectr, rich, tmp_path):

@@ -76,6 +76,10 @@ class Column(BaseModel, frozen=True):
     """Training rows padded their digits with zeros to this width, so shorter ones lost some."""
     flag: tuple[str, ...] = ()
     """If the column is a flag, these are its tokens for no and yes, however those are spelt."""
+    second: "Column | None" = None
+    """Another view of the same cells, with fields of its own, where the role was not certain."""
+    suffix: str = ""
+    """What follows the column's name in that of a second view's one field."""
 
     inferred: bool = False
     """Whether the role was inferred, and not set by the user or a preset."""
@@ -85,12 +89,21 @@ class Column(BaseModel, frozen=True):
     holds_maps: bool = False
     """Whether an empty list is a value, since that is how Python gets an empty map from Arrow."""
     holds_lists: bool = False
-    """Whether a whole list is one value of this category, which only version 1 allowed."""
+    """Whether training had lists among single values, so that a whole list counts as one."""
 
     def rules(self) -> dict[str, Any]:
         """Return what decides the ids, without defaults, so that a new option changes nothing."""
         notes = {"inferred", "low", "high", "holds_maps", "holds_lists"}
-        return self.model_dump(exclude_defaults=True, exclude=notes) | {"version": self.version}
+        rules = self.model_dump(exclude_defaults=True, exclude=notes) | {"version": self.version}
+        return rules | {"second": self.second.rules()} if self.second else rules
+
+    def with_second(self, view: "Column") -> Self:
+        suffix = ".code" if view.role == "category" else f".{view.role}"
+        return self.model_copy(update={"second": view.model_copy(update={"suffix": suffix})})
+
+    @property
+    def views(self) -> list["Column"]:
+        return [self, self.second] if self.second else [self]
 
     def completed(self, vocabulary: Vocabulary) -> Self:
         """Return a loaded column with any notes that only its vocabulary holds."""
@@ -102,9 +115,14 @@ class Column(BaseModel, frozen=True):
 
     @property
     def field_names(self) -> list[str]:
+        return [name for view in self.views for name in view.own_fields]
+
+    @property
+    def own_fields(self) -> list[str]:
+        """The names of the fields, without those of a second view."""
         if self.role == "time":
             return [f"{self.name}.{part}" for part in _TIME_PARTS]
-        return [self.name]
+        return [self.name + self.suffix]
 
     @property
     def is_parsed(self) -> bool:
@@ -212,7 +230,7 @@ class Column(BaseModel, frozen=True):
         return TimeReader.of(self.time_format)
 
     def read_time(self, cell: str) -> float:
-        if self.time_format in times.EPOCH_UNITS and not math.isnan(count := numbers.read(cell)):
+        if self.time_format in times.COUNTED and not math.isnan(count := numbers.read(cell)):
             return float(self.from_count(count))
         for time_format in (self.time_format, *(() if cell.isdigit() else _CERTAIN_DATES)):
             if not math.isnan(seconds := TimeReader.of(time_format).read(cell)):
@@ -225,6 +243,8 @@ class Column(BaseModel, frozen=True):
 
     def from_count(self, count: Any) -> Any:
         """Return the seconds of a time that is a number, or of each of an array."""
+        if self.time_format == times.EXCEL:
+            return times.from_excel(count)
         ticks = times.EPOCH_UNITS[self.time_format]
         if self.any_epoch_unit:
             certain = times.certain_unit(count)
@@ -241,7 +261,7 @@ class Column(BaseModel, frozen=True):
             token: Token = None
             if cell is not None and cell.lower() not in BLANKS:
                 token = UNREADABLE + self._word(cell)
-            return (token,) * len(self.field_names)
+            return (token,) * len(self.own_fields)
         if self.role == "number":
             return (self._bucket_token(bisect_right(self.edges, number)),)
         if self.role == "log":  # This is MAP's rule for Criteo.

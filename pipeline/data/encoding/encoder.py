@@ -54,14 +54,14 @@ class _Manifest(Manifest):
 
 
 def owners(columns: Sequence[Column]) -> list[Column]:
-    """Return each field's column."""
-    return [column for column in columns for _ in column.field_names]
+    """Return each field's column, or the second view of it that the field belongs to."""
+    return [view for column in columns for view in column.views for _ in view.own_fields]
 
 
 def tables_of(columns: Sequence[Column]) -> list[list[int]]:
     """Return the numbers of the fields that share each table, with its owner first."""
     fields = owners(columns)
-    numbers = {column.name: number for number, column in enumerate(fields)}
+    numbers = {column.name: number for number, column in enumerate(fields) if not column.suffix}
     tables = {number: [number] for number in range(len(fields))}
     for number, column in enumerate(fields):
         if isinstance(column, SequenceColumn) and not column.of_label:
@@ -73,7 +73,7 @@ def _schema(
     columns: Sequence[Column], counts: Sequence[Counts], fingerprint: str, rows: int
 ) -> Schema:
     names = [name for column in columns for name in column.field_names]
-    numbers = {column.name: number for number, column in enumerate(owners(columns))}
+    numbers = {name: number for number, name in enumerate(names)}
     fields = (
         column.field(name, of_field, numbers)
         for name, column, of_field in zip(names, owners(columns), counts, strict=True)
@@ -121,7 +121,7 @@ class Encoder:
         self.is_stored = False
         """Whether it was loaded, and so may meet other files than those it was fitted on."""
         self._take(vocabularies)
-        self._positions = {i: Positions(c) for i, c in enumerate(columns) if c.piecewise}
+        self._positions = {c.name: Positions(c) for c in owners(columns) if c.piecewise}
 
     def _take(self, vocabularies: Sequence[Vocabulary]) -> None:
         self.vocabularies, remaining = list(vocabularies), iter(vocabularies)
@@ -171,25 +171,39 @@ class Encoder:
 
         All else is added to `found`. Every value that gets an id gets it here.
         """
-        column, positions = self.columns[index], self._positions.get(index)
-        single: list[Any]
+        column, vocabularies = self.columns[index], self.by_column[index]
+        count = len(column.own_fields) if column.second else None
         try:
-            if isinstance(column, VectorColumn):
-                tokens, vectors, indices = _read_vectors(column, cells)
-                single = self._all_at_once(index, tokens, indices, found)
-                return single, list(vectors[indices.to_numpy()].T)
-            if isinstance(cells, list):
-                single = self._one_by_one(index, cells, found)
-                return single, [list(map(positions.of, found.parsed[index]))] if positions else []
-            tokens = tokens_of(column, cells.dictionary)
-            single = self._all_at_once(index, tokens, cells.indices, found)
-            return single, [positions.of_all(np.asarray(found.parsed[index]))] if positions else []
+            single, floats = self._encode_view(column, vocabularies[:count], cells, index, found)
+            if column.second:  # What it cannot read, the first view can.
+                rest = vocabularies[count:]
+                ids, more = self._encode_view(column.second, rest, cells, index, Encoded.empty())
+                single, floats = single + ids, floats + more
         except BadCell as error:
             raise bad_cell(place, column.name, error) from None
+        return single, floats
 
-    def _one_by_one(self, index: int, cells: list[str | None], found: Encoded) -> list[list[int]]:
+    def _encode_view(
+        self, column: Column, known: list[Vocabulary], cells: Cells, index: int, found: Encoded
+    ) -> tuple[list[Any], list[Any]]:
+        positions = self._positions[column.name] if column.piecewise else None
+        single: list[Any]
+        if isinstance(column, VectorColumn):
+            tokens, vectors, indices = _read_vectors(column, cells)
+            single = self._all_at_once(known, index, tokens, indices, found)
+            return single, list(vectors[indices.to_numpy()].T)
+        if isinstance(cells, list):
+            single = self._one_by_one(column, known, index, cells, found)
+            return single, [list(map(positions.of, found.parsed[index]))] if positions else []
+        tokens = _own_tokens(column, cells.dictionary)
+        single = self._all_at_once(known, index, tokens, cells.indices, found)
+        return single, [positions.of_all(np.asarray(found.parsed[index]))] if positions else []
+
+    @staticmethod
+    def _one_by_one(
+        column: Column, vocabularies: list[Vocabulary], index: int, cells: list[Any], found: Encoded
+    ) -> list[list[int]]:
         """Return the ids of a column's single-valued fields, and add all else to `found`."""
-        column, vocabularies = self.columns[index], self.by_column[index]
         tokens: list[Token]
         if column.role == "category":
             tokens = list(map(column.category, cells))
@@ -217,12 +231,17 @@ class Encoder:
         found.ids.bags.append(Bags(np.array(ids, np.int32), np.array(list(map(len, bags)))))
         return []
 
+    @staticmethod
     def _all_at_once(
-        self, index: int, tokens: Tokens, indices: pa.Array, found: Encoded
+        vocabularies: list[Vocabulary],
+        index: int,
+        tokens: Tokens,
+        indices: pa.Array,
+        found: Encoded,
     ) -> list[NDArray[np.int32]]:
         """Do as `_one_by_one`, from the tokens of the distinct cells and each row's index."""
         rows = indices.to_numpy().astype(np.intp)
-        ids = [v.ids_of(t) for v, t in zip(self.by_column[index], tokens.fields, strict=True)]
+        ids = [v.ids_of(t) for v, t in zip(vocabularies, tokens.fields, strict=True)]
         if tokens.counts is not None:
             found.counts[index] = tokens.counts[rows]
         if (unreadable := tokens.unreadable()) is not None:
@@ -292,7 +311,15 @@ class Encoder:
 
 
 def tokens_of(column: Column, cells: pa.Array) -> Tokens:
-    """Return the tokens of the distinct cells of a column in any role."""
+    """Return the tokens of the distinct cells of a column in any role, for all its fields."""
+    if not column.second:
+        return _own_tokens(column, cells)
+    views = [_own_tokens(view, cells) for view in column.views]
+    fields = [field.take(tokens.places) for tokens in views for field in tokens.fields]
+    return views[0]._replace(fields=fields, places=np.arange(len(cells)))
+
+
+def _own_tokens(column: Column, cells: pa.Array) -> Tokens:
     if isinstance(column, SequenceColumn):
         return column.tokens(cells)
     return column.read(cells)[0] if isinstance(column, VectorColumn) else tokenise(column, cells)

@@ -128,7 +128,7 @@ def parse_all(column: Column, cells: pa.Array) -> Numbers:
     """Return `Column.parse` of each cell."""
     if column.role != "time":
         parsed = numbers.read_plain(cells, "," if column.decimal_comma else ".")
-    elif column.time_format in times.EPOCH_UNITS:
+    elif column.time_format in times.COUNTED:
         parsed = column.from_count(numbers.read_plain(cells))
     else:
         parsed = column.time_reader.read_alike(cells)
@@ -158,5 +158,5 @@ def _parsed_tokens(column: Column, cells: pa.Array) -> Tokens:
     chosen = np.empty(len(groups.dictionary) + alone.sum(), np.int64)
     chosen[places] = np.arange(len(cells))
     found = list(map(column.parsed_tokens, cells.take(chosen).to_pylist(), parsed[chosen].tolist()))
-    fields = [pa.array([row[i] for row in found], TEXT) for i in range(len(column.field_names))]
+    fields = [pa.array([row[i] for row in found], TEXT) for i in range(len(column.own_fields))]
     return Tokens(fields, places, parsed=parsed)

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prectr.pipeline.data.encoding.columns import AROUND_ITEMS, MAX_BAG, VERSION, Column
+from prectr.pipeline.data.encoding.columns import AROUND_ITEMS, MAX_BAG, Column
 from prectr.pipeline.data.encoding.tokens import split_all
 from prectr.pipeline.data.history.order import sample_of
 from prectr.pipeline.data.roles.inference import decide
@@ -32,7 +32,7 @@ def bag_of(database: Database, cell: str, name: str, role: str | None) -> Column
     if role and role.strip().lower().startswith("bag"):
         return decide(sample_of(database, cell, name), role, None, 2)
     if database.sql(f"FROM events WHERE starts_with({cell}, '{LIST_MARK}') LIMIT 1").fetchall():
-        return Column(name=name, role="bag", version=VERSION)
+        return Column(name=name, role="bag")
     if role or not matching((sample := sample_of(database, cell, name)).cells, r"[|,;^ \[]").any():
         return None
     column = decide(sample, None, None, 2)

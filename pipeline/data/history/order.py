@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prectr.pipeline.data.encoding.columns import VERSION, Column
+from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.tokens import parse_all
 from prectr.pipeline.data.roles.inference import decide
 from prectr.pipeline.data.roles.notation import time_column, time_format_of
@@ -20,7 +20,6 @@ from prectr.pipeline.data.values import times
 from prectr.pipeline.data.values.arrays import matching
 from prectr.pipeline.data.values.numbers import Numbers
 from prectr.pipeline.data.values.text import LIST_MARK
-from prectr.pipeline.errors import UserError, quoted
 
 _SAMPLE_ROWS = 100_000
 _DIGITS_OF_A_DOUBLE = 15
@@ -45,24 +44,19 @@ def order_column(
     """
     sample = partial(sample_of, database, "moment", name)
 
-    def refuse(doubt: str) -> None:
-        raise UserError(f"Column {quoted(name)}: {doubt}")
-
     if role and role.strip().lower().startswith(("time", "number")):
         return decide(sample("true"), role, None, 2)
     if mixes_epoch_units:
-        return Column(
-            name=name, role="time", version=VERSION, time_format="epoch_s", any_epoch_unit=True
-        )
+        return Column(name=name, role="time", time_format="epoch_s", any_epoch_unit=True)
     if _are_integers(database):
         return None
     # Numbers that stand for times, such as 20240131, sort as they do, unless other cells are times.
     others = sample(f"NOT {_IS_NUMBER}")
     is_iso = ~np.isnan(parse_all(time_column(others, times.ISO), others.cells))
-    written = time_format_of(others.where(~is_iso), True, refuse)
+    written = time_format_of(others.where(~is_iso), True)
     if not written and not is_iso.any():
         return decide(sample("true"), "number", None, 2)
-    time_format = written or time_format_of(sample(_IS_NUMBER), True, refuse)
+    time_format = written or time_format_of(sample(_IS_NUMBER), True)
     return time_column(others, time_format or times.ISO)
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from prectr.pipeline.data.encoding.columns import VERSION, Column
+from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.tokens import spelt_all
 from prectr.pipeline.data.history.lists import missing_as_null, split_marked
 from prectr.pipeline.data.readers.diagnosis import NoRows
@@ -23,7 +23,7 @@ from prectr.pipeline.errors import UserError, quoted
 
 SUFFIX = "_history"
 _PANDAS_INDEX = "__index_level_0__"
-_CATEGORY = Column(name="", role="category", version=VERSION)
+_CATEGORY = Column(name="", role="category")
 _NOBODY = (
     r"(?i:#?n/a|<na>|\(?null\)?|none|nil|undefined|unknown|anonymous|guest)|NaN|nan|NaT|-|-1"
     r"|0{8}-?0{4}-?0{4}-?0{4}-?0{12}"

@@ -1,162 +1,105 @@
-"""Deciding which lists are sequences or vectors, and fitting their rules."""
-
-import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+"""Finding the columns that hold lists, and which of those are vectors."""
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from prectr.pipeline.data.encoding.columns import AROUND_ITEMS, Column
-from prectr.pipeline.data.encoding.sequences import DEFAULT_LENGTH, SUFFIX, SequenceColumn
+from prectr.pipeline.data.encoding.columns import AROUND_ITEMS, MAX_BAG, Column
+from prectr.pipeline.data.encoding.tokens import split_all
 from prectr.pipeline.data.encoding.vectors import MAX_VECTOR, VectorColumn, read_floats
-from prectr.pipeline.data.roles import notation
-from prectr.pipeline.data.roles.sample import MOST, Sample, role_setting, words_of
-from prectr.pipeline.data.values.cells import same_name
+from prectr.pipeline.data.roles.sample import FEW_VALUES, MOST, Sample
+from prectr.pipeline.data.values import numbers, spellings
+from prectr.pipeline.data.values.arrays import as_mask
 from prectr.pipeline.data.values.text import LIST_MARK, NULL_MARK
 from prectr.pipeline.errors import UserError, quoted
-
-logger = logging.getLogger(__name__)
 
 _SEPARATORS = ("|", ",", ";", "^", " ")
 _PROBED_CELLS = 20_000
 _PROBED_FLOATS = 1 << 22
-_TARGET_ROLES = ("category", "number", "log")
-_HISTORY_WORDS = {
-    *("hist", "history", "seq", "sequence", "past", "recent", "last", "prev", "previous"),
-    *("clicked", "viewed", "watched", "seen", "bought"),
-}
+_JOINED_SHARE = 0.2
+_RECURRENCE = 4
+"""On average, a tag or a word stands in at least so many distinct cells."""
+_FLOATS = rf"[-+.,;|^0-9eEnaulNAifIty {LIST_MARK}{NULL_MARK}\[\]\n]*"
 
 
 def kind_of(role: str | None) -> str:
     return (role or "").partition(":")[0].strip().lower()
 
 
-def _separator(sample: Sample, chosen: str = "") -> str | None:
-    """Return the separator that the user chose, or else the first that many cells hold."""
-    if chosen:
-        return " " if chosen == "space" else chosen
+def named_separator(name: str) -> str:
+    return " " if name == "space" else name
+
+
+def separator_of(sample: Sample) -> str | None:
+    """Return the first separator that many cells hold, or else None unless they are typed lists."""
     plain = sample.having(rf"^[^{LIST_MARK}\[]")
     for mark in _SEPARATORS if len(plain) else ():
-        if pc.match_substring(plain.cells, mark).true_count >= 0.2 * len(plain):
+        if pc.match_substring(plain.cells, mark).true_count >= _JOINED_SHARE * len(plain):
             return mark
     return "|" if len(plain) < len(sample) or not len(sample) else None
 
 
-def sequence_target(
-    sample: Sample, role: str | None, names: Sequence[str]
-) -> tuple[str, str] | None:
-    """Return the target among `names` and the separator, if the column may be a sequence."""
-    known = {same_name(name): name for name in names if name != sample.name}
-    if role is None:
-        stem = same_name(sample.name).removesuffix(SUFFIX)
-        separator = _separator(sample) if stem in known and stem != same_name(sample.name) else None
-        return (known[stem], separator) if separator else None
-    if kind_of(role) != "sequence":
-        return None
-    target, chosen = role.partition(":")[2], ""
-    if same_name(target) not in known and ":" in target:
-        target, _, chosen = target.partition(":")
-    if same_name(target) not in known:
-        raise UserError(
-            f"Column {quoted(sample.name)} is a sequence of {quoted(target)}, which is no input and"
-            f" no label. Name the column whose past values it lists, as in"
-            f" {sample.setting('sequence:item')}, or make it a bag."
-        )
-    return known[same_name(target)], _separator(sample, chosen) or "|"
+def items_of(sample: Sample, bag: Column) -> Sample:
+    """Count the items in some of the distinct lists."""
+    items = split_all(bag, sample.spread(_PROBED_CELLS)).flatten()
+    return Sample.of(sample.name, pc.utf8_trim(items, AROUND_ITEMS)).having(".")
 
 
-def warn_if_history(bag: str, columns: Iterable[Column]) -> None:
-    """Name the role for a bag that is called as another column's history is, like hist_item_ids."""
-
-    def stems(name: str) -> set[str]:
-        return {word.removesuffix("s") for word in words_of(name)} - {"id", "list"}
-
-    subject = stems(bag) - _HISTORY_WORDS
-    if not (subject and words_of(bag) & _HISTORY_WORDS):
-        return
-    for column in columns:
-        if column.role in _TARGET_ROLES and stems(column.name) == subject:
-            logger.warning(
-                f"column {quoted(bag)}: its lists are read as bags, which have no order and no"
-                f" tie to {quoted(column.name)}. If they hold that column's past values, set"
-                f" {role_setting(bag, f'sequence:{column.name}')}."
-            )
-            return
+def are_lists(sample: Sample) -> bool:
+    """Tell typed lists, lists in brackets and values joined by |, but no keys such as site|slot."""
+    is_listed = as_mask(pc.starts_with(sample.cells, LIST_MARK))
+    if not sample.are_stray(is_listed):
+        is_empty = sample.where(is_listed).cells[:2].to_pylist() == [LIST_MARK]
+        return not (is_empty and len(sample.having(r"^\{")))  # Arrow's empty map is such a list.
+    if sample.mostly(spellings.BRACKETED) and len(sample.having(r"""^\[(['"]|-?[0-9.]|.*,)""")):
+        longest = pc.max(pc.count_substring_regex(sample.cells, r"[,\s]+")).as_py()
+        return bool(longest < MAX_BAG)
+    marks = pc.count_substring(sample.cells, "|").to_numpy()
+    if not marks.any() or np.count_nonzero(marks) < _JOINED_SHARE * len(marks):
+        return False
+    return not sample.are_stray(marks != np.bincount(marks, sample.counts).argmax())
 
 
-def sequence_column(
-    sample: Sample, target: Column | str, separator: str, length: int | None, inferred: bool
-) -> SequenceColumn | None:
-    """Fit a sequence of a column, or of the label of that name. None means that it cannot be."""
-    item = target if isinstance(target, Column) else Column(name=target, role="category")
-    if item.role not in _TARGET_ROLES:
-        if inferred:
-            return None
-        raise UserError(
-            f"Column {quoted(sample.name)} is a sequence of {quoted(item.name)}, which is a"
-            f" {item.role}. A target must be a category, a number or a label."
-        )
-    column = SequenceColumn(
-        name=sample.name,
-        role="sequence",
-        separator=separator,
-        hash_size=item.hash_size,
-        inferred=inferred,
-        item=item,
-        of_label=isinstance(target, str),
-        length=DEFAULT_LENGTH,
-    )
-    items, counts = column.split(sample.cells)
-    if column.of_label:
-        outcomes = Sample.of(item.name, pc.utf8_trim(items.unique(), AROUND_ITEMS))
-        item = item.model_copy(update=notation.code_rules(outcomes.having(".")))
-    length = length or min(int(counts.max(initial=1)), DEFAULT_LENGTH)
-    return column.model_copy(update={"item": item, "length": length})
+def bag_separator(sample: Sample) -> str | None:
+    """Return the separator of cells that list tags, ids or words."""
+    for separator in _SEPARATORS if len(sample) > FEW_VALUES else ():
+        marks = pc.count_substring(sample.cells, separator).to_numpy()
+        is_joined = np.count_nonzero(marks) >= _JOINED_SHARE * len(sample)
+        # A pair such as "Smith, John" or origin,destination has an order.
+        if is_joined and marks.max() < MAX_BAG and not sample.are_most(marks == 1):
+            lists = pc.split_pattern(sample.spread(_PROBED_CELLS), separator)
+            if _are_bags(sample, lists, separator):
+                return separator
+    return None
 
 
-def grouped_into_histories(
-    columns: Mapping[int, SequenceColumn], lengths_of: Callable[[int], NDArray[np.int64]]
-) -> dict[int, SequenceColumn]:
-    """Number the histories. `lengths_of` gives a column's lengths in some rows, by its place.
+def _are_bags(sample: Sample, lists: pa.Array, separator: str) -> bool:
+    """A bag's values may stand anywhere in it, where the parts of a name or an address may not."""
+    parts = pc.utf8_trim(lists.flatten(), AROUND_ITEMS)
+    is_first = np.diff(pc.list_parent_indices(lists).to_numpy(), prepend=-1) > 0
+    firsts = parts.filter(is_first)
+    distinct = Sample.of(sample.name, parts).having(".")
+    if distinct.rows < _RECURRENCE * len(distinct):  # Ids may be rare, if their number varies.
+        is_fixed = np.bincount(lists.value_lengths()).max() >= MOST * len(lists)
+        return distinct.mostly(r"[\w-]*[0-9][\w-]*") and not is_fixed
+    if pc.is_in(firsts, parts.filter(~is_first)).true_count < len(firsts) / 2:
+        is_prose = separator == " " and len(parts) > 6 * len(lists)  # It starts with capitals.
+        return is_prose and _are_unique(sample)
+    return separator != " " or distinct.mostly(r".*[0-9_].*") or _are_unique(sample)
 
-    Where the user set both roles, a few unequal rows are taken for mistakes, and refused later.
-    """
-    lengths, histories = {index: lengths_of(index) for index in columns}, list[list[int]]()
 
-    def is_aligned(first: int, other: int) -> bool:
-        filled = (lengths[first] > 0) | (lengths[other] > 0)
-        unequal = np.count_nonzero(lengths[first] != lengths[other])
-        is_inferred = columns[first].inferred or columns[other].inferred
-        return bool(filled.any() and unequal <= (0 if is_inferred else 1 - MOST) * filled.sum())
-
-    for index in columns:
-        if members := next((found for found in histories if is_aligned(found[0], index)), None):
-            members.append(index)
-        else:
-            histories.append([index])
-    return {
-        index: columns[index].model_copy(
-            update={"history": number, "length": max(columns[member].length for member in members)}
-        )
-        for number, members in enumerate(histories)
-        for index in members
-    }
+def _are_unique(sample: Sample) -> bool:
+    """A title that recurs is learnt as one value, and free text only through its words."""
+    return bool(np.count_nonzero(sample.counts == 1) > 0.1 * sample.rows)
 
 
 def vector_column(sample: Sample, role: str | None) -> VectorColumn | None:
     """Fit a vector, if the user set that role or the cells are lists of equally many fractions."""
     is_set = kind_of(role) == "vector"
-    if not is_set and (
-        role or not sample.mostly(rf"[{LIST_MARK}\[][-+.,0-9eEnaul {LIST_MARK}{NULL_MARK}\]\n]*")
-    ):
+    if not is_set and (role or not _may_be_vectors(sample)):
         return None
-    separator = _separator(sample, (role or "").partition(":")[2]) or "|"
-    rules = {
-        "name": sample.name,
-        "separator": separator,
-        "inferred": not is_set,
-    }
+    separator = named_separator((role or "").partition(":")[2]) or separator_of(sample) or "|"
+    rules = {"name": sample.name, "separator": separator, "inferred": not is_set}
     plain = Column.model_validate(rules | {"role": "bag"})
     length = int(read_floats(plain, sample.spread(16))[1].max(initial=1))
     floats, counts, broken = read_floats(
@@ -164,26 +107,27 @@ def vector_column(sample: Sample, role: str | None) -> VectorColumn | None:
     )
     length = int(np.bincount(counts[counts > 0], minlength=1).argmax())
     fits = (counts == length) & ~broken
-    if not is_set and not (
-        1 < length <= MAX_VECTOR
-        and (np.nan_to_num(floats, posinf=0, neginf=0) % 1).any()
-        and _all_of_length(sample, length)
-        and (fits | (counts == 0)).all()
-    ):
+    kept = floats[fits.repeat(counts)]
+    # Quantised vectors are small integers with both signs, which no ids are.
+    is_real = np.count_nonzero((kept % 1 > 0) | ((kept < -1) & (kept >= -128))) > 1
+    misfits = np.count_nonzero(~fits & (counts > 0))
+    are_regular = misfits <= max(sample.rows >= 10, (1 - MOST) * len(counts))
+    if not is_set and not (1 < length <= MAX_VECTOR and is_real and are_regular):
         return None
     if not (0 < length <= MAX_VECTOR and fits.any()):
         raise UserError(
             f"Column {quoted(sample.name)} cannot be a vector, which is 1 to {MAX_VECTOR:,}"
             f" numbers: it has cells such as {sample.example()}."
         )
-    vectors = np.ma.masked_invalid(floats[fits.repeat(counts)].reshape(-1, length))
+    vectors = np.ma.masked_invalid(kept.reshape(-1, length))
     means, deviations = vectors.mean(0).filled(0), vectors.std(0).filled(0)
     deviations[deviations <= 1e-6 * np.abs(means)] = 1
     statistics = {"means": means.tolist(), "deviations": deviations.tolist()}
     return VectorColumn.model_validate(rules | statistics | {"role": "vector"})
 
 
-def _all_of_length(sample: Sample, length: int) -> bool:
-    """Check the cells that were not probed too, where their marks tell their lengths."""
-    lists = sample.having(f"^{LIST_MARK}.")
-    return bool((pc.count_substring(lists.cells, LIST_MARK).to_numpy() == length).all())
+def _may_be_vectors(sample: Sample) -> bool:
+    if sample.mostly(rf"[{LIST_MARK}\[]{_FLOATS}"):
+        return True
+    is_joined = len(sample) > FEW_VALUES and sample.mostly(rf"{_FLOATS}[,;|^ ]{_FLOATS}")
+    return is_joined and not sample.mostly(numbers.WRITTEN) and sample.has_some(r"\.")

@@ -1,21 +1,18 @@
-"""How a column writes its numbers, times or codes is learnt from its sample here.
+"""Learning from its sample how a column writes its numbers, times or codes."""
 
-Where the sample leaves two readings, `doubt` is called with a sentence that names the setting.
-"""
-
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from prectr.pipeline.data.encoding.columns import Column, Role
 from prectr.pipeline.data.encoding.tokens import parse_all, spelt_all
 from prectr.pipeline.data.roles.sample import MOST, Sample
 from prectr.pipeline.data.values import numbers, spellings, times
 from prectr.pipeline.data.values.arrays import as_mask
-from prectr.pipeline.data.values.times import TimeReader
-
-Doubt = Callable[[str], None]
+from prectr.pipeline.data.values.times import DAY, TimeReader
+from prectr.pipeline.errors import UserError, quoted
 
 _NO_DIGIT = "[^0-9.,]*"
 _DATES = [
@@ -34,24 +31,23 @@ _DATES_BY_DIGITS = {
 }
 _EPOCHS_BY_DIGITS = {"9,10": "epoch_s", "12,13": "epoch_ms", "16": "epoch_us", "19": "epoch_ns"}
 _USUAL_YEARS = (times.start_of(1900), times.start_of(2101))
+_LOGGED_YEARS = (times.start_of(2005), times.start_of(2045))
+"""A count that is not named as a time is one only within these years."""
+_EXCEL_YEARS = (times.start_of(1950), times.start_of(2080))
+_EXCEL = r"[0-9]{5}(\.[0-9]+)?"
+_CLOCKS = ((60, times.EXCEL_ROUNDING), (1, 0.05))
+"""Each step of a clock in seconds, and how far the rounding of a fraction may move a time."""
 _PROBED = 64
 _FEW = 8
 
 
-def number_column(sample: Sample, role: Role, point: str, doubt: Doubt) -> Column:
+def number_column(sample: Sample, role: Role, point: str = "", is_set: bool = False) -> Column:
     """Return a number's or a log's rules. `point` is the decimal mark, if the user has set one."""
-    thousands = {".": ",", ",": "."}.get(point, "")
-    if not point:
-        point, thousands = _marks(sample, doubt)
-    return Column(
-        name=sample.name,
-        role=role,
-        decimal_comma=point == ",",
-        thousands=thousands,
-    )
+    point, thousands = (point, "." if point == "," else ",") if point else _marks(sample, is_set)
+    return Column(name=sample.name, role=role, decimal_comma=point == ",", thousands=thousands)
 
 
-def _marks(sample: Sample, doubt: Doubt) -> tuple[str, str]:
+def _marks(sample: Sample, is_set: bool) -> tuple[str, str]:
     """Return the decimal mark, and the mark that separates thousands in 1,250 or 1.250, if any."""
     marked = sample.having("[.,]")
     either, decimal, grouping = {}, {}, {}
@@ -65,18 +61,19 @@ def _marks(sample: Sample, doubt: Doubt) -> tuple[str, str]:
         return ",", "." if len(either["."]) and not decimal["."] else ""
     if grouping[","] or (decimal["."] and not len(either[","])):
         return ".", "," if grouping[","] else ""
-    settings = f"Set {sample.setting('number:.')} if the decimal mark is a point, or"
-    settings += f" {sample.setting('number:,')} if it is a comma."
+    # A column of decimals has no 648 beside its 1,196, unless some have fewer digits too.
+    small = sample.like(f"{_NO_DIGIT}[1-9][0-9]{{0,2}}{_NO_DIGIT}")
     if len(either[","]):
-        doubt(f"the comma in {either[','].example()} could mark thousands or decimals. {settings}")
+        # If all cells have the comma, a wrong reading scales them alike, and changes no score.
+        if is_set and not len(small) and not decimal["."]:
+            raise UserError(
+                f"Column {quoted(sample.name)}: the comma in {either[','].example()} could mark"
+                f" thousands or decimals. Set {sample.setting('number:.')} if the decimal mark is a"
+                f" point, or {sample.setting('number:,')} if it is a comma."
+            )
         return ".", ","
-    # A column of decimals has no 648 beside its 1.196, unless some have fewer digits too.
-    small = sample.like(f"{_NO_DIGIT}[1-9][0-9]{{1,2}}{_NO_DIGIT}")
-    if len(either["."]) > 2 and len(small):
-        doubt(f"the point in {either['.'].example()} could mark thousands or decimals. {settings}")
-        if len(small) > 2 and not len(sample.like("-?[0-9]{4,}")):
-            return ",", "."
-    return ".", ""
+    is_grouped = len(either["."]) > 2 and len(small.having("[0-9]{2}")) > 2
+    return (",", ".") if is_grouped and not len(sample.like("-?[0-9]{4,}")) else (".", "")
 
 
 def time_column(sample: Sample, time_format: str) -> Column:
@@ -93,56 +90,98 @@ def time_column(sample: Sample, time_format: str) -> Column:
     )
 
 
-def time_format_of(sample: Sample, digits_too: bool, doubt: Doubt) -> str | None:
-    """Return the format of nearly all the cells. Bare digits are a time only if `digits_too`."""
+def time_format_of(sample: Sample, is_time: bool) -> str | None:
+    """Return the format of nearly all cells. Bare digits need more evidence unless `is_time`."""
     if sample.mostly(r"[0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}([ Tt].*)?"):
         return times.ISO if _best(sample, [times.ISO]) else None
-    if digits_too and sample.mostly(r"[0-9]{8,19}(\.[0-9]+)?"):
-        for digits, formats in _DATES_BY_DIGITS.items():
-            # 14102100 is Avazu's 21 October 2014, since no month is the 21st.
-            if sample.mostly(rf"[0-9]{{{digits}}}(\.0)?") and (best := _best(sample, formats)):
-                return best[0]
-        counts = {
-            unit: len(sample.like(rf"[0-9]{{{digits}}}(\.[0-9]+)?"))
-            for digits, unit in _EPOCHS_BY_DIGITS.items()
-        }
-        unit = max(counts, key=counts.__getitem__)
-        return (
-            unit if sum(counts.values()) >= MOST * len(sample) and _best(sample, [unit]) else None
-        )
+    if sample.mostly(r"[0-9]{8,19}(\.[0-9]+)?"):
+        return _format_of_digits(sample, is_time)
+    if sample.mostly(_EXCEL):
+        seconds = _seconds(sample, times.EXCEL)
+        if is_time and sample.are_most(_within(seconds, _EXCEL_YEARS)):
+            return times.EXCEL
+        is_clock = may_be_excel_days(sample) and _are_on_a_clock(numbers.read_plain(sample.cells))
+        return times.EXCEL if is_clock else None
     # A year of two digits after points would make a date of the version 1.2.10.
-    year = "[0-9]{2,4}" if digits_too else "[0-9]{4}"
+    year = "[0-9]{2,4}" if is_time else "[0-9]{4}"
     date = rf"(\w+, )?\w+[-/. ]\w+(,? |[-/.]){year}|[0-9]{{4}}\.[0-9]{{2}}\.[0-9]{{2}}"
     if not sample.mostly(rf"({date})([ ,:T].*)?") or not (best := _best(sample, _DATES)):
         return None
     if len(best) > 1:
-        # Read the wrong way round, the days of one month are spread over a year.
+        # Read the wrong way round, the days of one month are spread over a year. Monthly dates
+        # look the same, but events at all hours do not come on one day of each month.
         best.sort(key=lambda candidate: np.nanstd(_seconds(sample, candidate)))
-        doubt(
-            f"{sample.example()} could be day or month first. Set"
-            f" {sample.setting(f'time:{best[0]}')} or {sample.setting(f'time:{best[1]}')}."
-        )
+        seconds = _seconds(sample, best[0])
+        days, clocks = (np.unique(part) for part in np.divmod(seconds[seconds == seconds], DAY))
+        if min(len(days), len(clocks)) < 3 or np.ptp(days) > 12:
+            raise UserError(
+                f"Column {quoted(sample.name)}: {sample.example()} could be day or month first."
+                f" Set {sample.setting(f'time:{best[0]}')} or {sample.setting(f'time:{best[1]}')}."
+            )
     return best[0]
 
 
+def _format_of_digits(sample: Sample, is_time: bool) -> str | None:
+    if not is_time and (sample.hint or len(sample) <= _FEW):
+        return None
+    for digits, formats in _DATES_BY_DIGITS.items():
+        # 14102100 is Avazu's 21 October 2014, since no month is the 21st.
+        tried = formats if is_time else formats[:1]
+        if sample.mostly(rf"[0-9]{{{digits}}}(\.0)?") and (best := _best(sample, tried)):
+            return best[0]
+    lengths = {
+        unit: sample.matches(rf"[0-9]{{{digits}}}(\.[0-9]+)?")
+        for digits, unit in _EPOCHS_BY_DIGITS.items()
+    }
+    unit = max(lengths, key=lambda unit: lengths[unit].sum())
+    if not (sample.are_most(np.any(list(lengths.values()), 0)) and _best(sample, [unit])):
+        return None
+    if is_time:
+        return unit
+    # Ids may be such numbers too, but they recur, or lie close together or all over the range.
+    seconds = _seconds(sample, unit)
+    seconds = seconds[_within(seconds, _LOGGED_YEARS)]
+    if len(seconds) < 0.99 * len(sample) - 1 or not DAY / 2 < np.ptp(seconds) < 15 * 365 * DAY:
+        return None
+    return unit if 2 * len(sample) > sample.rows or not (seconds % 60).any() else None
+
+
+def may_be_excel_days(sample: Sample) -> bool:
+    """Tell whether the numbers all lie among the days that a spreadsheet counts for these years."""
+    if len(sample) <= _FEW or not sample.mostly(_EXCEL):
+        return False
+    return sample.are_stray(~_within(_seconds(sample, times.EXCEL), _LOGGED_YEARS))
+
+
+def _are_on_a_clock(days: numbers.Numbers) -> bool:
+    """Tell whether the fractions are whole minutes or seconds, as those of prices are not."""
+    seconds = np.unique(np.round(days[days == days] % 1 * DAY, 3))
+    near = (np.abs(seconds - step * np.rint(seconds / step)) <= slack for step, slack in _CLOCKS)
+    return len(seconds) > 100 and any(are_near.mean() >= MOST for are_near in near)
+
+
+def _within(seconds: numbers.Numbers, years: tuple[int, int]) -> NDArray[np.bool_]:
+    return (seconds >= years[0]) & (seconds < years[1])
+
+
 def _seconds(sample: Sample, time_format: str) -> numbers.Numbers:
-    return parse_all(time_column(sample, time_format), sample.cells)
+    column = time_column(sample, time_format).model_copy(update={"holds_lists": True})
+    return parse_all(column, sample.cells)
 
 
-def _best(sample: Sample, formats: tuple[str, ...] | list[str]) -> list[str]:
+def _best(sample: Sample, formats: Sequence[str]) -> list[str]:
     """Return the formats that read the most cells, if that is nearly all, in mostly usual years."""
     probe, read = sample.spread(_PROBED).to_pylist(), {}
     for time_format in formats:
-        is_epoch = time_format in times.EPOCH_UNITS
-        missed = (
-            0 if is_epoch else np.isnan([TimeReader.of(time_format).read(c) for c in probe]).sum()
-        )
-        if 2 * missed <= len(probe):
+        missed = np.isnan(list(map(TimeReader.of(time_format).read, probe))).sum()
+        if time_format in times.EPOCH_UNITS or 2 * missed <= len(probe):
             seconds = _seconds(sample, time_format)
-            count = np.count_nonzero(~np.isnan(seconds))
-            usual = np.count_nonzero((seconds >= _USUAL_YEARS[0]) & (seconds < _USUAL_YEARS[1]))
-            if count >= MOST * len(sample) and 2 * usual >= count:
-                read[time_format] = count
+            is_read = ~np.isnan(seconds)
+            if (
+                sample.are_most(is_read)
+                and 2 * _within(seconds, _USUAL_YEARS).sum() >= is_read.sum()
+            ):
+                read[time_format] = is_read.sum()
     return [time_format for time_format, count in read.items() if count == max(read.values())]
 
 

@@ -19,6 +19,11 @@ EPOCH = datetime(1970, 1, 1)
 ISO = "iso"
 EPOCH_UNITS = {f"epoch_{unit}": ticks for unit, ticks in PER_SECOND.items()}
 """The ticks in a second, for each format that counts from 1970."""
+EXCEL = "excel"
+"""The format of a spreadsheet's days since 30 December 1899."""
+EXCEL_ROUNDING = 4.33
+"""Rounding a day to four decimals moves its time by up to so many seconds."""
+COUNTED = (*EPOCH_UNITS, EXCEL)
 MONTHS = (
     *("january", "february", "march", "april", "may", "june", "july", "august", "september"),
     *("october", "november", "december"),
@@ -85,7 +90,7 @@ class TimeReader:
     def __init__(self, time_format: str) -> None:
         self._has_digits = bool(re.search("[0-9]", time_format))
         sources = [self.ISO_PATTERN]
-        if time_format != ISO and time_format not in EPOCH_UNITS:
+        if time_format != ISO and time_format not in COUNTED:
             sources.insert(0, rf"\s*+{self.with_clock(self._translated(time_format))}\s*+")
         try:
             self._patterns = [re.compile(source, re.ASCII) for source in sources]
@@ -268,3 +273,12 @@ def from_epoch(count: Any, ticks: Any, bounds: tuple[float, float] = CALENDAR) -
         return np.where(
             (whole >= bounds[0]) & (whole < bounds[1]), joined(whole, micros / 1e6), nan
         )
+
+
+def from_excel(days: Any) -> Any:
+    """Return the seconds of a spreadsheet's day, or of each of an array. 45000.7083 is at 17:00."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        seconds = (np.asarray(days) - 25_569) * DAY
+        minutes = 60 * np.rint(seconds / 60)
+        is_rounded = (np.round(days, 4) == days) & (np.abs(seconds - minutes) < EXCEL_ROUNDING)
+        return from_epoch(np.where(is_rounded, minutes, np.rint(seconds)), 1)

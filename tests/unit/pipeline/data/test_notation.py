@@ -1,4 +1,4 @@
-"""Numbers, times, lists and codes are read as people write them, or named in a warning."""
+"""Numbers, times, lists and codes are read as people write them."""
 
 import itertools
 import math
@@ -64,11 +64,11 @@ def test_written_numbers(fit, write, scale):
 
 
 @pytest.mark.parametrize("mark", ".,")
-def test_a_mark_that_could_go_either_way_is_named(fit, mark):
+def test_a_mark_that_could_go_either_way_follows_the_other_cells(fit, mark):
     amounts = [round(n) for n in AMOUNTS if n < 900_000]
     column, said = fit(cells := [f"{n:,}".replace(",", mark) for n in amounts])
     assert list(map(column.parse, cells)) == amounts
-    assert "data.columns.x=number:. " in said
+    assert not said
     column, said = fit(cells, role=f"number:{mark}")
     assert (column.parse(f"1{mark}196"), said) == (1.196, "")
     column, said = fit([f"{n / 1000:.3f}" for n in amounts])
@@ -146,13 +146,20 @@ def test_any_epoch_unit_gives_the_same_times(fit):
     assert births.parse("1700000000") == 1_700_000
 
 
-def test_day_or_month_first_is_refused_only_for_a_role_that_was_set(fit):
-    cells = [f"{day:02}/03/2024" for day in range(1, 13)]
-    column, said = fit(cells)
-    assert column.time_format == "%d/%m/%Y"
-    assert "'data.columns.x=time:%m/%d/%Y'" in said
-    with pytest.raises(UserError, match="day or month first"):
-        fit(cells, role="time")
+@pytest.mark.parametrize("role", [None, "time"])
+def test_day_or_month_first_is_refused_unless_the_hours_show_a_log(fit, role):
+    with pytest.raises(UserError, match=r"day or month first.*'data.columns.x=time:%m/%d/%Y'"):
+        fit([f"{day:02}/03/2024" for day in range(1, 13)], role=role)
+    for spelling in ("%d/%m/%Y", "%m/%d/%Y"):
+        cells = [moment.strftime(f"{spelling} %H:%M") for moment in MOMENTS if moment.day < 13]
+        assert fit(cells, role=role)[0].time_format == spelling
+
+
+def test_a_comma_that_no_cell_explains_is_refused_for_a_role_that_was_set(fit):
+    cells = [f"{n:,}" for n in range(1000, 90_000, 777)]
+    assert fit(cells)[0].parse("1,250") == 1250
+    with pytest.raises(UserError, match="thousands or decimals"):
+        fit(cells, role="number")
 
 
 def lists_of(write):
@@ -167,23 +174,11 @@ def test_a_list_in_brackets_is_a_bag(fit, write):
     assert column.bag("""["a, b", 'it\\'s', None, "\\u00e9"]""") == ["a, b", "it's", "é"]
 
 
-@pytest.mark.parametrize(
-    ("cells", "name", "role", "advice"),
-    [
-        (lists_of(lambda ids: " ".join(map(str, ids))), "x", "category", "x=bag:space"),
-        (lists_of(lambda ids: ",".join(map(str, ids))), "x", "category", "x=bag:,"),
-        ([*range(3000)] * 2, "offer", "category", "offer=number"),
-        (range(3000), "bid", "number", ""),
-        ([*range(3000)] * 2, "user", "category", ""),
-        ([*AMOUNTS, "V57", "E885"], "x", "category", "x=number"),
-        ([*AMOUNTS, *["free"] * 900], "x", "number", "x=category"),
-    ],
-)
-def test_a_doubtful_role_names_the_setting(fit, cells, name, role, advice):
-    column, said = fit(cells, name)
-    assert (column.role, bool(said)) == (role, bool(advice))
-    assert advice in said
-    assert fit(cells, name, "bag:space")[0].bag("2 10") == ["10", "2"]
+def test_a_word_among_numbers_names_the_setting(fit):
+    column, said = fit(cells := [*AMOUNTS, *["free"] * 900])
+    assert (column.role, column.words) == ("number", ("free",))
+    assert "x=category" in said
+    assert fit(cells, role="bag:space")[0].bag("2 10") == ["10", "2"]
 
 
 def test_an_inferred_role_never_refuses_its_file(prectr, refused, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from support import schema_of
 
 from prectr.pipeline.data.dataset import Dataset, write_rows
-from prectr.pipeline.data.encoding.columns import VERSION, Column
+from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.distributed.group import SINGLE_PROCESS
 from prectr.pipeline.metrics.review import rows as sampled_rows
 from prectr.pipeline.metrics.review.importance import importances
@@ -93,7 +93,5 @@ def test_wide_rows_are_thinned_evenly(wide, monkeypatch):
     ],
 )
 def test_periods(role, cells, expected):
-    found = periods(
-        Column(name="t", role=role, version=VERSION), pa.array(cells, pa.large_string())
-    )
+    found = periods(Column(name="t", role=role), pa.array(cells, pa.large_string()))
     assert [(name, rows.tolist()) for name, rows in found] == list(expected.items())
