@@ -18,6 +18,7 @@ MOST = 0.9
 FEW_VALUES = 32
 """So few values are learnt best one by one, whatever they mean."""
 
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _CODE_WORDS = {"id", "ids", "code", "key", "hash", "cat", "zip", "version"}
 _ENTITY_WORDS = {
     *("ad", "advertiser", "app", "article", "author", "brand", "campaign", "category", "city"),
@@ -33,9 +34,9 @@ _QUANTITY_WORDS = {
 _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "hour", "at", "epoch"}
 
 
-def words_of(name: str) -> list[str]:
+def words_of(name: str) -> set[str]:
     """Return the words of a column's name, whether it is snake_case or camelCase."""
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    return set(map(str.lower, _WORD.findall(name)))
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Sample:
         return int(self.counts.sum())
 
     def is_named(self, *words: str) -> bool:
-        return not set(words).isdisjoint(words_of(self.name))
+        return not words_of(self.name).isdisjoint(words)
 
     @property
     def is_named_code(self) -> bool:
@@ -81,7 +82,7 @@ class Sample:
         """What the name says that the column's integers are."""
         if self.is_named(*_QUANTITY_WORDS) and not self.is_named_code:
             return "quantity"
-        is_entity = not _ENTITY_WORDS.isdisjoint(words_of(self.name)[-1:])
+        is_entity = "".join(_WORD.findall(self.name)[-1:]).lower() in _ENTITY_WORDS
         return "code" if is_entity or self.is_named_code else None
 
     def where(self, chosen: NDArray[np.bool_]) -> "Sample":
