@@ -1,4 +1,7 @@
-"""Measure the CPU time and the memory of `prectr history` on logs of any skew."""
+"""Measure the CPU time and the memory of `prectr history` on logs of any skew.
+
+With --prepare, measure the memory of `prectr prepare` for histories of some lengths instead.
+"""
 
 import argparse
 import resource
@@ -56,12 +59,24 @@ def measure(rows: int, shape: str, suffix: str) -> str:
     return f"{shape}, {rows:,} rows of {suffix}: {seconds:.1f} CPU seconds, {peak:,.0f} MiB"
 
 
+def measure_prepare(rows: int, last: int) -> str:
+    with tempfile.TemporaryDirectory(prefix="prectr-") as folder:
+        write_log(log := Path(folder, "log.parquet"), rows, "heavy")
+        flags = "--by", "user", "--order", "ts", "--of", "item,click", "--last", str(last)
+        peaks(*PRECTR, "history", log, *flags, "--out", lists := Path(folder, "lists"))
+        (peak,) = peaks(*PRECTR, "prepare", lists, "--label", "click", "--out", Path(folder, "out"))
+    return f"prepare, {rows:,} rows with histories of {last:,}: {peak:,.0f} MiB"
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=float, nargs="+", default=[1e6, 1e7], metavar="N")
     parser.add_argument("--shapes", choices=SHAPES, nargs="+", default=list(SHAPES))
     parser.add_argument("--format", choices=("parquet", "csv"), default="parquet")
+    parser.add_argument("--prepare", type=int, nargs="+", default=[], metavar="LENGTH")
     arguments = parser.parse_args()
-    for name in arguments.shapes:
+    for length in arguments.prepare:
+        print(measure_prepare(int(arguments.rows[0]), length), flush=True)
+    for name in () if arguments.prepare else arguments.shapes:
         for size in arguments.rows:
             print(measure(int(size), name, arguments.format), flush=True)

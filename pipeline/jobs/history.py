@@ -34,12 +34,14 @@ def history(
     with recording(out) as record, locked(out):
         for path in inputs:
             _check_free(record, path)
+        _check_no_other_outputs(record, inputs)
         is_new = record.header() is None
         record.sweep(out)
         rows = write_histories(inputs, columns, last, settings)
         if is_new:
             record.begin()
-        _warn_of_earlier_outputs(record, rows)
+        for path in inputs.keys() - rows:  # An input that has lost its rows.
+            storage.remove(path)
     files = f"{len(rows):,} files in {out}" if len(rows) > 1 else next(iter(rows))
     logger.info(f"Wrote {sum(rows.values()):,} rows with their histories to {files}.")
 
@@ -71,12 +73,12 @@ def _check_free(record: Record, path: str) -> None:
             raise record.in_the_way(path)
 
 
-def _warn_of_earlier_outputs(record: Record, written: Collection[str]) -> None:
-    """Name what an earlier run wrote from other inputs, which training on the folder would read."""
+def _check_no_other_outputs(record: Record, paths: Collection[str]) -> None:
+    """Refuse what an earlier run wrote from other inputs, which training would read as well."""
     files = storage.files_under(storage.join(record.folder, ""))
-    others = (file for file in files if file.endswith(".parquet") and file not in written)
+    others = (file for file in files if file.endswith(".parquet") and file not in paths)
     if earlier := next(filter(record.lists, others), None):
-        logger.warning(
-            f"{earlier} is from an earlier run, and stays as it is. Its rows are not in the new"
-            " histories."
+        raise UserError(
+            f"{earlier} is from an earlier run, and its rows would not be in the new histories."
+            " Add its input, delete it, or choose another --out."
         )

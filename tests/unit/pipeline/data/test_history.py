@@ -312,10 +312,13 @@ def test_bad_input_is_refused_and_nothing_is_written(refused, save, tmp_path, te
 def test_a_rerun_replaces_only_what_it_wrote(prectr, refused, save, tmp_path):
     save("out/notes.txt", "mine")
     prectr("history", save("a.csv", LOG), save("b.csv", LOG), *FLAGS, "--out", "out")
-    printed = prectr("history", "a.csv", *FLAGS, "--out", "out")
-    assert column("a") == [["a"], []]
+    reason = refused("history", "a.csv", *FLAGS, "--out", "out")
+    assert "out/b.parquet is from an earlier run" in reason
     assert column("b") == [["a", "a"], []]
-    assert "out/b.parquet is from an earlier run" in printed.err
+    prectr("history", "a.csv", save("b.csv", ""), *FLAGS, "--out", "out")
+    assert column("a") == [["a"], []]
+    assert not (tmp_path / "out/b.parquet").exists()
+    save("b.csv", LOG)
     save("out/b.parquet", {"mine": [1]})
     before = contents(tmp_path)
     assert "out holds b.parquet" in refused("history", "a.csv", "b.csv", *FLAGS, "--out", "out")
