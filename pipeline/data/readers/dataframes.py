@@ -2,17 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from operator import length_hint
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from prectr.pipeline.data.readers import files
 from prectr.pipeline.data.values.arrays import TEXT
 from prectr.pipeline.data.values.cells import cells_of, find, lacks, same_name
 from prectr.pipeline.errors import UserError
 
 PLACE = "rows"
 _CHUNK_ROWS = 1 << 16
+_PROBED_ROWS = 16
 
 Values: TypeAlias = list[Any] | pa.Array | pa.ChunkedArray
 """A column's values are Python's, or else typed as in a file."""
@@ -40,13 +43,13 @@ def chunks(rows: Any, names: tuple[str, ...]) -> Iterator[list[Values]]:
             return
         if (wanted := _keys_of(keys, names)) is None:
             rows, wanted = _with_one_spelling(rows, names), tuple(map(same_name, names))
-        for start in range(0, len(rows), _CHUNK_ROWS):
-            part = rows[start : start + _CHUNK_ROWS]
+        for start in range(0, len(rows), step := _chunk_rows(rows)):
+            part = rows[start : start + step]
             yield list(map(list, zip(*(map(row.get, wanted) for row in part), strict=True)))
         return
     present = tuple(names_of(rows))
-    for start in range(0, len(rows), _CHUNK_ROWS):
-        stop, places = start + _CHUNK_ROWS, _places(present, names)
+    for start in range(0, len(rows), step := _chunk_rows(rows)):
+        stop, places = start + step, _places(present, names)
         if isinstance(rows, pa.Table | pa.RecordBatch):
             yield [rows.column(place)[start:stop] for place in places]
         else:
@@ -63,6 +66,25 @@ def write_parquet(rows: Any, path: str) -> None:
             cells = (cells_of(*named, PLACE) for named in zip(columns, names, strict=True))
             arrays = [c if isinstance(c, list) else c.dictionary_decode() for c in cells]
             file.write_table(pa.table(arrays, schema=text))
+
+
+def _chunk_rows(rows: Any) -> int:
+    """Return how many rows fit in a chunk's bytes, judging Python's values by a sample."""
+    if len(rows) <= files.BATCH_ROWS:
+        return files.BATCH_ROWS
+    if isinstance(rows, pa.Table | pa.RecordBatch):
+        size = rows.nbytes // len(rows)
+    else:
+        step = len(rows) // _PROBED_ROWS + 1
+        probed = (
+            rows.iloc[::step].itertuples()
+            if hasattr(rows, "iloc")
+            else (row.values() for row in rows[::step])
+        )
+        size = max(
+            sum(length_hint(v) * (1 if type(v) is str else 8) for v in row) for row in probed
+        )
+    return min(_CHUNK_ROWS, files.CHUNK_BYTES // (size + 1) + 1)
 
 
 def _are_dicts(rows: Any) -> bool:

@@ -38,7 +38,8 @@ class ParquetFile(RawFile):
     def row_groups(self, names: Sequence[str]) -> Iterator[Batches]:
         """Yield the batches of each row group, with the named columns as they are stored."""
         with _opened(self.path, self.local) as file, ExitStack() as stack:
-            fields = [field for field in file.schema_arrow if field.name in names]
+            schema, wanted = file.schema_arrow, set(names)
+            fields = [field for field in schema if field.name in wanted]
             rows = files.BATCH_ROWS * (1 if any(field.type.num_fields for field in fields) else 16)
             # Each batch of a dictionary column repeats its whole dictionary, so they must be few.
             coded = [field.name for field in fields if pa.types.is_dictionary(field.type)]
@@ -48,7 +49,8 @@ class ParquetFile(RawFile):
                 small = self._batches(file, group, plain, rows)
                 large = self._batches(again, group, coded, files.chunk_rows(1))
                 if plain and coded:
-                    yield (batch.select(names) for batch in _side_by_side(small, large))
+                    both = (batch.select(names) for batch in _side_by_side(small, large))
+                    yield (batch.replace_schema_metadata(schema.metadata) for batch in both)
                 else:
                     yield small if plain else large
 

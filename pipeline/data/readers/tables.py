@@ -1,6 +1,7 @@
 """Table formats, whose folders hold old files beside the live ones."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -13,6 +14,8 @@ from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 
 _EXPORT = "Export its rows to Parquet"
+_HUDI_MARKERS = (".hoodie", ".hoodie_partition_metadata")
+_ICEBERG_VERSION = re.compile(r"(v[0-9]+|[0-9]{5,}-[-0-9a-f]+)(\.gz)?\.metadata\.json")
 _HARMLESS_FEATURES = {
     *("columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "v2Checkpoint"),
     *("vacuumProtocolCheck", "variantType"),
@@ -31,10 +34,10 @@ def table_in(folder: str) -> Table | None:
     """Read a Delta table's log, or refuse another table format. A plain folder gives None."""
     if storage.is_folder(storage.join(folder, "_delta_log")):
         return _delta(folder)
-    if storage.is_folder(storage.join(folder, ".hoodie")):
+    if any(storage.exists(storage.join(folder, name)) for name in _HUDI_MARKERS):
         raise refusal(folder, "a Hudi table", _EXPORT)
     root = folder.removesuffix("/data")
-    if any(".metadata.json" in name for name in storage.names_in(storage.join(root, "metadata"))):
+    if any(map(_ICEBERG_VERSION.match, storage.names_in(storage.join(root, "metadata")))):
         raise refusal(root, "an Iceberg table", _EXPORT)
     return None
 

@@ -16,7 +16,7 @@ from deltalake import DeltaTable, write_deltalake
 from support import read_scores
 from support.logs import NAMES, as_csv, decoded, log_rows
 
-from prectr.pipeline.data.readers import files
+from prectr.pipeline.data.readers import dataframes, files
 from prectr.pipeline.data.readers.formats import open_file
 from prectr.pipeline.data.readers.listing import list_files
 from prectr.pipeline.data.sql import scratch_database
@@ -126,7 +126,7 @@ def test_the_same_rows_have_the_same_ids_however_they_are_laid_out(prepare_click
 
 
 def test_any_part_of_a_delta_table_has_only_live_rows(refuse_clicks, tmp_path):
-    folder = tmp_path / "table"
+    folder = tmp_path / "a table #é"
     write_deltalake(folder, pa.table({"day": [1, 2], "a": ["x", "x"]}), partition_by="day")
     (removed,) = folder.glob("day=1/*")
     write_deltalake(folder, pa.table({"day": [1, 2], "a": ["p", "q"]}), mode="overwrite")
@@ -305,3 +305,11 @@ def test_chunks_are_sized_in_bytes(tmp_path, monkeypatch, form):
     assert [int(n) for chunk in chunks for n in chunk[0].to_pylist()] == list(range(1000))
     sizes = [chunk[1].dictionary.nbytes for chunk in chunks]
     assert max(sizes) < 3 * limit < sum(sizes) / 5
+
+
+def test_rows_in_memory_are_chunked_by_their_bytes(monkeypatch):
+    monkeypatch.setattr(files, "CHUNK_BYTES", 1 << 16)
+    table = pa.table({"seen": [[n] * 100 for n in range(1000)]})
+    for rows in (table, table.to_pandas(), table.to_pylist()):
+        sizes = [len(values) for (values,) in dataframes.chunks(rows, ("seen",))]
+        assert (sum(sizes), max(sizes)) == (1000, 82)
