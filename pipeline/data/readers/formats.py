@@ -64,7 +64,12 @@ def preview(
     database: Database, path: str, expected: Sequence[str], layouts: Layouts, encoding: str | None
 ) -> RawFile:
     """Open a remote file for its columns alone, by its footer or its first lines if they tell."""
-    with suppress(UserError), reading(path), storage.open_binary(path) as remote:
+    # A program's own iopath handler may give only whole files.
+    with (
+        suppress(UserError, NotImplementedError),
+        reading(path),
+        storage.open_binary(path) as remote,
+    ):
         start = remote.read(_SIGNATURE_BYTES)
         if start.startswith(b"PAR1"):
             return open_parquet(path, remote).with_constants(implied_columns(path))
