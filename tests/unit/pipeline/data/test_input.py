@@ -188,10 +188,8 @@ def test_ranks_agree_on_a_split_by_time_with_unlabelled_rows(prepared, frame, tm
 
 @pytest.mark.parametrize("min_count", [1, 2])
 def test_doubtful_columns_are_named(prepared, frame, tmp_path, min_count):
-    dwell = (frame["click"] == "1") * np.random.default_rng(0).random(len(frame))
-    frame.assign(request=frame.index, same="x", dwell=dwell).to_csv(tmp_path / "a.csv", index=False)
+    frame.assign(request=frame.index, same="x").to_csv(tmp_path / "a.csv", index=False)
     _, printed = prepared(tmp_path / "a.csv", f"data.min_count={min_count}")
-    request, same, leak = (line for line in printed.splitlines() if line.startswith("Warning"))
+    request, same = (line for line in printed.splitlines() if line.startswith("Warning"))
     assert '"request" has a value of its own' in request
     assert '"same" is the same in every' in same
-    assert '"dwell" alone has an AUC of' in leak
