@@ -133,7 +133,16 @@ def test_down_sampling_by_the_first_label_leaves_every_score_right(prectr, tmp_p
 
 def test_compare_tune_plan_and_bench_take_several_labels(prectr, data, tmp_path):
     prepared = tmp_path / "data"
-    prectr("prepare", data, "--label", "click,like", "data.weight=w", "--out", prepared)
+    prectr(
+        "prepare",
+        data,
+        "--label",
+        "click,like",
+        "data.weight=w",
+        "data.drop=buy",
+        "--out",
+        prepared,
+    )
     brief = *BRIEF[:4], "finetune.epochs=1", "batch_size=1024", "finetune.encoder=dnn"
     design = "--objectives", "cl4ctr", "--seeds", 2, "--trials", 1
     printed = prectr("compare", prepared, "--out", tmp_path / "study", *design, *brief).out
@@ -181,5 +190,5 @@ def test_positive_values_and_a_rare_label_in_the_split(prectr, refused, tmp_path
 
 
 def test_a_head_needs_several_labels(refused, data, tmp_path):
-    command = "fit", data, "--label", "click", "--out", tmp_path / "run", *BRIEF
+    command = "fit", data, "--label", "click", "--out", tmp_path / "run", *BRIEF, "data.drop=buy"
     assert "needs several labels" in refused(*command, "finetune.head=mmoe")

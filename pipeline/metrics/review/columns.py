@@ -4,8 +4,14 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import pyarrow as pa
+
+from prectr.modules.fields.base import Field
+from prectr.modules.fields.counts import RARE_BELOW
+from prectr.modules.schema import FIRST_VALUE, UNKNOWN
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.encoder import load_columns, load_tokens, owners
 from prectr.pipeline.data.held_out import HeldOut
 from prectr.pipeline.data.prepare.splits.event_time import order_rule
@@ -20,13 +26,15 @@ logger = logging.getLogger(__name__)
 
 MOST_VALUES = 10
 MOST_VALUES_IF_NAMED = 100
+FEW_VALUES = 64
+"""A field with more values may tell people apart, so they are named only if the user asks."""
 
 
 class Cuts(NamedTuple):
-    """These say how to slice the rows of a prepared folder."""
+    """How to slice the rows of a prepared folder."""
 
-    fields: dict[int, int]
-    """Each of these fields gives a slice to so many of its values."""
+    fields: dict[int, bool]
+    """The fields to slice by, each with whether the user asked for it."""
     columns: list[str]
     """These columns are sliced by their text."""
     time: str | None
@@ -43,7 +51,7 @@ def find_cuts(split: Dataset, named: Sequence[str], time: str | None) -> Cuts:
         if whole and (number is None or columns[number].role == "category"):
             texts.append(whole)
         elif number is not None:
-            fields[number] = MOST_VALUES_IF_NAMED
+            fields[number] = True
         else:
             choices = ", ".join(quoted(field.name) for field in split.schema.fields[:30])
             raise UserError(
@@ -64,7 +72,7 @@ def cuts_of_a_run(split: Dataset, config: Config) -> Cuts:
     fields, texts, time = find_cuts(split, config.metrics.slice_by or (), config.metrics.time)
     for number, field in enumerate(split.schema.fields):
         if field.name not in texts:
-            fields.setdefault(number, MOST_VALUES)
+            fields.setdefault(number, False)
     times = [column.name for column in load_columns(split.folder) if column.role == "time"]
     candidates = filter(None, (time, config.data.split_by, *times[:1]))
     kept = filter(None, map(HeldOut(split.folder).whole_column, candidates))
@@ -79,13 +87,27 @@ def by_column(split: Dataset, rows: SampledRows, cuts: Cuts) -> dict[str, list[S
         for column in cuts.columns
     }
     wanted = {
-        n: slices.wanted_ids(columns[n], rows.stored[n], most) for n, most in cuts.fields.items()
+        n: slices.wanted_ids(columns[n], rows.stored[n], MOST_VALUES_IF_NAMED)
+        if is_asked
+        else _fit_to_name(columns[n], schema.fields[n], rows.stored[n])
+        for n, is_asked in cuts.fields.items()
     }
     for number, tokens in load_tokens(split.folder, wanted).items():
         found[schema.fields[number].name] = slices.of_field(
-            columns[number], rows.stored[number], tokens
+            columns[number], rows.stored[number], tokens, cuts.fields[number]
         )
     return found
+
+
+def _fit_to_name(column: Column, field: Field, ids: pa.Array) -> list[int]:
+    """Return the ids that stand for no person: buckets, and common values of a field of few."""
+    if column.is_parsed:
+        return slices.wanted_ids(column, ids, MOST_VALUES)
+    # Each row that is out of vocabulary may have had a value of its own.
+    if field.size - FIRST_VALUE + field.counts[UNKNOWN] > FEW_VALUES:
+        return []
+    wanted = slices.wanted_ids(column, ids, MOST_VALUES)
+    return [number for number in wanted if len(slices.holding(ids, [number])) >= RARE_BELOW]
 
 
 def over_time(split: Dataset, rows: SampledRows, time: str, config: Config) -> list[Slice]:

@@ -36,26 +36,30 @@ def wanted_ids(column: Column, ids: pa.Array, most: int) -> list[int]:
     return wanted
 
 
-def of_field(column: Column, ids: pa.Array, tokens: Mapping[int, str | None]) -> list[Slice]:
-    """Slice by a field's ids, given the `tokens` of its `wanted_ids`.
+def holding(ids: pa.Array, chosen: Sequence[int], invert: bool = False) -> Places:
+    """Return the rows that hold one of the chosen ids. A list may hold several."""
+    lengths = ids.value_lengths().to_numpy() if pa.types.is_nested(ids.type) else 1
+    owners = np.arange(len(ids)).repeat(lengths)
+    return np.unique(owners[np.isin(flat(ids).to_numpy(), chosen, invert=invert)])
 
-    A row of a multi-hot field or a sequence is in the slice of each value that it holds.
-    """
-    is_jagged = pa.types.is_nested(ids.type)
-    values = flat(ids).to_numpy()
-    owners = np.arange(len(ids)).repeat(ids.value_lengths().to_numpy() if is_jagged else 1)
 
-    def holding(chosen: Sequence[int], invert: bool = False) -> Places:
-        return np.unique(owners[np.isin(values, chosen, invert=invert)])
-
-    named = [*_named(column, tokens, values), (EMPTY, [MISSING]), (OUT_OF_VOCABULARY, [UNKNOWN])]
-    slices = [Slice(name, holding(chosen)) for name, chosen in named]
-    slices.append(Slice(OTHERS, holding([MISSING, UNKNOWN, *tokens], invert=True)))
+def of_field(
+    column: Column, ids: pa.Array, tokens: Mapping[int, str | None], is_asked: bool
+) -> list[Slice]:
+    """Slice by a field's ids, given the `tokens` of its `wanted_ids`."""
+    named = [
+        *_named(column, tokens, flat(ids).to_numpy(), is_asked),
+        (EMPTY, [MISSING]),
+        (OUT_OF_VOCABULARY, [UNKNOWN]),
+    ]
+    slices = [Slice(name, holding(ids, chosen)) for name, chosen in named]
+    listed = [number for _, chosen in named for number in chosen]
+    slices.append(Slice(OTHERS, holding(ids, listed, invert=True)))
     return [part for part in slices if len(part.rows)]
 
 
 def _named(
-    column: Column, tokens: Mapping[int, str | None], values: NDArray[np.int32]
+    column: Column, tokens: Mapping[int, str | None], values: NDArray[np.int32], is_asked: bool
 ) -> Iterator[tuple[str, list[int]]]:
     """Yield each slice's name with its ids."""
     if not column.is_parsed:
@@ -66,7 +70,8 @@ def _named(
     ordered = sorted((int(token), n) for n, token in tokens.items() if token and n not in words)
     if column.role == "number" and ordered:
         buckets, numbers = np.array(ordered).T
-        edges = [-np.inf, *column.edges, np.inf]
+        # An edge is some row's value, and a long one may be a person's number.
+        edges = [-np.inf, *(column.edges if is_asked else map(_shortened, column.edges)), np.inf]
         for run in even_runs(np.bincount(values)[numbers], RANGES):
             low, high = edges[buckets[run][0]], edges[buckets[run][-1] + 1]
             yield _between(low, high), numbers[run].tolist()
@@ -74,7 +79,12 @@ def _named(
         prefix = "log bucket " if column.role == "log" else ""
         yield from ((f"{prefix}{value}", [number]) for value, number in ordered)
     for number, word in words.items():
-        yield word.removeprefix(UNREADABLE) or "(unreadable)", [number]
+        if is_asked or word == UNREADABLE:
+            yield word.removeprefix(UNREADABLE) or "(unreadable)", [number]
+
+
+def _shortened(edge: float) -> float:
+    return float(f"{edge:.6g}") if abs(edge) >= 1e6 else edge
 
 
 def even_runs(counts: NDArray[np.intp], most: int) -> list[Places]:

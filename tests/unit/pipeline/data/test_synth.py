@@ -48,5 +48,5 @@ def test_a_ranking_log_adds_a_conversion_a_weight_and_a_vector_to_the_same_rows(
     assert 0 < rows["buy"].sum() == (rows["buy"] & rows["click"]).sum() < rows["click"].sum()
     assert rows["weight"].between(0.5, 2).all()
     assert rows.groupby("item")["content"].nunique().max() == 1
-    command = "prepare", tmp_path / "log.csv", "--label", "click", "--out", tmp_path / "data"
+    command = "prepare", tmp_path / "log.csv", "--label", "click,buy", "--out", tmp_path / "data"
     assert "vector of 8" in prectr(*command).err

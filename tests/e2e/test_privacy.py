@@ -1,5 +1,7 @@
-"""An export scores as its run does, and holds no raw value and no exact tally of a rare one."""
+"""An export and a report name no person, and an export still scores as its run does."""
 
+import json
+import re
 import shutil
 
 import numpy as np
@@ -20,11 +22,11 @@ def draw(rows, seed):
     random = np.random.default_rng(seed)
     people, shops = (random.random(rows) ** 3 * 600).astype(int), random.integers(6, size=rows)
     age = random.normal(40, 9, rows).round(2).astype(object)
-    age[:: rows // 12] = [f"ask@{number % 2}" for number in range(len(age[:: rows // 12]))]
+    age[::33] = [f"ask@{number % 2}" for number in range(len(age[::33]))]
     return pd.DataFrame(
         {
             "user": [f"someone{n}@mail.test" for n in people],
-            "shop": [f"shop@{n}" for n in shops],
+            "shop": [f"shop@{n if row % 50 else 'rare'}" for row, n in enumerate(shops)],
             "friends": [f"pal@{a}|pal@{b}" for a, b in random.integers(300, size=(rows, 2))],
             "shop_history": [f"shop@{a}|shop@{b}" for a, b in random.integers(9, size=(rows, 2))],
             "age": age.astype(str),
@@ -128,3 +130,15 @@ def test_the_export_of_a_stored_run_holds_no_raw_value(prectr, tmp_path, release
     )
     assert len(users & raw) > 5
     assert not users & digests
+
+
+def test_a_report_names_only_common_values_of_small_fields_unless_asked(prectr, folder):
+    for name in ("report.html", "report.json", "review.json", "result.json"):
+        assert not re.search("someone|pal@|ask@|shop@rare", (folder / "run" / name).read_text())
+    slices = json.loads((folder / "run" / "report.json").read_text())["slices"]
+    assert {part["slice"] for part in slices["shop"]} > {f"shop@{n}" for n in range(6)}
+    assert all(
+        sum(part["rows"] for part in slices[name]) == 300 for name in ("user", "shop", "age")
+    )
+    asked = prectr("evaluate", folder / "run", "--slice-by", "user,shop,age").out
+    assert all(value in asked for value in ("someone0@mail.test", "shop@rare", "ask@"))
