@@ -17,7 +17,7 @@ FIRST_VALUE = 2
 
 @dataclass(frozen=True, eq=False)
 class Schema:
-    """A schema lists the fields in order, with a fingerprint of what their ids mean."""
+    """The fields in order, with a fingerprint of what their ids mean."""
 
     fields: tuple[Field, ...]
     fingerprint: str

@@ -54,7 +54,7 @@ class _Standalone(nn.Module):
 
 
 class RFD(_Standalone):
-    """This module adds replaced feature detection to another training loop.
+    """Add replaced feature detection to another training loop.
 
     `counts` has, for each key, how often each id occurs. The settings are those of `rfd`.
     """
@@ -64,7 +64,7 @@ class RFD(_Standalone):
 
 
 class MFP(_Standalone):
-    """This module adds masked feature prediction to another training loop.
+    """Add masked feature prediction to another training loop.
 
     `counts` has, for each key, how often each id occurs. The settings are those of `mfp`. The
     module holds two EmbeddingBagCollections, on `device`.

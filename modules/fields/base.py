@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Field:
-    """A field is one input of the model. This base kind is a category: one id in each row.
+    """One input of the model. This base kind is a category: one id in each row.
 
     Every kind has ids, which are looked up in a table, and embeds to [B, D].
     """

@@ -15,7 +15,7 @@ class SequenceField(Field):
     length: int
     """The most ids that a row holds."""
     history: int
-    """Sequences with the same number here are aligned, and are encoded together."""
+    """Sequences with the same number are aligned, and are encoded together."""
     target: int | None
     """The number of the field whose past values these are. A label's history has none."""
 

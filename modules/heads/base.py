@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class HeadShape(NamedTuple):
-    """These are the sizes of one head. Stored runs that name no size have these defaults."""
+    """The sizes of one head. Stored runs that name no size have these defaults."""
 
     q: int
     labels: int
@@ -43,7 +43,7 @@ class Gate(nn.Module):
 
 
 class Head(nn.Module):
-    """A head maps q [B, Q] to [B, labels] logits, and ends in one tower for each label."""
+    """Map q [B, Q] to [B, labels] logits, ending in one tower for each label."""
 
     def __init__(self, shape: HeadShape, tower_input: int | None = None) -> None:
         """The towers read q, unless `tower_input` gives the width of another input."""
@@ -72,7 +72,7 @@ class Head(nn.Module):
 
 
 class MemberHeads(nn.Module):
-    """This module gives each member of an ensemble a separate head over its part of q."""
+    """Give each member of an ensemble a separate head over its part of q."""
 
     def __init__(self, kind: type[Head], shape: HeadShape, members: int) -> None:
         super().__init__()

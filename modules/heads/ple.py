@@ -31,7 +31,7 @@ class PLE(Head):
 
 
 class Extraction(nn.Module):
-    """An extraction network has a group of experts for each label, and then a shared group.
+    """An extraction network: a group of experts for each label, and then a shared group.
 
     A label's gate mixes its experts and the shared ones. The shared gate mixes all experts, and
     the last level has none, as no tower would read it.

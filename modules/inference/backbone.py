@@ -23,7 +23,7 @@ def table_widths(width: int, interaction: Interaction) -> dict[str, int]:
 
 
 class Jagged(NamedTuple):
-    """These are a multi-hot field's ids in row order, with the length of each row's bag."""
+    """A multi-hot field's ids in row order, with the length of each row's bag."""
 
     ids: Tensor
     lengths: Tensor
@@ -34,7 +34,7 @@ Bag = Jagged | Tensor
 
 
 class WholeTable(nn.Module):
-    """This table holds the rows of all fields in turn. An int8 row is multiplied by its scale."""
+    """The rows of all fields in turn. An int8 row is multiplied by its scale."""
 
     rows: Tensor
     scales: Tensor | None
@@ -80,7 +80,7 @@ def _replaced(embeddings: Tensor, changed: Mapping[int, Tensor]) -> Tensor:
 
 
 class InferenceBackbone(nn.Module):
-    """This is a finetuned backbone on whole tables, without TorchRec."""
+    """A finetuned backbone on whole tables, without TorchRec."""
 
     offsets: Tensor
     order: Tensor

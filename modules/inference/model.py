@@ -13,7 +13,7 @@ from prectr.modules.side_inputs.layer import SideInputs
 
 
 class InferenceModel(InferenceBackbone):
-    """This model scores encoded rows, without TorchRec."""
+    """Score encoded rows, without TorchRec."""
 
     calibration: Tensor | None
     """The slopes and the intercepts that correct the logits, as float64 [2] or [2, labels]."""

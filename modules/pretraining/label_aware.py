@@ -34,7 +34,7 @@ class WithLabel(nn.Module):
 class LabelAwareRFD(ReplacedFeatureDetection):
     """RFD that draws from rows of the other label, and shows its head the label.
 
-    This is the target-aware pretraining of Rubachev et al. (2022).
+    It is the target-aware pretraining of Rubachev et al. (2022).
     """
 
     uses_labels = True

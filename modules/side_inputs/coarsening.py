@@ -10,7 +10,7 @@ from prectr.modules.side_inputs.statistics import COARSE
 from prectr.modules.side_inputs.tally_table import ALIAS_SLOTS, alias_state, packed, unpacked
 
 _SHARING = 4
-"""At least so many rare values share an alias."""
+"""The fewest rare values that share an alias."""
 _ROW_EDGES, _ROWS = (1e-4, 4.5, 9.5), (0.0, 1.9, 6.6, 13.8)
 _SHARE_EDGES, _SHARES = (0.22, 0.51, 0.78), (0.13, 0.38, 0.65, 0.87)
 """Whichever bands of rows and of clicked shares a rare tally falls into, so do other tallies."""

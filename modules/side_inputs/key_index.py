@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 State = dict[str, Tensor]
-"""These are a module's tensors, by their names in its state dict."""
+"""A module's tensors, by their names in its state dict."""
 
 _PRIME, _STRIDE = 1_610_612_741, 2_654_435_761
 _SLOTS_PER_KEY = 1.25
@@ -38,7 +38,7 @@ def _slots(keys: Any, sizes: Sequence[int]) -> list[Any]:
 
 
 class KeyIndex(nn.Module):
-    """This module gives each key its place in `keys`. Place 0 stands for every other key."""
+    """Give each key its place in `keys`. Place 0 stands for every other key."""
 
     keys: Tensor
     first: Tensor

@@ -12,7 +12,7 @@ _INIT_STD = 0.01
 
 
 class Ranks(nn.Module):
-    """This layer adds a piecewise-linear function of each value's rank to its field's embedding.
+    """Add a piecewise-linear function of each value's rank to its field's embedding.
 
     No rule can tell an integer code from a count, so such a field gets both views.
     """
@@ -20,9 +20,9 @@ class Ranks(nn.Module):
     levels: Tensor
     """Each id of the ordered fields has a rank from 1 to LEVELS, or 0 if it is no number."""
     starts: Tensor
-    """Each field's ids start here in `levels`. A field without an order has 0."""
+    """Where each field's ids start in `levels`. A field without an order has 0."""
     columns: Tensor
-    """Each ordered field has this place among the fields of one id."""
+    """Each ordered field's place among the fields of one id."""
     pieces: Tensor
 
     def __init__(self, state: State, width: int) -> None:

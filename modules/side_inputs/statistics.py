@@ -22,7 +22,7 @@ class TargetStatistics(TallyTable):
     """
 
     slots: Tensor
-    """Each field hosts these [F, S] crosses. The number C fills a slot that is not used."""
+    """The [F, S] crosses that the fields host. The number C fills a slot that is not used."""
     rates: Tensor
     centres: Tensor
     """The [C, labels] means of the input that tells how many rows had the key."""

@@ -12,7 +12,7 @@ ID_LIMIT = 1 << 28
 MAX_CROSSES = 128
 """A key packs the number of a cross and two ids into 63 bits."""
 ALIAS_SLOTS = 1 << 20
-"""A field's aliases take so many slots at most, which the ids of a larger field share."""
+"""The most slots for a field's aliases, which the ids of a larger field share."""
 
 
 def packed(cross: Any, left: Any, right: Any) -> Any:

@@ -7,7 +7,7 @@ FEWEST_OF_A_CLASS = 10
 """With fewer clicks, or fewer other rows, an AUC says nothing."""
 
 RowWeights = NDArray[np.float64] | None
-"""These are the weights of some rows. None means that all weigh the same."""
+"""The weights of some rows. None means that all weigh the same."""
 
 
 def placements(

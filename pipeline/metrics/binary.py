@@ -19,12 +19,12 @@ from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.metrics.auc import RowWeights
 
 RUN_ROWS = 1 << 19
-"""A sorted run has this many rows, and a range has about this many distinct logits."""
+"""The rows of a sorted run, and roughly the distinct logits of a range."""
 MARK_EVERY = 1 << 10
 
 _TALLY = np.dtype([("logit", "f4"), ("positives", "f8"), ("negatives", "f8")])
 Tallies = NDArray[np.void]
-"""A tally has the weight of the positives and of the negatives that have one logit."""
+"""The weight of the positives and of the negatives that have one logit."""
 
 
 def field_rates(
@@ -40,7 +40,7 @@ def field_rates(
 
 
 class ClickMetrics:
-    """This class accumulates a rank's logits and labels for the exact metrics of all ranks."""
+    """Accumulate a rank's logits and labels for the exact metrics of all ranks."""
 
     def __init__(self) -> None:
         self._logits = np.empty(RUN_ROWS, np.float32)

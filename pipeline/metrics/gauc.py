@@ -48,7 +48,7 @@ class Grouping(NamedTuple):
 
     name: str
     key: str | None
-    """This is the field's key. A column that is no input has none."""
+    """The field's key. A column that is no input has none."""
     cells: HeldOut
 
 

@@ -31,7 +31,7 @@ def is_sampled(numbers: NDArray[np.int64], share: float) -> NDArray[np.bool_]:
 
 
 class ScoreSample(NamedTuple):
-    """A sample holds one label and its logits on some test rows, as an array for each column."""
+    """One label and its logits on some test rows, as an array for each column."""
 
     number: NDArray[np.int64]
     """Each row's place in the test split, ascending."""
@@ -70,7 +70,7 @@ class ScoreSampler:
             for number, field in enumerate(self._fields)
             if isinstance(field.counts, StoredCounts)
         }
-        """For each field whose counts are in a file, these are sampled rows' numbers and ids."""
+        """For each field whose counts are in a file, the sampled rows' numbers and ids."""
 
     def add(self, batch: Batch, scored: Sequence[Scored]) -> None:
         assert batch.numbers is not None

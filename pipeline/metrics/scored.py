@@ -13,17 +13,17 @@ from prectr.modules.batch import Batch
 from prectr.pipeline.metrics.auc import RowWeights
 
 Metrics = dict[str, Any]
-"""These are the first label's metrics. With several labels, `labels` has each one's by name."""
+"""The first label's metrics. With several labels, `labels` has each one's by name."""
 
 BATCHES_PER_READ = {"cpu": 1, "cuda": 8}
 """A read makes the host wait for the GPU, which then idles until the host has caught up."""
 
 
 class Scored(NamedTuple):
-    """These are the rows of a batch that have one label, without the padding."""
+    """The rows of a batch that have one label, without the padding."""
 
     rows: NDArray[np.intp]
-    """Each row has this place in the batch."""
+    """Each row's place in the batch."""
     logits: NDArray[np.float32]
     clicked: NDArray[np.bool_]
     weights: RowWeights

@@ -28,7 +28,7 @@ class Section(NamedTuple):
     charts: Sequence[Chart]
     settings: Table
     folded: Sequence[tuple[str, Table]] = ()
-    """Each of these tables opens under its title."""
+    """Tables that open under their titles."""
 
 
 def write_report(

@@ -15,7 +15,7 @@ _PLAIN = {"pretrain": NO_PRETRAINING, "finetune": "click"}
 
 
 class Arm(NamedTuple):
-    """An arm is one way of training that a comparison tunes and tests."""
+    """One way of training that a comparison tunes and tests."""
 
     model: str
     label_fraction: float

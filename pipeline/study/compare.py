@@ -31,14 +31,14 @@ Figures = dict[str, Any]
 
 
 class Design(NamedTuple):
-    """The design says what to compare. An empty list stands for what the settings say."""
+    """What to compare. An empty list stands for what the settings say."""
 
     models: Sequence[str] = ()
     objectives: Sequence[str] = ()
     label_fractions: Sequence[float] = ()
     seeds: int = 5
     trials: int = 8
-    """Each arm is tuned with this many trials."""
+    """The number of trials that tune each arm."""
 
 
 class _Tested(NamedTuple):

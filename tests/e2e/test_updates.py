@@ -22,7 +22,8 @@ def later(log, tmp_path_factory):
     """Half of its users are new, and it lacks the others' old rows."""
     rows, path = pd.read_csv(log, dtype=str), tmp_path_factory.mktemp("later") / "later.csv"
     rows.loc[rows["user"].astype(int) % 2 == 0, "user"] += "5x"
-    rows.assign(buy=(rows["price"].astype(float) > 20).astype(int)).to_csv(path, index=False)
+    is_dear = rows["price"].astype(float) > 20
+    rows.assign(buy=(is_dear ^ (rows.index % 7 == 0)).astype(int)).to_csv(path, index=False)
     return path
 
 

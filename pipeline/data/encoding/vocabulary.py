@@ -25,7 +25,7 @@ _Index = tuple[list[str], memoryview, memoryview]
 
 
 class Entries(NamedTuple):
-    """These are the counts of a block of ids, and the values of those last ids that have one."""
+    """The counts of a block of ids, and the values of those last ids that have one."""
 
     values: pa.LargeStringArray
     counts: Block
@@ -38,7 +38,7 @@ def flat(column: pa.Array) -> pa.Array:
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """A vocabulary holds one field's known values, and the training count of each id.
+    """One field's known values, and the training count of each id.
 
     Values are in byte order. No order of the rows changes that, a lookup is a binary search, and
     frequent values spread over a row-wise table's shards. A hashed field has no values, and its

@@ -97,7 +97,7 @@ def _values(file: pq.ParquetFile, groups: Sequence[int]) -> pa.Array:
 
 @dataclass(frozen=True, eq=False)
 class StoredField(StoredCounts):
-    """These are one field's row groups in a file. As an array, they are the field's counts."""
+    """One field's row groups in a file. As an array, they are the field's counts."""
 
     path: str
     groups: range
@@ -125,7 +125,7 @@ class StoredField(StoredCounts):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StoredVocabulary(Vocabulary):
-    """This vocabulary stays in its file, and `values` has only the first one of each block.
+    """A vocabulary that stays in its file. `values` has only the first one of each block.
 
     A lookup reads the blocks that its tokens fall into. That is too slow for many chunks of rows,
     so `prepare/lookups.py` finds the ids of all chunks in one pass, and hands each an excerpt.
@@ -135,7 +135,7 @@ class StoredVocabulary(Vocabulary):
     hashes: bytes
     widths: list[int]
     excerpt: tuple[Vocabulary, NDArray[np.int32]] | None = None
-    """These are the tokens that `ids_of` will be asked for, and the true id of each."""
+    """The tokens that `ids_of` will be asked for, and the true id of each."""
 
     @classmethod
     def scan(cls, field: StoredField) -> Self:
@@ -209,7 +209,7 @@ class StoredVocabulary(Vocabulary):
 
 
 class VocabularyFile:
-    """This is a file with fields of the given sizes, which must bear the given fingerprint."""
+    """A file with fields of the given sizes, which must bear the given fingerprint."""
 
     def __init__(self, path: str, sizes: Sequence[int], fingerprint: str = "") -> None:
         self._path, self._ids = path, sum(sizes)

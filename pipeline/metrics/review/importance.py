@@ -20,7 +20,7 @@ from prectr.pipeline.metrics.review.rows import SampledRows
 from prectr.pipeline.metrics.score_sample import ScoreSample
 
 MOST_ROWS = 1 << 14
-"""The budget never gives a field more rows than these."""
+"""The most rows that the budget gives one field."""
 _FEWEST_SCORED = 32
 _SMALLEST_BUDGET = 1 << 13
 _TRAINED_FOR_EACH_SCORED = 8

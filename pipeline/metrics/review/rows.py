@@ -17,10 +17,10 @@ MAX_BYTES = 1 << 26
 
 
 class SampledRows(NamedTuple):
-    """These are some rows of a split, as they are stored, with their targets."""
+    """Some rows of a split, as they are stored, with their targets."""
 
     numbers: NDArray[np.int64]
-    """Each row has this place in the split. The places ascend."""
+    """Each row's place in the split. The places ascend."""
     stored: pa.RecordBatch
 
     @classmethod
