@@ -23,7 +23,7 @@ class Defaults(NamedTuple):
     hide_values: bool | None = None
     side_inputs: tuple[Literal["statistics", "ranks"], ...] | None = None
     small_data_rows: int = 0
-    """Below this many labelled rows, `lr` rises in inverse proportion to them, by 3 times at most."""
+    """With fewer labelled rows, `lr` rises in inverse proportion to them, by 3 times at most."""
 
 
 class Interaction(nn.Module):
