@@ -29,8 +29,9 @@ from prectr.pipeline.data.encoding.ids import Ids
 from prectr.pipeline.data.synth import long_tail, synthesise
 from prectr.pipeline.distributed.hardware import keep_freed_memory
 from prectr.pipeline.serving.encoding import RowEncoder
+from prectr.pipeline.serving.engines import scores
 from prectr.pipeline.serving.loading import load_network
-from prectr.pipeline.serving.model import Model, scores
+from prectr.pipeline.serving.model import Model
 
 ROUNDS = 3
 _CHUNK_ROWS = 100_000

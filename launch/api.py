@@ -18,7 +18,7 @@ Path = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Fitted:
-    """This is the result of a finished run. It also serves as the path of the run's folder."""
+    """The result of a finished run. It also serves as the path of the run's folder."""
 
     folder: str
     valid: dict[str, Any]
@@ -89,17 +89,20 @@ def _paths(data: Any, scratch_file: str) -> list[str]:
     return [scratch_file]
 
 
-def load(folder: Path, *, allow_import: bool = False) -> "Model":
-    """Load a run's or an export's model. An export's custom class is imported only if allowed."""
+def load(folder: Path, *, allow_import: bool = False, allow_skew: bool = False) -> "Model":
+    """Load a run's or an export's model. An export's custom class is imported only if allowed.
+
+    A call with 1,000 rows or more refuses a column that has plainly changed, unless `allow_skew`.
+    """
     with library_call(), torch_defaults():
         from prectr.pipeline.serving.model import Model
 
-        return Model(folder, allow_import)
+        return Model(folder, allow_import, allow_skew)
 
 
-def load_encoder(folder: Path) -> "RowEncoder":
+def load_encoder(folder: Path, *, allow_skew: bool = False) -> "RowEncoder":
     """Load only the encoding rules and the vocabulary of a run or an export, without torch."""
     with library_call():
         from prectr.pipeline.serving.encoding import RowEncoder
 
-        return RowEncoder(folder)
+        return RowEncoder(folder, allow_skew)

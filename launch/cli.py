@@ -1,4 +1,4 @@
-"""This is the `prectr` command. Heavy libraries are imported only once a verb runs."""
+"""The `prectr` command. Heavy libraries are imported only once a verb runs."""
 
 import argparse
 import os

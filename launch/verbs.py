@@ -186,10 +186,8 @@ def _predict(arguments: Namespace) -> None:
 
     places = arguments.run, arguments.data, arguments.out
     with _group() as group:
-        predict(
-            Request(*places, arguments.keep, data.encoding, arguments.allow_import, data.header),
-            group,
-        )
+        reading = data.encoding, arguments.allow_import, data.header
+        predict(Request(*places, arguments.keep, *reading, arguments.allow_skew), group)
 
 
 def _serve(arguments: Namespace) -> None:

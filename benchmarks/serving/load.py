@@ -18,16 +18,16 @@ from numpy.typing import NDArray
 from prectr.benchmarks.drills.processes import family
 from prectr.benchmarks.serving import models
 from prectr.benchmarks.serving.client import Client, Server, point
+from prectr.pipeline.serving.engines import TOLERANCE
 from prectr.pipeline.serving.loading import TENSORS
 from prectr.pipeline.serving.model import Model
-from prectr.pipeline.serving.onnx import TOLERANCE
 
 _KINDS = 200
-"""So many different requests are sent in turn."""
+"""The number of different requests."""
 
 
 class Probe(NamedTuple):
-    """This is a request, with its right scores by each model's folder unless it is malformed."""
+    """A request, with its right scores by each model's folder unless it is malformed."""
 
     body: bytes
     scores: Mapping[str, NDArray[np.float64]] | None
@@ -37,14 +37,14 @@ class Outcome(NamedTuple):
     answers: Counter[str]
     """The right answers are counted by their model's folder, and others as refused or wrong."""
     mebibytes: list[float]
-    """This is the server's memory before each swap, and at the end."""
+    """The server's memory before each swap, and at the end."""
 
 
 def _malformed(row: models.Row, kind: int) -> bytes:
     whole = json.dumps({"rows": [row]}).encode()
     contents: list[Any] = [
         {"rows": [row, row | {"item": [1, 2]}]},
-        {"rows": [row | {"price": "cheap"}]},
+        {"rows": [row | {"price": "cheap"}] * 10},
         {"rows": [{"item": 1}]},
         {"rows": [row, 7]},
         {"rows": [row], "shared": row},

@@ -1,8 +1,10 @@
-"""New rows are encoded here, without torch, a database or a lock."""
+"""Encoding new rows, with one policy for bad cells and skew, and without torch or a lock."""
 
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,19 +14,31 @@ from numpy.typing import NDArray
 from prectr.pipeline.data.encoding.encoder import Encoded, Encoder
 from prectr.pipeline.data.encoding.ids import Bags, Ids
 from prectr.pipeline.data.encoding.sequences import first_unequal
-from prectr.pipeline.data.readers import dataframes
+from prectr.pipeline.data.readers.dataframes import PLACE, Values, chunks
 from prectr.pipeline.data.skew.ambiguity import Doubts, Unreadable
-from prectr.pipeline.data.skew.monitor import SkewMonitor
+from prectr.pipeline.data.skew.monitor import FEWEST_ROWS, Finding, SkewMonitor, enforce
+from prectr.pipeline.data.skew.tally import Tally
+from prectr.pipeline.data.values.arrays import values_of
 from prectr.pipeline.data.values.cells import Cells
-from prectr.pipeline.errors import UserError
+from prectr.pipeline.errors import UserError, quoted
+from prectr.pipeline.serving.batches import input_names, padded
+
+_FEWEST_AS_FILE = 1000
+"""A call with so many rows is judged as a file is. A smaller one may be a service's request."""
+_SAMPLED_ROWS = 64
+_SHARE_OF_TIME, _BURST_SECONDS = 0.01, 0.1
 
 
 class ChunkEncoder:
-    """Every way of scoring encodes its rows with this class."""
+    """Encodes the rows of files and frames, and samples those of requests. Threads may share one.
+
+    A race between them costs a few sampled rows, where a lock could hang a fork.
+    """
 
     def __init__(self, encoder: Encoder) -> None:
-        self.encoder, self._doubts = encoder, Doubts(encoder)
-        self._skew = SkewMonitor(encoder)
+        self.encoder, self.monitor, self._doubts = encoder, SkewMonitor(encoder), Doubts(encoder)
+        self._sample: list[tuple[Any, ...]] = []
+        self._rests_until = 0.0
 
     def encode(
         self,
@@ -33,46 +47,73 @@ class ChunkEncoder:
         warn: Callable[[str], None],
         is_first: bool = True,
         first_row: int | None = None,
+        tally: Tally | None = None,
     ) -> Encoded:
-        """Encode a chunk, and warn of cells that were probably not read as they were meant.
+        """Encode a chunk, warn of cells that were probably misread, and add it to any `tally`.
 
-        A cell that cannot be read is unknown, but a chunk with mostly such cells is refused. An
-        inferred role refuses only a first chunk, since later ones may be the odd end of the very
-        file that it was inferred from.
+        An inferred role refuses only a first chunk of unreadable cells, since later ones may be
+        the odd end of the very file that it was inferred from.
         """
-        encoded = self.encoder.encode(cells, place)
+        encoded, columns = self.encoder.encode(cells, place), self.encoder.columns
 
         def at(row: int) -> str:
             return place if first_row is None else f"{place}, row {first_row + row + 1}"
 
-        if encoded.counts and (unequal := first_unequal(self.encoder.columns, encoded.counts)):
+        if encoded.counts and (unequal := first_unequal(columns, encoded.counts)):
             raise UserError(f"{at(unequal[0])}: {unequal[1]}")
         for index, bad in encoded.unreadable.items():
-            unreadable = Unreadable.of(self.encoder.columns[index], cells[index], bad)
-            if unreadable.column.role == "vector":
+            unreadable = Unreadable.of(columns[index], cells[index], bad)
+            if columns[index].inferred and not is_first:
+                unreadable = unreadable._replace(are_most=False)
+            if unreadable.is_refused:
                 raise unreadable.refusal(at(unreadable.row))
-            if unreadable.are_most and (is_first or not unreadable.column.inferred):
-                raise unreadable.refusal(place)
-            warn(f"{place}: {unreadable.complaint}, and counts as unknown.")
-        for doubt in self._doubts.of_chunk(encoded, cells):
-            warn(f"{place}: {doubt}")
-        for finding in self._skew.add(encoded).values():
-            warn(f"{place}: {finding}")
+            warn(f"{place}: {unreadable.warning}")
+        doubts = self._doubts.of_chunk(encoded, cells)
+        if tally:
+            tally.add(Tally.of(self.encoder, encoded, cells, self.monitor.numeric, doubts))
+        else:
+            for index, doubt in doubts.items():
+                warn(f"{place}: column {quoted(columns[index].name)} {doubt}")
         return encoded
 
-    def cells_of(
-        self, columns: list[dataframes.Values], warn: Callable[[str], None]
-    ) -> list[Cells]:
+    def cells_of(self, columns: Sequence[Values], warn: Callable[[str], None]) -> list[Cells]:
         """Return the cells of values in memory, whose types may tell what their text does not."""
-        cells = [self.encoder.cells_of(*pair, dataframes.PLACE) for pair in enumerate(columns)]
+        cells = [self.encoder.cells_of(*pair, PLACE) for pair in enumerate(columns)]
         for index in self._doubts.padded:
             if _are_numbers(columns[index]):
                 for doubt in self._doubts.of_numbers(index, cells[index]):
-                    warn(f"{dataframes.PLACE}: {doubt}")
+                    warn(f"{PLACE}: {doubt}")
         return cells
 
+    def watch(self, columns: Sequence[Values], rows: int) -> dict[str, Finding]:
+        """Sample a request, and judge the sample once it is large enough, in 1% of the time.
 
-def _are_numbers(values: dataframes.Values) -> bool:
+        A column of one value stands for all rows.
+        """
+        if (start := time.monotonic()) < self._rests_until:
+            return {}
+        places = range(rows) if rows <= _SAMPLED_ROWS else np.linspace(0, rows - 1, _SAMPLED_ROWS)
+        taken = (_at(values, [int(row) % len(values) for row in places]) for values in columns)
+        (sample := self._sample).extend(zip(*taken, strict=True))
+        if len(sample) < FEWEST_ROWS:
+            return {}
+        self._sample, tally, ignored = [], Tally(), list[str]()
+        with suppress(UserError):  # Each request had its own verdict on its bad cells.
+            cells = self.cells_of(list(map(list, zip(*sample[:], strict=True))), ignored.append)
+            self.encode(cells, PLACE, ignored.append, is_first=False, tally=tally)
+        findings, earliest = self.monitor.findings(tally), start - _BURST_SECONDS / _SHARE_OF_TIME
+        spent = time.monotonic() - start
+        self._rests_until = max(self._rests_until, earliest) + spent / _SHARE_OF_TIME
+        return findings
+
+
+def _at(values: Values, rows: list[int]) -> list[Any]:
+    if isinstance(values, list):
+        return [values[row] for row in rows]
+    return values_of(values.take(rows))
+
+
+def _are_numbers(values: Values) -> bool:
     if isinstance(values, list):
         return any(
             isinstance(value, int | float | np.number) and value == value for value in values
@@ -81,22 +122,19 @@ def _are_numbers(values: dataframes.Values) -> bool:
 
 
 class RowEncoder:
-    """A row encoder turns raw rows into an exported ONNX model's inputs. Threads may share one."""
+    """Turns raw rows into an exported ONNX model's inputs. Threads may share one."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._encoder = Encoder.load(os.fspath(folder))
+    def __init__(self, folder: str | os.PathLike[str], allow_skew: bool = False) -> None:
+        self._encoder, self._allow_skew = Encoder.load(os.fspath(folder)), allow_skew
         self._chunk_encoder, self._names = ChunkEncoder(self._encoder), tuple(self._encoder.names)
-        schema = self._encoder.schema
-        self._bag_keys = [
-            k for k, field in zip(schema.keys, schema.fields, strict=True) if field.is_jagged
-        ]
+        self._inputs = input_names(self._encoder.schema)
         # Built now, the indexes are shared by workers that are forked later.
         for vocabulary in self._encoder.vocabularies:
             vocabulary.index()
 
     @property
     def columns(self) -> list[str]:
-        """These are the columns that rows must have."""
+        """The columns that rows must have."""
         return self._encoder.names
 
     def encode(self, rows: Any) -> dict[str, NDArray[Any]]:
@@ -105,31 +143,29 @@ class RowEncoder:
         `ids` holds the fields of one value, and `dense` any floats of numbers and vectors. Each
         bag or sequence is `fN`, filled up with -1.
         """
-        parts = list(self._chunks(rows))
-        if not parts:
+        if not (parts := list(self._chunks(rows))):
             raise UserError("There are no rows to encode.")
-        single = parts[0].single if len(parts) == 1 else np.hstack([ids.single for ids in parts])
-        inputs: dict[str, NDArray[Any]] = {"ids": single.T.astype(np.int64, order="C")}
-        for number, key in enumerate(self._bag_keys):
-            inputs[key] = _padded(parts, number)
-        if floats := [ids.dense for ids in parts if ids.dense is not None]:
-            inputs["dense"] = np.concatenate(floats)
-        return inputs
+        ids = parts[0] if len(parts) == 1 else _joined(parts)
+        return dict(zip(self._inputs, padded(ids), strict=True))
 
     def _chunks(self, rows: Any) -> Iterator[Ids]:
-        done = 0
-        for columns in dataframes.chunks(rows, self._names):
-            found: list[str] = []
-            cells = self._chunk_encoder.cells_of(columns, found.append)
-            encoded = self._chunk_encoder.encode(
-                cells, dataframes.PLACE, found.append, not done, done
-            )
-            done += encoded.ids.rows
-            for warning in dict.fromkeys(found):
-                warnings.warn(warning, stacklevel=1)
-            yield encoded.ids
+        encoder, done, tally, said = self._chunk_encoder, 0, None, list[str]()
+        for columns in chunks(rows, self._names):
+            if not done and len(rows) >= _FEWEST_AS_FILE:
+                tally = Tally()
+            cells = encoder.cells_of(columns, said.append)
+            ids = encoder.encode(cells, PLACE, said.append, not done, done, tally).ids
+            done += ids.rows
+            if not tally:
+                said += enforce(encoder.watch(columns, ids.rows), PLACE, allow_skew=True)
+            yield ids
+        if tally:
+            said += enforce(encoder.monitor.findings(tally), PLACE, self._allow_skew)
+        for warning in dict.fromkeys(said):
+            warnings.warn(warning, stacklevel=1)
 
 
-def _padded(parts: Sequence[Ids], number: int) -> NDArray[np.int64]:
-    ids, lengths = map(np.concatenate, zip(*(part.bags[number] for part in parts), strict=True))
-    return Bags(ids, lengths).padded()
+def _joined(parts: Sequence[Ids]) -> Ids:
+    single, bags, dense = zip(*parts, strict=True)
+    joined = [Bags(*map(np.concatenate, zip(*bag, strict=True))) for bag in zip(*bags, strict=True)]
+    return Ids(np.hstack(single), joined, None if dense[0] is None else np.concatenate(dense))

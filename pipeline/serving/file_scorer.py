@@ -1,4 +1,4 @@
-"""The rows of a user's files are scored chunk by chunk, on one rank."""
+"""Scoring the rows of a user's files chunk by chunk, on one rank."""
 
 import logging
 import re
@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prectr.modules.schema import MISSING, UNKNOWN
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.prepare.header import Reader
 from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import RawFile
+from prectr.pipeline.data.skew.monitor import enforce, place_of
+from prectr.pipeline.data.skew.tally import Tally
 from prectr.pipeline.data.sql import Database
 from prectr.pipeline.data.table_writer import is_parquet
 from prectr.pipeline.data.values.arrays import texts_of
@@ -24,8 +24,8 @@ from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
 from prectr.pipeline.serving.encoding import ChunkEncoder
+from prectr.pipeline.serving.engines import scores
 from prectr.pipeline.serving.loading import load_network, settings_of
-from prectr.pipeline.serving.model import scores
 from prectr.pipeline.serving.placement import place
 
 logger = logging.getLogger(__name__)
@@ -39,14 +39,15 @@ class Request(NamedTuple):
     paths: Sequence[str]
     out: str
     keep: Sequence[str] = ()
-    """These columns are copied to the output."""
+    """The columns to copy to the output."""
     encoding: str | None = None
     allow_import: bool = False
     header: Sequence[str] | None = None
+    allow_skew: bool = False
 
 
 class FileScorer:
-    """A file scorer does one rank's part of a request."""
+    """One rank's part of a request."""
 
     def __init__(
         self, request: Request, database: Database, paths: Sequence[str], group: RankGroup
@@ -61,7 +62,7 @@ class FileScorer:
         reading = {"encoding": self._encoding, "header": request.header or config.data.header}
         self._reader = Reader(database, config.data.model_copy(update=reading), self.encoder)
         self.empty: dict[str, str] = {}
-        """Each file that was skipped has the reason here."""
+        """Why each skipped file was skipped."""
         # Parquet keeps a copied column's type where all files agree on it.
         kinds = set()
         for path in paths:
@@ -75,8 +76,7 @@ class FileScorer:
             if same_name(name) in map(same_name, request.keep):
                 raise UserError(f"--keep cannot name {quoted(name)}, which is a column of scores.")
         place(self._network, group)
-        self.tallies = np.zeros((3, len(self.encoder.schema.fields)))
-        """These count each field's values, its unknown ones and its missing ones."""
+        self.tally = Tally()
         self.warnings: list[str] = []
 
     def _open(self, path: str) -> RawFile:
@@ -105,17 +105,22 @@ class FileScorer:
                     for values, kind in zip(kept, self._typed, strict=True)
                 ]
                 first_row = done if turn[1] == 1 else None  # Other ranks count the rest.
-                ids = self._chunk_encoder.encode(cells, path, self._warn, not number, first_row).ids
+                ids = self._chunk_encoder.encode(
+                    cells, path, self._warn, not number, first_row, self.tally
+                ).ids
                 done += ids.rows
-                for field, values in enumerate(ids.by_field(encoder.schema)):
-                    self.tallies[:, field] += (
-                        len(values),
-                        (values == UNKNOWN).sum(),
-                        (values == MISSING).sum(),
-                    )
                 found, names = scores(self._network, ids).T, self._network.score_names
                 of_names = [found[0], *found][: len(names)]
                 yield pa.record_batch([*kept, *of_names], names=[*keep, *names])
+
+    def judge(self, tallies: Iterable[Tally], paths: Sequence[str]) -> Tally:
+        """Hold all the scored rows together against the model's, and return their tally."""
+        total = Tally()
+        for tally in tallies:
+            total.add(tally)
+        findings = self._chunk_encoder.monitor.findings(total)
+        self.warnings += enforce(findings, place_of(paths), self._request.allow_skew)
+        return total
 
     def _warn(self, warning: str) -> None:
         self.warnings = distinct_warnings([*self.warnings, warning])

@@ -4,18 +4,18 @@ import logging
 import os
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from prectr.modules.inference.model import InferenceModel
 from prectr.modules.schema import Schema
 from prectr.pipeline.errors import UserError
-
-TOLERANCE = 1e-5
+from prectr.pipeline.serving.batches import input_names, padded, random_ids
+from prectr.pipeline.serving.engines import TOLERANCE, OnnxEngine, largest_error
 
 
 class _Scores(nn.Module):
@@ -44,19 +44,23 @@ def serialised(
     """
     import onnx_ir
 
-    scores, example = _Scores(network).eval(), _random_inputs(schema, 3)
+    scores, names = _Scores(network).eval(), input_names(schema)
+    # torch would take an axis of size 1 for fixed, as a sequence's could be.
+    wide = {index: replace(field, length=4) for index, field in schema.sequences.items()}
+    fields = tuple(wide.get(index, field) for index, field in enumerate(schema.fields))
+    example = padded(random_ids(replace(schema, fields=fields), 3))
     axes = [
         # A bag has either a row for each of `rows`, or one that stands for all.
         {0: "rows"} if name in ("ids", "dense") else {0: f"{name}_rows", 1: f"{name}_length"}
-        for name in example
+        for name in names
     ]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program: Any = torch.onnx.export(
                 scores,
-                (list(example.values()),),
-                input_names=list(example),
+                (list(map(torch.from_numpy, example)),),
+                input_names=names,
                 output_names=["score", "q", *network.score_names[1:]],
                 dynamic_shapes=(axes,),
                 optimize=False,
@@ -78,42 +82,13 @@ def serialised(
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # They hold stack traces with this machine's paths.
     graph: bytes = onnx_ir.to_proto(program.model).SerializeToString()
-    _check(graph, os.path.dirname(weights), scores, schema)
-    return graph
-
-
-def _random_inputs(schema: Schema, rows: int) -> dict[str, Tensor]:
-    random = np.random.default_rng(0)
-    one_hot_sizes = [field.size for field in schema.fields if not field.is_jagged]
-    inputs: dict[str, Any] = {
-        "ids": random.integers(np.array(one_hot_sizes, int), size=(rows, len(one_hot_sizes)))
-    }
-    for key, field in zip(schema.keys, schema.fields, strict=True):
-        if field.is_jagged:
-            inputs[key] = random.integers(field.size, size=(rows, 4))
-            inputs[key][0, 1:] = -1
-    if schema.dense_width:
-        inputs["dense"] = random.random((rows, schema.dense_width)).astype(np.float32)
-    return {name: torch.from_numpy(ids) for name, ids in inputs.items()}
-
-
-def _check(graph: bytes, folder: str, scores: _Scores, schema: Schema) -> None:
-    """Compare the graph with torch, since a graph cannot follow a class that branches on input."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3  # It would list each constant that it cannot fold.
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    inputs = _random_inputs(schema, 16)
-    if any(isinstance(node.shape[0], int) for node in session.get_inputs()):
+    # A graph cannot follow a class that branches on its input.
+    engine = OnnxEngine(graph, os.path.dirname(weights), network.score_names)
+    if any(isinstance(rows, int) for rows in engine.rows.values()):
         raise UserError("This model fixes the count of rows. Let it use x.shape[0], not len(x).")
-    found = session.run(
-        scores.network.score_names, {name: ids.numpy() for name, ids in inputs.items()}
-    )
-    first, _, *of_labels = scores(list(inputs.values()))
-    error = np.abs(np.stack(found) - torch.stack([first, *of_labels]).numpy()).max()
-    if not error <= TOLERANCE:
+    if not (difference := largest_error(engine, network, schema)) <= TOLERANCE:
         raise UserError(
-            f"The ONNX model's scores differ from torch's by {error:.1e}. Export without --onnx."
+            f"The ONNX model's scores differ from torch's by {difference:.1e}. Export without"
+            " --onnx."
         )
+    return graph

@@ -16,7 +16,7 @@ _TABLES_SHARE = 0.75
 
 
 class _HostTable(WholeTable):
-    """This table stays in the host's memory, and sends a GPU the rows that it looks up."""
+    """Stays in the host's memory, and sends a GPU the rows that it looks up."""
 
     def forward(self, ids: Tensor) -> Tensor:
         return super().forward(ids.cpu()).to(ids.device)

@@ -2,9 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain
+from typing import Any
 
 import pyarrow as pa
 
@@ -13,6 +15,7 @@ from prectr.pipeline.data import scratch
 from prectr.pipeline.data.readers.diagnosis import warn_of_empty
 from prectr.pipeline.data.readers.listing import list_files
 from prectr.pipeline.data.readers.movielens import companions
+from prectr.pipeline.data.skew.tally import Tally
 from prectr.pipeline.data.sql import scratch_database
 from prectr.pipeline.data.table_writer import check_format, table_writer
 from prectr.pipeline.data.values.cells import same_name
@@ -37,25 +40,21 @@ def predict(request: Request, group: RankGroup = SINGLE_PROCESS) -> None:
         (scoring,) = made
         if group.size == 1:
             batches = (batch for path in paths for batch in scoring.batches(path, (0, 1)))
+            tallies = [scoring.tally]
         else:
             folder = stack.enter_context(scratch.scratch_beside(out, group))
             parts = group.on_all_ranks(lambda: list(_score_share(scoring, paths, folder, group)))
             ordered = sorted(part for of_rank in parts for part in of_rank)
             batches = (batch for part in ordered for batch in scratch.read(part))
-        rows = group.on_rank0(lambda: _write(batches, out, paths[0]))
-    values, unknown, missing = sum(group.all_gather(scoring.tallies))  # type: ignore[misc]
-    table = format_table(
-        ("field", "unknown", "missing"),
-        (
-            (field.name, f"{unknown[i] / values[i]:.1%}", f"{missing[i] / values[i]:.1%}")
-            for i, field in enumerate(scoring.encoder.schema.fields)
-        ),
-    )
-    logger.info(table)
+            tallies = group.all_gather(scoring.tally)
+        judge = partial(scoring.judge, tallies, paths)
+        rows, fields = group.on_rank0(lambda: _write(batches, out, paths[0], judge))
+    shares = ((name, *(f"{n / total:.1%}" for n in odd)) for name, (total, *odd) in fields.items())
+    logger.info(format_table(("field", "unknown", "missing"), shares))
     empty = {path: why for share in group.all_gather(scoring.empty) for path, why in share.items()}
     warn_of_empty([empty[path] for path in paths if path in empty])
     for warning in distinct_warnings(chain.from_iterable(group.all_gather(scoring.warnings))):
-        logger.warning(f"{warning}")
+        logger.warning(warning)
     logger.info(f"Wrote {rows:,} scores to {out}.")
 
 
@@ -87,7 +86,10 @@ def _score_share(
                 yield part
 
 
-def _write(batches: Iterator[pa.RecordBatch], out: str, first_path: str) -> int:
+def _write(
+    batches: Iterator[pa.RecordBatch], out: str, first_path: str, judge: Callable[[], Tally]
+) -> tuple[int, dict[str, Any]]:
+    """Return the count of rows, and each field's counts. The file appears after the verdict."""
     first, rows = next(batches, None), 0
     if first is None:
         raise UserError(f"{first_path} has no rows.")
@@ -95,4 +97,4 @@ def _write(batches: Iterator[pa.RecordBatch], out: str, first_path: str) -> int:
         for batch in chain([first], batches):
             write(pa.table(batch))
             rows += len(batch)
-    return rows
+        return rows, judge().fields

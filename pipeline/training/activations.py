@@ -1,15 +1,12 @@
 """The memory of a step's activations, as measured on a few rows and a model without tables."""
 
 import math
-import weakref
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch import nn
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from prectr.modules.batch import Batch, BatchPosition
@@ -20,6 +17,7 @@ from prectr.modules.schema import FIRST_VALUE, Schema
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import Stage
 from prectr.pipeline.distributed.context import has_fast_bf16
+from prectr.pipeline.sharding.live_bytes import bytes_per_row
 from prectr.pipeline.training.build import build_model
 
 _ROWS = 16
@@ -29,6 +27,8 @@ _EVALUATION_BYTES = {"cpu": 64 << 20, "cuda": 4 << 30}
 
 Pretraining draws by the batch, whose size must thus not depend on the number of ranks.
 """
+_RANK_BYTES = {"cpu": 256 << 20, "cuda": 8 << 30}
+"""Clicks are evaluated in this much on one rank, which may be far fewer than trained the model."""
 _measured: dict[str, "Activations"] = {}
 """A job asks for the same measurement when it checks, trains and evaluates a stage."""
 
@@ -39,11 +39,17 @@ class Activations(NamedTuple):
     training: int
     evaluation: int
     evaluation_batch_size: int
-    """This is a multiple of the training batch, over all ranks."""
+    """A multiple of the training batch, over all ranks."""
+    most_on_rank: int | None
+    """The rows that one rank evaluates at once, where the result does not depend on the batch."""
+
+    def evaluation_rows(self, ranks: int) -> int:
+        whole = self.evaluation_batch_size
+        return min(whole, ranks * (self.most_on_rank or whole))
 
     def peak(self, batch_size: int, split_rows: int, ranks: int) -> int:
         """Return the bytes on one rank, for data of so many rows."""
-        steps = (self.training, batch_size), (self.evaluation, self.evaluation_batch_size)
+        steps = (self.training, batch_size), (self.evaluation, self.evaluation_rows(ranks))
         return max(size * math.ceil(min(rows, split_rows) / ranks) for size, rows in steps)
 
 
@@ -55,22 +61,23 @@ def measure_activations(config: Config, stage: Stage, schema: Schema, device: st
     fields = tuple(replace(field, counts=counts) for field in schema.fields)
     key = repr((config, stage.name, fields, schema.labels, device))
     if key not in _measured:
-        small = replace(schema, fields=fields)
+        small, batch_size = replace(schema, fields=fields), config.batch_size_of(stage)
+        rows = min(_ROWS, max(2, batch_size // 2))
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             model = without_tables(build_model(config, stage, small))
-            training = _bytes_per_row(model.train(), small, bf16)
-            evaluation = _bytes_per_row(model.eval(), small, False)
-        batch_size = config.batch_size_of(stage)
+            training = _bytes_per_row(model.train(), small, rows, bf16)
+            evaluation = _bytes_per_row(model.eval(), small, rows, False)
         room = max(training * batch_size, _EVALUATION_BYTES[device])
         times = min(max(1, room // max(1, evaluation * batch_size)), _MOST_TIMES)
         if model.objective.scores(1)[0]:  # Its candidates, or their memory, follow from the batch.
             times = 1
-        _measured[key] = Activations(training, evaluation, times * batch_size)
+        most = max(1, _RANK_BYTES[device] // max(1, evaluation)) if stage.supervised else None
+        _measured[key] = Activations(training, evaluation, times * batch_size, most)
     return _measured[key]
 
 
 class _Zeros(nn.Module):
-    """This module stands in for a collection of tables, and looks up zeros."""
+    """Stands in for a collection of tables, and looks up zeros."""
 
     def __init__(self, keys: list[str], width: int) -> None:
         super().__init__()
@@ -101,44 +108,13 @@ def blank_batch(schema: Schema, rows: int) -> Batch:
     )
 
 
-class _LiveBytes(TorchDispatchMode):
-    """This mode lists, after each operator, the bytes that operators made and that still live."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.timeline: list[int] = []
-        self._live = 0
-
-    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **(kwargs or {}))
-        given = _storages((args, kwargs))
-        for key, storage in _storages(result).items():
-            if key not in given:
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
-        self.timeline.append(self._live)
-        return result
-
-    def _add(self, size: int) -> None:
-        self._live += size
-
-
-def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
-    tensors = (value for value in tree_leaves(values) if isinstance(value, Tensor))
-    storages = (tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided)
-    return {storage.data_ptr(): storage for storage in storages}
-
-
-def _bytes_per_row(model: Model, schema: Schema, bf16: bool) -> int:
-    """Take a step on twice the rows too. The difference leaves out the weights' gradients."""
-    timelines: list[list[int]] = []
-    for rows in (_ROWS, 2 * _ROWS):
-        with _LiveBytes() as meter, torch.set_grad_enabled(model.training):
+def _bytes_per_row(model: Model, schema: Schema, rows: int, bf16: bool) -> int:
+    def step(rows: int) -> None:
+        with torch.set_grad_enabled(model.training):
             _step(model, blank_batch(schema, rows), bf16)
         model.zero_grad()
-        timelines.append(meter.timeline)
-    few, many = timelines
-    return max(more - fewer for fewer, more in zip(few, many, strict=False)) // _ROWS
+
+    return bytes_per_row(step, rows)
 
 
 def _step(model: Model, batch: Batch, bf16: bool) -> None:

@@ -59,7 +59,7 @@ class Trainer:
         activations = context.on_rank0(
             lambda: measure_activations(config, stage, schema, context.device.type)
         )
-        self.evaluation_batch_size = activations.evaluation_batch_size
+        self.evaluation_batch_size = activations.evaluation_rows(context.size)
         peak = activations.peak(self.batch_size, schema.rows, context.size)
         model = build_model(config, stage, schema, side)
         self.corruption, self.side_inputs = model.corruption, model.side_inputs

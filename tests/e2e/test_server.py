@@ -11,6 +11,7 @@ import tritonclient.http as triton
 from support import SMALL
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+import prectr as library
 from prectr.benchmarks.serving.client import Client, Server, point
 from prectr.launch.cli import main
 
@@ -236,13 +237,13 @@ def nested(depth):
     ("column", "value", "cause"),
     [
         ("item", [1, 2], "has a list where one value belongs"),
-        ("price", "cheap", '"cheap" in column "price" is not a number'),
-        ("time", "soon", "is not a time"),
         ("content", [1.0, 2.0], "not 3 finite numbers"),
         ("content", [1.0, 2.0, 1e300], "not 3 finite numbers"),
         ("tags", ["a"] * 4097, "The limit is 4,096"),
         ("tags", nested(17), "The limit is 16 levels"),
         ("city", "x" * 300_000, "The limit is 262,144"),
+        ("city", "x" * 600_000, "512 KiB of JSON"),
+        ("unused", [[]] * 200_000, "512 KiB of JSON"),
         ("click_history", [1] * 9, "form one history"),
     ],
     ids=lambda value: str(value)[:12],
@@ -277,6 +278,7 @@ def test_a_bad_value_is_refused_by_row_and_column(client, column, value, cause):
         ({"rows": [{}, {"item": 1}], "shared": GOOD}, 422, 'Row 1: column "item" is also in'),
         ({"rows": [{}] * 50_001, "shared": GOOD}, 413, "The limit is 50,000"),
         ({"rows": [{}] * 5000, "shared": GOOD | {"tags": ["a"] * 4096}}, 413, "20,000,000"),
+        (b'{"rows": [{"content": [' + b"0," * 5_000_000 + b"0]}]}", 413, "4,000,000"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -307,6 +309,7 @@ def inputs_with(**item):
         ({"data": [1, 2], "shape": [-2]}, None, 422, "shape.0 is wrong"),
         ({"data": [], "shape": [10**12, 0]}, None, 413, "The limit is 50,000"),
         ({"data": [], "shape": [0, 10**30]}, None, 413, "20,000,000"),
+        ({"shape": [1, 200_000], "datatype": "INT8"}, bytes(200_000), 422, "limit is 131,072"),
         ({"data": [1, 2, 3, 4], "shape": [2, 2]}, None, 422, "Row 0: column"),
         ({"data": [1, 2], "name": "User"}, None, 422, "Two inputs"),
         ({}, None, 422, "needs a list"),
@@ -385,3 +388,85 @@ def test_metrics_are_summed_over_the_workers(server, client):
     share = read()["unknown"] / client.metric("prectr_field_values_total", field="item")
     assert client.metric("prectr_field_unknown_ratio", field="item") == pytest.approx(share)
     assert 0.04 < client.metric("prectr_field_missing_validation_ratio", field="price") < 0.2
+
+
+@pytest.mark.filterwarnings("ignore:rows")
+@pytest.mark.parametrize(
+    ("column", "value", "cause"),
+    [("price", "cheap", '"cheap" in column "price" is not a number'), ("time", "soon", "a time")],
+)
+def test_unreadable_cells_fare_as_in_python(server, client, folder, column, value, cause):
+    model = library.load(folder / "run")
+    counted = client.metric("prectr_skew_total", column=column, kind="unreadable")
+    for count, row in ((1, 0), (9, 4), (300, 271), (9, 4)):
+        rows = [GOOD | {column: value} if i in (row, 299) else GOOD for i in range(count)]
+        status, answer = client.post({"rows": rows})
+        assert status == 200
+        np.testing.assert_allclose(answer["scores"], model.predict(rows), atol=1e-5)
+        (warning,) = answer["warnings"]
+        assert warning.startswith(f"Row {row}: ")
+        assert cause in warning
+    assert client.metric("prectr_skew_total", column=column, kind="unreadable") == counted + 4
+    assert 1 <= server.output.count(value) <= len(server.workers)
+    rows = [GOOD, *[GOOD | {column: value}] * 10]
+    with pytest.raises(library.UserError, match="nor are most others"):
+        model.predict(rows)
+    status, answer = client.post({"rows": rows})
+    assert (status, answer["row"], answer["column"]) == (422, 1, column)
+    assert cause in answer["error"]
+    status, answer = client.post({"rows": [{}] * 10, "shared": rows[-1]})
+    assert (status, answer["column"], "row" in answer) == (422, column, False)
+
+
+def test_a_changed_column_is_scored_logged_and_counted(server, client):
+    rows = [row | {"price": 100 * (row["price"] or 1), "item": None} for row in ROWS[()]]
+
+    def are_counted():
+        assert client.post({"rows": rows})[0] == 200
+        counts = (client.metric("prectr_skew_total", column=c, kind="changed") for c in names)
+        return min(counts) > 2
+
+    names = {"price": "has changed its unit", "item": "has gone empty"}
+    server.wait_until(are_counted)
+    for name, cause in names.items():
+        assert 1 <= server.output.count(f'column "{name}" {cause}') <= len(server.workers)
+    assert client.metric("prectr_skew_total", column="city", kind="changed") == 0
+
+
+@pytest.mark.parametrize("binary", [True, False], ids=["binary", "json"])
+@pytest.mark.parametrize("gap", [None, float("nan")], ids=str)
+def test_a_client_s_gaps_in_a_bytes_tensor_are_missing(server, client, binary, gap):
+    names = [name for name in GOOD if name not in ("click", "buy") and "history" not in name]
+    rows = [GOOD | {name: None} for name in names]
+    inputs = []
+    for name in (*names, "item_history", "click_history"):
+        values = [json.dumps(row[name]) if type(row[name]) is list else row[name] for row in rows]
+        array = np.array([gap if value is None else value for value in values], object)
+        inputs.append(triton.InferInput(name, array.shape, "BYTES"))
+        inputs[-1].set_data_from_numpy(array, binary)
+    with triton.InferenceServerClient(f"127.0.0.1:{server.ready()}") as theirs:
+        found = theirs.infer("ctr", inputs).as_numpy("score")
+    np.testing.assert_allclose(found, client.post({"rows": rows})[1]["scores"], atol=1e-6)
+
+
+def test_a_large_request_is_scored_in_blocks_as_a_small_one_is(client, expected):
+    rows = ROWS[()] * 30
+    scores = client.post({"rows": rows})[1]["scores"]
+    np.testing.assert_allclose(scores, np.tile(expected[()]["score"], 30), atol=1e-5)
+    rows[8765] = rows[8765] | {"item": [1, 2]}
+    assert client.post({"rows": rows})[1]["row"] == 8765
+
+
+def test_the_requests_of_clients_that_left_are_not_scored(server, client):
+    body = json.dumps({"rows": [{}] * 50_000, "shared": GOOD}).encode()
+
+    def left():
+        return client.metric("prectr_requests_total", status="499")
+
+    before, rows = left(), client.metric("prectr_rows_total")
+    for _ in range(4):
+        leaving = Client(server.ready())
+        leaving.request("POST", "/predict", body)
+        leaving.close()
+    server.wait_until(lambda: left() == before + 4)
+    assert client.metric("prectr_rows_total") == rows

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import socket
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import psutil
@@ -26,6 +27,7 @@ from prectr.launch.cli import main
 from prectr.pipeline.serving.server import limits
 
 limits.MAX_WAITING, limits.MAX_WAITING_BYTES, limits.BODY_SECONDS = 3, 1 << 20, 5
+limits.HEAD_SECONDS = 2
 sys.exit(main())
 """
 
@@ -145,6 +147,41 @@ def test_a_dead_worker_is_replaced(server, rows):
     assert client.post({"rows": rows[:3]})[0] == 200
     assert client.metric("prectr_rows_total") == counted + 3
     assert client.metric("prectr_worker_restarts_total") == 1
+
+
+def test_clients_that_stall_before_their_request_is_whole_are_dropped(server):
+    health = b"GET /v2/health/live HTTP/1.1\r\nHost: a\r\n\r\n"
+    with ExitStack() as stack:
+        clients = []
+        for first, then in ((b"", b""), (b"", b"POST /pre"), (health, b"GET"), (health, b"\r\n")):
+            client = socket.create_connection(("127.0.0.1", server.ready()), timeout=20)
+            clients.append(stack.enter_context(client))
+            client.sendall(first)
+            while first and not client.recv(1000).endswith(b"}"):
+                pass
+            client.sendall(then)
+        for client in clients:
+            with suppress(ConnectionResetError):
+                assert client.recv(1000) == b""
+
+
+def test_it_recovers_from_the_loss_of_its_copy_or_else_exits(rows, tmp_path):
+    (scratch := tmp_path / "tmp").mkdir()
+    model = shutil.copytree(STORED / "export", tmp_path / "export")
+    with Server(model, env={"TMPDIR": str(scratch)}) as server:
+
+        def clean_and_kill():
+            server.ready()
+            shutil.rmtree(*scratch.glob("prectr-*"))
+            server.workers[0].kill()
+
+        clean_and_kill()
+        server.wait_for("is replaced")
+        assert_scores(server, rows, "export", STORED / "scores.csv")
+        shutil.rmtree(model)
+        clean_and_kill()
+        assert server.wait() == 2
+        assert "Traceback" not in server.output
 
 
 def is_closed(port):

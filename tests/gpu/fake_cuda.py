@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from prectr.pipeline.serving.model import _outputs
+from prectr.pipeline.serving.engines import outputs
 from prectr.pipeline.serving.placement import move
 from prectr.pipeline.training.activations import without_tables
 
@@ -95,7 +95,7 @@ def score(model, schema, room):
     network = for_scoring(model, schema)
     with fake_gpu():
         assert move(network, GPU, room) == (not room)
-        ((logits, _),) = _outputs(network, encoded_rows(schema))
+        ((logits, _),) = outputs(network, encoded_rows(schema))
         assert (logits.device, logits.shape) == (GPU, (ROWS, len(schema.labels) or 1))
 
 

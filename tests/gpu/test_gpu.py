@@ -20,7 +20,7 @@ from prectr.modules.embedding.tables import named_tables
 from prectr.modules.objective import Uncorrupted
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.distributed.context import init_distributed
-from prectr.pipeline.serving.model import scores
+from prectr.pipeline.serving.engines import scores
 from prectr.pipeline.serving.placement import move
 from prectr.pipeline.training.activations import without_tables
 from prectr.pipeline.training.trainer import Trainer

@@ -1,4 +1,4 @@
-"""How often each field was out of vocabulary or missing in the validation rows."""
+"""What a model's own rows were like, which the rows that it scores are held against."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,17 +10,33 @@ from prectr.modules.fields.counts import summary_of
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN, Schema
 
 
+class ColumnProfile(BaseModel, frozen=True):
+    """A column of the training rows. All but `empty` describe the numbers in it, if it has any."""
+
+    empty: float
+    zeros: float = 0
+    whole: float = 0
+    """These three are shares."""
+    noughts: float = 0
+    """The mean number of zeros in which integers end, up to two each."""
+    quantiles: list[int] = []
+    """Of the absolute values, as bins on a log scale."""
+    is_partial: bool = False
+    """Whether rare values are left out, which in a quantity are the large ones."""
+
+
 class Profile(BaseModel, frozen=True):
-    """A profile is what served rows are held against. It has a share for each field."""
+    """Each field's shares in the validation rows, and each column's profile by its name."""
 
     rows: int
     unknown: list[float]
     missing: list[float]
+    columns: dict[str, ColumnProfile] = {}
 
     @classmethod
     def of(cls, rows: int, chunks: Iterable[Sequence[NDArray[np.int32]]]) -> "Profile":
         """Count chunks of so many rows in all, each of which has every field's ids."""
-        values, unknown, missing = np.sum([list(map(tally, chunk)) for chunk in chunks], 0).T
+        values, unknown, missing = np.sum([list(map(count_ids, chunk)) for chunk in chunks], 0).T
         return cls(
             rows=rows, unknown=(unknown / values).tolist(), missing=(missing / values).tolist()
         )
@@ -40,6 +56,6 @@ class Profile(BaseModel, frozen=True):
         return cls(rows=schema.rows, unknown=unknown, missing=missing)
 
 
-def tally(ids: NDArray[np.int32]) -> tuple[int, int, int]:
+def count_ids(ids: NDArray[np.int32]) -> tuple[int, int, int]:
     """Count a field's ids, those that are out of vocabulary, and those that are missing."""
     return len(ids), int(np.count_nonzero(ids == UNKNOWN)), int(np.count_nonzero(ids == MISSING))

@@ -10,8 +10,6 @@ from prectr.modules.fields.counts import summary_of
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.encoder import Encoder, owners
-from prectr.pipeline.data.encoding.profile import Profile
-from prectr.pipeline.data.encoding.vocabulary import flat
 from prectr.pipeline.data.targets import label_matrix
 from prectr.pipeline.errors import quoted
 from prectr.pipeline.metrics.auc import auc
@@ -19,7 +17,6 @@ from prectr.pipeline.observability.console import format_table
 
 logger = logging.getLogger(__name__)
 
-_PROFILED_GROUPS = 16
 LEAK_AUC = 0.97
 _UNIQUE_SHARE = 0.95
 
@@ -82,11 +79,3 @@ def _auc_alone(ids: NDArray[np.int32], clicked: NDArray[np.bool_]) -> float:
     clicks = np.bincount(which[::2], clicked[::2], len(values))
     rates = (clicks + clicked.mean()) / (np.bincount(which[::2], minlength=len(values)) + 1)
     return auc(rates[which[1::2]], clicked[1::2]) or 0.0
-
-
-def profile_of(valid: Dataset) -> Profile:
-    """Count unknown and missing values in row groups from all over the validation rows."""
-    groups = valid.groups[:: len(valid.groups) // _PROFILED_GROUPS + 1]
-    fields = len(valid.schema.fields)
-    chunks = ([flat(ids).to_numpy() for ids in valid.read(g).columns[:fields]] for g in groups)
-    return Profile.of(sum(group.rows for group in groups), chunks)

@@ -1,6 +1,8 @@
-"""Holding the rows that are prepared against those that a stored encoder was fitted on."""
+"""Holding the rows that are prepared against a stored encoder's, and profiling them for later."""
 
 import logging
+import threading
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
@@ -8,13 +10,17 @@ import pyarrow as pa
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.encoder import Encoded, Encoder
 from prectr.pipeline.data.encoding.profile import Profile
-from prectr.pipeline.data.prepare import review
+from prectr.pipeline.data.encoding.vocabulary import flat
 from prectr.pipeline.data.prepare.origin import Origin
 from prectr.pipeline.data.skew.ambiguity import Doubts
-from prectr.pipeline.data.skew.monitor import SkewMonitor
+from prectr.pipeline.data.skew.monitor import SkewMonitor, enforce, place_of
+from prectr.pipeline.data.skew.reference import blended
+from prectr.pipeline.data.skew.tally import Tally
 from prectr.pipeline.distributed.group import RankGroup
 
 logger = logging.getLogger(__name__)
+
+_PROFILED_GROUPS = 16
 
 
 class SkewCheck:
@@ -24,21 +30,52 @@ class SkewCheck:
         self, stored: Encoder | None, paths: Mapping[str, Sequence[str]], allow_skew: bool
     ) -> None:
         self._stored, self._paths, self._allow_skew = stored, paths, allow_skew
-        self._warnings: dict[str, str] = {}
+        self._splits = {file: split for split in reversed(list(paths)) for file in paths[split]}
+        self._tallies, self._lock = defaultdict[str, Tally](Tally), threading.Lock()
+        self._monitor = SkewMonitor(stored) if stored else None
+        self._changed: set[str] = set()
 
     def add(
         self, origin: Origin, cells: Sequence[pa.Array], encoded: Encoded, encoder: Encoder
     ) -> None:
-        if encoder.is_stored:
-            doubts = {doubt: doubt for doubt in Doubts(encoder).of_chunk(encoded, list(cells))}
-            for subject, finding in (doubts | SkewMonitor(encoder).add(encoded)).items():
-                self._warnings.setdefault(subject, f"{origin.files}: {finding}")
+        split = self._splits.get(origin.spans[0].file, "train")
+        if self._monitor or split == "train":
+            doubts = Doubts(encoder).of_chunk(encoded, cells) if encoder.is_stored else {}
+            tally = Tally.of(encoder, encoded, cells, encoder.names, doubts)
+            if not encoder.is_stored:  # What is unknown to a grown vocabulary is only rare.
+                for counts in tally.fields.values():
+                    counts[1] = 0
+            with self._lock:
+                self._tallies[split].add(tally)
 
     def finish(self, group: RankGroup) -> None:
-        """Judge all the chunks together. Every rank calls this."""
-        for warning in self._warnings.values():
-            logger.warning(warning)
+        """Judge all the files of each split together. Every rank calls this."""
+        shares, self._tallies = group.all_gather(self._tallies), defaultdict(Tally)
+        for split, files in self._paths.items():
+            for share in shares:
+                self._tallies[split].add(share[split])
+            if self._monitor:
+                findings = self._monitor.findings(self._tallies[split])
+                for warning in enforce(findings, place_of(files), self._allow_skew):
+                    logger.warning(warning)
+                if split == "train":
+                    self._changed = {name for name, found in findings.items() if found.is_change}
 
-    def profile(self, encoder: Encoder, valid: Dataset | None) -> Profile | None:
-        """Return what later rows are held against."""
-        return review.profile_of(valid) if valid else encoder.profile
+    def profile(self, encoder: Encoder, valid: Dataset | None) -> Profile:
+        """Return what later rows are held against. A change that was allowed is the new normal."""
+        columns = dict(self._monitor.columns) if self._monitor else {}
+        for name, tally in self._tallies["train"].columns.items():
+            new, rows = tally.profile(), tally.counts["rows"]
+            if self._stored and name in columns and name not in self._changed:
+                new = blended(columns[name], new, rows / (rows + self._stored.rows))
+            columns[name] = new
+        shares = _shares(valid) if valid else encoder.profile or Profile.of_training(encoder.schema)
+        return shares.model_copy(update={"columns": columns})
+
+
+def _shares(valid: Dataset) -> Profile:
+    """Count unknown and missing values in row groups from all over the validation rows."""
+    groups = valid.groups[:: len(valid.groups) // _PROFILED_GROUPS + 1]
+    fields = len(valid.schema.fields)
+    chunks = ([flat(ids).to_numpy() for ids in valid.read(g).columns[:fields]] for g in groups)
+    return Profile.of(sum(group.rows for group in groups), chunks)

@@ -1,7 +1,7 @@
-"""Cells that have an id, but probably not the one that was meant, are named here."""
+"""Cells that have an id, but probably not the one that was meant."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,35 +21,51 @@ _KEEP_TEXT = "Read the column as text, in pandas with dtype=str."
 
 
 class Unreadable(NamedTuple):
-    """Some of a chunk's cells are not the numbers or times that their column should hold."""
+    """Cells of a chunk that are not the numbers or times that their column should hold."""
 
     column: Column
     row: int
-    """This is the first such cell's row in the chunk."""
+    """The first such cell's row in the chunk."""
     complaint: str
     are_most: bool
     """Whether most cells are unreadable, in which case it is the spelling that differs."""
 
     @classmethod
-    def of(cls, column: Column, cells: Cells, bad: NDArray[np.bool_]) -> "Unreadable":
+    def of(
+        cls, column: Column, cells: Cells, bad: NDArray[np.bool_], repeats: int = 1
+    ) -> "Unreadable":
+        """Describe the `bad` cells. Each cell stands for `repeats` rows."""
         row, count = int(bad.argmax()), int(bad.sum())
         if isinstance(cells, list):
             text, filled = cells[row], len(cells) - cells.count(None)
         else:
             text = cells[row].as_py()
             filled = cells.dictionary.is_valid().take(cells.indices).true_count
-        are_most = count >= _FEWEST_TO_REFUSE and 2 * count > filled
+        are_most = count * repeats >= _FEWEST_TO_REFUSE and 2 * count > filled
         return cls(column, row, column.complaint(quoted(text or "")), are_most)
 
-    def refusal(self, place: str) -> UserError:
+    @property
+    def is_refused(self) -> bool:
+        """Every way of scoring takes a few such cells for unknown, as training does."""
+        return self.are_most or self.column.role == "vector"
+
+    @property
+    def warning(self) -> str:
+        return f"{self.complaint}, and counts as unknown."
+
+    @property
+    def cause(self) -> str:
         if self.column.role == "vector":
-            return UserError(f"{place}: {self.complaint}. Give every vector that length.")
+            return f"{self.complaint}. Give every vector that length."
         way = "as in training, or in ISO form" if self.column.role == "time" else "as plain digits"
-        return UserError(f"{place}: {self.complaint}, nor are most others. Write them {way}.")
+        return f"{self.complaint}, nor are most others. Write them {way}."
+
+    def refusal(self, place: str) -> UserError:
+        return UserError(f"{place}: {self.cause}")
 
 
 class Doubts:
-    """This class finds values that a model knows, but in a spelling that its rules do not join."""
+    """Finds values that a model knows, but in a spelling that its rules do not join."""
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
@@ -61,16 +77,18 @@ class Doubts:
             if column.role in ("category", "bag") and not column.width
         }
         self.padded = [index for index, widths in self._widths.items() if widths]
-        """These columns have values with leading zeros, which cannot be restored once lost."""
+        """The columns that have values with leading zeros, which cannot be restored once lost."""
 
-    def of_chunk(self, encoded: Encoded, cells: list[Cells]) -> Iterator[str]:
-        """Yield a sentence for each column whose values are spelt otherwise than in training."""
-        for index, tokens in encoded.unknown.items():
-            if cause := next(filter(None, (self._cause(index, token) for token in tokens)), None):
-                yield f"column {quoted(self._encoder.columns[index].name)} {cause}"
-        for column, of_column in zip(self._encoder.columns, cells, strict=True):
-            if cause := column.misreading(of_column):
-                yield f"column {quoted(column.name)} {cause}"
+    def of_chunk(self, encoded: Encoded, cells: Sequence[Cells]) -> dict[int, str]:
+        """Say, to follow its name, how each such column is spelt otherwise than in training."""
+        found = {}
+        for index, column in enumerate(self._encoder.columns):
+            cause = column.misreading(cells[index])
+            for token in encoded.unknown.get(index, ()):
+                cause = cause or self._cause(index, token)
+            if cause:
+                found[index] = cause
+        return found
 
     def of_numbers(self, index: int, cells: Cells) -> Iterator[str]:
         """Yield a sentence if a `padded` column came as numbers, and one may have lost zeros."""

@@ -1,7 +1,9 @@
 """The routes of one worker, and its limits on the requests that wait."""
 
 import asyncio
+import gc
 import logging
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +21,7 @@ from starlette.routing import Route
 from prectr.pipeline.errors import quoted
 from prectr.pipeline.serving.server import limits
 from prectr.pipeline.serving.server.inference_protocol import HEADER_LENGTH, InferCall, metadata
+from prectr.pipeline.serving.server.json_body import JsonBody
 from prectr.pipeline.serving.server.limits import Refusal
 from prectr.pipeline.serving.server.metrics import Metrics, ServerCounts
 from prectr.pipeline.serving.server.predict_protocol import PredictCall
@@ -27,23 +30,68 @@ from prectr.pipeline.serving.server.served_model import ServedModel
 logger = logging.getLogger(__name__)
 
 Call = PredictCall | InferCall
-Reader = Callable[[bytes, ServedModel], Call]
+Reader = Callable[[bytes, JsonBody, ServedModel], Call]
 
-_SMALL_BYTES, _SMALL_ROWS = 1 << 14, 16
-"""The event loop scores a small request itself, which is quicker than handing it to a thread."""
+_QUICK_BODY, _QUICK_ROWS, _QUICK_FOOTPRINT = 1 << 14, 16, 1 << 22
+_FEW_WAITING = 32
+
+
+class _Work:
+    """Reads and scores one request. It stops at the next batch once the request is `unwanted`."""
+
+    def __init__(self, read: Reader, chunks: list[bytes], model: ServedModel) -> None:
+        self._read, self._chunks, self._model = read, chunks, model
+        self._size, self._json = sum(map(len, chunks)), JsonBody()
+        self._call: Call | None = None
+        self.unwanted = threading.Event()
+
+    def is_quick(self) -> bool:
+        if self._size > _QUICK_BODY:
+            return False
+        self._call = self._parsed()
+        rows = self._call.candidates.rows
+        return rows <= _QUICK_ROWS and rows * self._model.snapshot.footprint.row <= _QUICK_FOOTPRINT
+
+    def run(self) -> tuple[Response, int]:
+        if self._size <= limits.MAX_VALUE_BYTES:
+            return self._answer(is_large=False)
+        gc.disable()  # A collection would walk millions of parsed values, and hold Python's lock.
+        try:
+            return self._answer(is_large=True)
+        except (Refusal, ClientDisconnect) as error:
+            error.__context__ = None  # Its frames hold those values too.
+            stop = error.with_traceback(None)
+        finally:
+            self._json.release()
+            gc.enable()
+        raise stop
+
+    def _answer(self, is_large: bool) -> tuple[Response, int]:
+        self._check()
+        call = self._call or self._parsed()
+        scored = self._model.score(call.candidates, is_large, self._check)
+        return call.answer(scored), call.candidates.rows
+
+    def _parsed(self) -> Call:
+        body = b"".join(self._chunks)
+        self._chunks.clear()
+        return self._read(body, self._json, self._model)
+
+    def _check(self) -> None:
+        if self.unwanted.is_set():
+            raise ClientDisconnect
 
 
 class Service:
-    """A service answers with `model`, which may be replaced at any moment.
+    """Answers with `model`, which may be replaced at any moment.
 
     A request reads that attribute once, so one model encodes it, scores it and is named.
     """
 
     def __init__(self, model: ServedModel, counts: ServerCounts, worker: int) -> None:
         self.model, self._counts, self._worker = model, counts, worker
-        self._waiting = self._waiting_bytes = 0
-        # Large requests take turns here, so that the loop stays free for health checks.
-        self._scorer = ThreadPoolExecutor(1)
+        self._waiting = self._waiting_bytes = self._in_turn = 0
+        self._quick, self._slow = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     def application(self) -> Starlette:
         routes = [
@@ -124,29 +172,30 @@ class Service:
                     if self._waiting_bytes > limits.MAX_WAITING_BYTES:
                         raise _busy()
                     chunks.append(chunk)
-            body = b"".join(chunks)
-            chunks.clear()
             # Requests that came at the same time are admitted or refused before this is scored.
             await asyncio.sleep(0)
-            return await self._scored(partial(read, body), self._model_for(request), size)
+            return await self._scored(request, _Work(read, chunks, self._model_for(request)))
         except TimeoutError:
             raise Refusal(408, f"The body took more than {limits.BODY_SECONDS} s.") from None
         finally:
             self._waiting -= 1
             self._waiting_bytes -= size
 
-    async def _scored(
-        self, read: Callable[[ServedModel], Call], model: ServedModel, size: int
-    ) -> tuple[Response, int]:
-        call = read(model) if size <= _SMALL_BYTES else None
-
-        def score() -> tuple[Response, int]:
-            parsed = call or read(model)
-            return parsed.answer(model.score(parsed.candidates)), parsed.candidates.rows
-
-        if call and call.candidates.rows <= _SMALL_ROWS:
-            return score()
-        return await asyncio.get_running_loop().run_in_executor(self._scorer, score)
+    async def _scored(self, request: Request, work: _Work) -> tuple[Response, int]:
+        """Score on a thread, so that the loop stays free for health checks, unless it is quick."""
+        is_quick = work.is_quick()
+        if is_quick and not self._in_turn and self._waiting <= _FEW_WAITING:
+            return work.run()
+        loop = asyncio.get_running_loop()
+        scored = loop.run_in_executor(self._quick if is_quick else self._slow, work.run)
+        leaving = asyncio.ensure_future(request.receive())
+        leaving.add_done_callback(lambda _: work.unwanted.set())
+        self._in_turn += not is_quick
+        try:
+            return await scored
+        finally:
+            self._in_turn -= not is_quick
+            leaving.cancel()
 
 
 def _fixed(content: dict[str, Any]) -> Callable[[Request], Awaitable[Response]]:
@@ -170,5 +219,5 @@ async def _refused(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse({"error": f"{error.detail}."}, error.status_code, error.headers)
     assert isinstance(error, Refusal)
-    headers = {"Retry-After": "1"} if error.status == 503 else None
+    headers = {503: {"Retry-After": "1"}, 408: {"Connection": "close"}}.get(error.status)
     return JSONResponse(error.content, error.status, headers)

@@ -1,27 +1,50 @@
 """The rows of one request by column, whichever protocol brought them."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from operator import length_hint
+from typing import NamedTuple
 
-from pydantic_core import from_json
+import numpy as np
 
 from prectr.pipeline.data.readers.dataframes import Values
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import quoted
 from prectr.pipeline.serving.server.limits import Refusal
 
+_BLOCK_SIZE = 1 << 17
+"""In items of lists and characters of text."""
+
 
 class Candidates(NamedTuple):
-    """These are raw values, by the number of their column in the model's encoder."""
+    """Raw values, by the number of their column in the model's encoder."""
 
     rows: int
     per_row: dict[int, Values]
     shared: dict[int, Values]
     """Each of these columns has one value, which stands for all rows."""
+    first: int = 0
+    """The number of the first row, in a block of a request."""
+
+    def columns(self) -> list[Values]:
+        return [values for _, values in sorted((self.shared | self.per_row).items())]
+
+    def blocks(self) -> Iterator["Candidates"]:
+        """Cut the rows into blocks, none of which takes long or much memory to encode."""
+        sizes = np.ones(self.rows, np.int64)
+        for values in self.per_row.values():
+            if isinstance(values, list):
+                sizes += 1 + np.fromiter(map(length_hint, values), np.int64, self.rows)
+            else:
+                sizes += values.value_lengths().to_numpy() if values.type.num_fields else 1
+        cuts = np.flatnonzero(np.diff(sizes.cumsum() // _BLOCK_SIZE)) + 1
+        for start, stop in pairwise([0, *cuts.tolist(), self.rows]):
+            part = {number: values[start:stop] for number, values in self.per_row.items()}
+            yield Candidates(stop - start, part, self.shared, start)
 
 
 class ColumnNames:
-    """This class finds a model's columns by name, ignoring case and outer spaces as files do."""
+    """Finds a model's columns by name, ignoring case and outer spaces as files do."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = list(names)
@@ -44,23 +67,3 @@ class ColumnNames:
                 row=0,
                 column=name,
             )
-
-
-def bad_value(row: int | None, column: str, cause: str) -> Refusal:
-    """Refuse a value of one row, or of `shared` if there is no row. Rows count from 0."""
-    if row is None:
-        return Refusal(422, f"Shared values: {cause}", column=column)
-    return Refusal(422, f"Row {row}: {cause}", row=row, column=column)
-
-
-def json_object(body: bytes) -> dict[str, Any]:
-    """Parse a JSON object. Integers keep every digit, and NaN is a missing value."""
-    try:
-        content = from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings="keys")
-    except ValueError as error:
-        if "recursion limit" in str(error):
-            raise Refusal(422, "The body's lists and objects are nested too deeply.") from None
-        raise Refusal(400, f"The body is not JSON in UTF-8: {error}.") from None
-    if type(content) is not dict:
-        raise Refusal(422, "The body must be a JSON object.")
-    return content

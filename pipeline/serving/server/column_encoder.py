@@ -1,4 +1,4 @@
-"""One column of a request gets its ids here, from the encoder that training used."""
+"""The ids of one column of a request, from the encoder that training used."""
 
 from itertools import chain
 from struct import Struct
@@ -14,9 +14,9 @@ from prectr.pipeline.data.values.cells import FEW_ROWS, Cells
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.serving.server.limits import MAX_NESTING
 
-_NONE = type(None)
-_PLAIN = frozenset([str, int, float, _NONE])
+_PLAIN = frozenset([str, int, float, type(None)])
 """Equal values of these types have one text. A bool is equal to a number, and has another."""
+_EXACT_IN_PYTHON = frozenset([pa.int32(), pa.int64(), pa.uint32(), pa.uint64(), pa.float64()])
 _CACHED_VALUES = 1 << 18
 """The columns of a model share this many places for the values that they met last."""
 _LONGEST_CACHED = 100
@@ -25,63 +25,63 @@ _LARGEST_CACHED = 1e29
 
 
 class ColumnEncoder:
-    """This encoder gives each value a record: its fields' int32 ids, and then its float32 floats.
+    """Gives each value a record: its fields' int32 ids, and then its float32 floats.
 
     The same candidates come in many requests, so it keeps the records of recent values. Threads
     may share one, as each step on that dictionary is atomic.
     """
 
     def __init__(self, encoder: Encoder, number: int, width: int) -> None:
-        self.column, self.width = encoder.columns[number], width
+        self._column, self.name, self.width = encoder.columns[number], encoder.names[number], width
         self._encoder, self._number = encoder, number
         self._recent: dict[Any, bytes] = {}
-        self._room = _CACHED_VALUES // len(encoder.columns)
+        self._room = 0 if self._column.role == "vector" else _CACHED_VALUES // len(encoder.columns)
 
-    def records(self, values: Values) -> bytes:
-        """Return each value's record in turn. A bag or a sequence has none, and needs `encode`."""
-        if self.column.role == "vector":
-            return b"".join(self._fresh(values))
-        if not isinstance(values, list):
-            if not (pa.types.is_integer(values.type) or values.type == pa.float64()):
-                return b"".join(self._fresh(values))
+    def records(self, values: Values, repeats: int) -> tuple[bytes, Unreadable | None]:
+        """Return each value's record in turn, `repeats` times. A list of ids needs `encode`."""
+        if not isinstance(values, list) and values.type in _EXACT_IN_PYTHON:
             values = values.to_pylist()
-        if not _PLAIN.issuperset(map(type, values)):
-            return b"".join(self._fresh(values))
-        found: list[Any] = list(map(self._recent.get, values))
-        if not all(found):
+        if isinstance(values, list) and self._room and _PLAIN.issuperset(map(type, values)):
+            found: list[Any] = list(map(self._recent.get, values))
+            if all(found):
+                return b"".join(found) * repeats, None
             pairs = zip(values, found, strict=True)
-            learnt = self._learn(list({value: None for value, record in pairs if not record}))
-            found = list(map(learnt.get, values, found))
-        return b"".join(found)
+            if learnt := self._learn(list({value: None for value, record in pairs if not record})):
+                return b"".join(map(learnt.get, values, found)) * repeats, None
+        records, unreadable = self._fresh(values, repeats)
+        return b"".join(records) * repeats, unreadable
 
     def _learn(self, values: list[Any]) -> dict[Any, bytes]:
-        learnt = dict(zip(values, self._fresh(values), strict=True))
+        """Return the records of new values, or none if any is unreadable."""
+        records, unreadable = self._fresh(values)
+        learnt = {} if unreadable else dict(zip(values, records, strict=True))
         if len(self._recent) + len(learnt) > self._room:
             self._recent = {}
         if len(learnt) <= self._room:
-            self._recent.update({value: learnt[value] for value in filter(_is_cached, values)})
+            self._recent.update({value: learnt[value] for value in filter(_is_cached, learnt)})
         return learnt
 
-    def _fresh(self, values: Values) -> list[bytes]:
-        single, floats, _ = self.encode(values)
-        if len(values) <= FEW_ROWS and self.column.role != "vector":
-            return list(map(Struct(f"{len(single)}i{len(floats)}f").pack, *single, *floats))
+    def _fresh(self, values: Values, repeats: int = 1) -> tuple[list[bytes], Unreadable | None]:
+        cells, found, unreadable = self._cells(values), Encoded.empty(), None
+        single, floats = self._encoder.encode_column(self._number, cells, PLACE, found)
+        for bad in found.unreadable.values():
+            unreadable = Unreadable.of(self._column, cells, bad, repeats)
+        if len(values) <= FEW_ROWS and self._column.role != "vector":
+            pack = Struct(f"{len(single)}i{len(floats)}f").pack
+            return list(map(pack, *single, *floats)), unreadable
         records = np.empty((len(values), self.width), np.int32)
         records.T[: len(single)] = single
         if floats:
             records.view(np.float32).T[len(single) :] = floats
-        return list(records.view(f"V{4 * self.width}").ravel().tolist())
+        return list(records.view(f"V{4 * self.width}").ravel().tolist()), unreadable
 
-    def encode(self, values: Values) -> tuple[list[Any], list[Any], Encoded]:
-        """Do as `Encoder.encode_column`, but raise `UserError` if any value cannot be read."""
-        cells, found = self._cells(values), Encoded.empty()
-        single, floats = self._encoder.encode_column(self._number, cells, PLACE, found)
-        for bad in found.unreadable.values():
-            raise UserError(f"{Unreadable.of(self.column, cells, bad).complaint}.")
-        return single, floats, found
+    def encode(self, values: Values) -> Encoded:
+        found = Encoded.empty()
+        self._encoder.encode_column(self._number, self._cells(values), PLACE, found)
+        return found
 
     def first_bad(self, values: Values, first: int = 0) -> tuple[int, str] | None:
-        """Find the first row that cannot be read and the cause, by halving."""
+        """Find the first row that can have no id and the cause, by halving."""
         try:
             self.encode(values)
         except UserError as error:
@@ -92,12 +92,11 @@ class ColumnEncoder:
         return None
 
     def _cells(self, values: Values) -> Cells:
-        column = self.column
         if isinstance(values, list):
             kinds = set(map(type, values))
             if (list in kinds or dict in kinds) and _is_too_deep(values):
                 raise UserError(
-                    f"column {quoted(column.name)} nests lists and objects too deeply. The limit"
+                    f"column {quoted(self.name)} nests lists and objects too deeply. The limit"
                     f" is {MAX_NESTING} levels."
                 )
         return self._encoder.cells_of(self._number, values, PLACE)

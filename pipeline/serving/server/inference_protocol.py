@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 from starlette.responses import Response
@@ -11,9 +9,10 @@ from starlette.responses import Response
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.vectors import VectorColumn
 from prectr.pipeline.errors import quoted
-from prectr.pipeline.serving.server.candidates import Candidates, ColumnNames, json_object
+from prectr.pipeline.serving.server.candidates import Candidates
+from prectr.pipeline.serving.server.json_body import JsonBody
 from prectr.pipeline.serving.server.limits import Refusal, check_rows, check_values
-from prectr.pipeline.serving.server.served_model import ServedModel
+from prectr.pipeline.serving.server.served_model import Scored, ServedModel
 from prectr.pipeline.serving.server.tensors import InputTensor
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -46,7 +45,7 @@ def metadata(model: ServedModel, name: str) -> dict[str, Any]:
     return {
         "name": name,
         "versions": [model.name],
-        "platform": model.platform,
+        "platform": "onnxruntime_onnx" if model.snapshot.engine == "onnx" else "pytorch",
         "inputs": [{"name": column.name, **_form(column)} for column in model.encoder.columns],
         "outputs": [{"name": score, "datatype": "FP64", "shape": [-1]} for score in model.outputs],
     }
@@ -63,22 +62,27 @@ def _form(column: Column) -> dict[str, Any]:
 
 
 class InferCall:
-    """A call reads one inference request, and writes the answer to it."""
+    """Reads one inference request, and writes the answer to it."""
 
     def __init__(
-        self, name: str, header_length: str | None, body: bytes, model: ServedModel
+        self,
+        name: str,
+        header_length: str | None,
+        body: bytes,
+        reader: JsonBody,
+        model: ServedModel,
     ) -> None:
         self._name, self._model = name, model
         split = _length(header_length, len(body))
         try:
-            self._request = _Request.model_validate(json_object(body[:split]))
+            self._request = _Request.model_validate(reader.parse(body[:split]))
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             place = ".".join(map(str, first["loc"]))
             cause = "Input should be an object" if first["type"] == "model_type" else first["msg"]
             raise Refusal(422, f"The request's {place} is wrong: {cause}.") from None
         self._binary = self._wanted_outputs()
-        self.candidates = _by_column(self._request.inputs, body[split:], model.columns)
+        self.candidates = _by_column(self._request.inputs, body[split:], model)
 
     def _wanted_outputs(self) -> dict[str, bool]:
         """Return the outputs to send, and whether each goes in binary."""
@@ -93,10 +97,10 @@ class InferCall:
             wanted[output.name] = default if chosen is None else chosen
         return wanted or dict.fromkeys(known, default)
 
-    def answer(self, scores: NDArray[np.float64]) -> Response:
+    def answer(self, scored: Scored) -> Response:
         outputs, blocks = [], []
         for name, is_binary in self._binary.items():
-            values = scores[:, self._model.outputs[name]]
+            values = scored.scores[:, self._model.outputs[name]]
             output: dict[str, Any] = {"name": name, "datatype": "FP64", "shape": [len(values)]}
             if is_binary:
                 blocks.append(values.tobytes())
@@ -105,7 +109,8 @@ class InferCall:
                 output["data"] = values.tolist()
             outputs.append(output)
         content = {"model_name": self._name, "model_version": self._model.name, "outputs": outputs}
-        header = to_json(content | {"id": self._request.id or ""})
+        notes = {"parameters": {"warnings": " ".join(scored.warnings)}} if scored.warnings else {}
+        header = to_json(content | notes | {"id": self._request.id or ""})
         if not blocks:
             return Response(header, media_type="application/json")
         return Response(
@@ -124,13 +129,13 @@ def _length(header: str | None, body_bytes: int) -> int:
     return int(header)
 
 
-def _by_column(inputs: list[InputTensor], binary: bytes, columns: ColumnNames) -> Candidates:
+def _by_column(inputs: list[InputTensor], binary: bytes, model: ServedModel) -> Candidates:
     """An input of one row is shared by all rows."""
     if (stated := sum(tensor.binary_size or 0 for tensor in inputs)) != len(binary):
         message = f"The inputs state {stated:,} bytes of binary data, but {len(binary):,} came."
         raise Refusal(400, message)
     read: dict[int, tuple[InputTensor, bytes | None]] = {}
-    start = 0
+    start, columns = 0, model.columns
     for tensor in inputs:
         size = tensor.binary_size
         if (number := columns.number(tensor.name)) in read:
@@ -152,5 +157,5 @@ def _by_column(inputs: list[InputTensor], binary: bytes, columns: ColumnNames) -
                 column=tensor.name,
             )
         group = found.per_row if tensor.shape[0] == rows else found.shared
-        group[number] = tensor.column(content)
+        group[number] = tensor.column(content, model.blanks[number])
     return found

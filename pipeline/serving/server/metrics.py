@@ -24,13 +24,14 @@ from prometheus_client.registry import Collector
 
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
 from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.ids import Ids
 from prectr.pipeline.data.encoding.profile import Profile
 from prectr.pipeline.io import storage
-from prectr.pipeline.serving.server.request_encoder import RequestIds
 from prectr.pipeline.serving.server.snapshot import Snapshot
 
 ROUTES = ("predict", "infer")
 SWAPS = ("done", "refused")
+_SKEWS = ("changed", "drifted", "unreadable")
 _STATUSES = (200, 400, 404, 408, 413, 415, 422, 499, 500, 503)
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)
 _SCORES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.02, 0.05, *(n / 10 for n in range(1, 10)))
@@ -45,7 +46,7 @@ def _shared_zeros(*shape: int) -> NDArray[np.float64]:
 
 
 class ServerCounts:
-    """These counts outlast every model and every worker."""
+    """Counts that outlast every model and every worker."""
 
     def __init__(self, workers: int) -> None:
         self.swaps, self.restarts = _shared_zeros(len(SWAPS)), _shared_zeros(1)
@@ -86,11 +87,12 @@ class ServerCounts:
 
 def _record(snapshot: Snapshot) -> np.dtype[Any]:
     scores, values = (len(snapshot.labels), len(_SCORES) + 2), (len(snapshot.fields), _KINDS)
-    return np.dtype([("scores", np.float64, scores), ("values", np.float64, values)])
+    shapes = {"scores": scores, "values": values, "skew": (len(snapshot.columns), len(_SKEWS))}
+    return np.dtype([(name, np.float64, shape) for name, shape in shapes.items()])
 
 
 class ModelCounts:
-    """These are one model's counts, of its scores and of each field's values."""
+    """One model's counts, of its scores and of each field's values."""
 
     @staticmethod
     def create(snapshot: Snapshot, workers: int) -> None:
@@ -103,13 +105,14 @@ class ModelCounts:
         path = os.path.join(snapshot.folder, _COUNTS_FILE)
         self._all = np.asarray(np.memmap(path, _record(snapshot), "r+"))
         self._scores, self._values = self._all["scores"][worker], self._all["values"][worker]
+        self._skew = self._all["skew"][worker]
         self._starts = np.array(schema.single_valued, np.int32) * _KINDS
         self._jagged = [index for index, field in enumerate(schema.fields) if field.is_jagged]
         self._lock = threading.Lock()
 
-    def add(self, ids: RequestIds, scores: NDArray[np.float64]) -> None:
+    def add(self, ids: Ids, scores: NDArray[np.float64]) -> None:
         """Count scored rows. A shared value counts once for each of them."""
-        places = np.minimum(ids.single, FIRST_VALUE) + self._starts
+        places = np.minimum(ids.single.T, FIRST_VALUE) + self._starts
         values = np.bincount(places.ravel(), minlength=self._values.size).reshape(-1, _KINDS)
         for field, bag in zip(self._jagged, ids.bags, strict=True):
             kinds = np.bincount(np.minimum(bag.ids, FIRST_VALUE), minlength=_KINDS)
@@ -124,6 +127,10 @@ class ModelCounts:
                     counts += np.bincount(np.searchsorted(_SCORES, column), minlength=len(counts))
                     counts[-1] += column.sum()
 
+    def add_skew(self, column: str, kind: str) -> None:
+        with self._lock:
+            self._skew[self._snapshot.columns.index(column), _SKEWS.index(kind)] += 1
+
     def collect(self) -> Iterator[Metric]:
         snapshot, values = self._snapshot, self._all["values"].sum(0)
         info = GaugeMetricFamily(
@@ -133,7 +140,12 @@ class ModelCounts:
         scores = HistogramMetricFamily("prectr_score", "Scores.", labels=["model", "label"])
         for label, counts in zip(snapshot.labels, self._all["scores"].sum(0), strict=True):
             _add_histogram(scores, [snapshot.name, label], _SCORES, counts)
-        yield from (info, scores)
+        skew = CounterMetricFamily(
+            "prectr_skew", "Findings on a column.", labels=["model", "column", "kind"]
+        )
+        for (column, kind), count in np.ndenumerate(self._all["skew"].sum(0)):
+            skew.add_metric([snapshot.name, snapshot.columns[column], _SKEWS[kind]], count)
+        yield from (info, scores, skew)
         total = values.sum(1)
         yield self._by_field(CounterMetricFamily, "values", "Values of the field.", total)
         for kind, counts, expected in (
@@ -173,7 +185,7 @@ def _add_histogram(
 
 
 class Metrics(Collector):
-    """These are all the metrics, summed over the workers."""
+    """All the metrics, summed over the workers."""
 
     def __init__(self, server: ServerCounts, model: ModelCounts) -> None:
         self._parts = server, model

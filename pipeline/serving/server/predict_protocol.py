@@ -1,31 +1,26 @@
 """The request and the answer of `POST /predict`."""
 
+from itertools import chain
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic_core import to_json
 from starlette.responses import Response
 
 from prectr.pipeline.errors import quoted
-from prectr.pipeline.serving.server.candidates import (
-    Candidates,
-    ColumnNames,
-    bad_value,
-    json_object,
-)
-from prectr.pipeline.serving.server.limits import Refusal, check_rows
-from prectr.pipeline.serving.server.served_model import ServedModel
+from prectr.pipeline.serving.server.candidates import Candidates, ColumnNames
+from prectr.pipeline.serving.server.json_body import JsonBody
+from prectr.pipeline.serving.server.limits import Refusal, bad_value, check_rows
+from prectr.pipeline.serving.server.served_model import Scored, ServedModel
 
 _FORM = 'Send {"rows": [{"item": 7}, ...], "shared": {"user": 3}}, where "shared" is optional.'
 _MOST_SPELLINGS = 8
 
 
 class PredictCall:
-    """A call reads one request's body, and writes the answer to it."""
+    """Reads one request's body, and writes the answer to it."""
 
-    def __init__(self, body: bytes, model: ServedModel) -> None:
-        content, self._model = json_object(body), model
+    def __init__(self, body: bytes, reader: JsonBody, model: ServedModel) -> None:
+        content, self._model = reader.parse(body), model
         rows, shared = content.pop("rows", None), content.pop("shared", None)
         if type(rows) is not list:
             raise Refusal(422, f'"rows" must be a list. {_FORM}')
@@ -36,11 +31,13 @@ class PredictCall:
         check_rows(len(rows))
         self.candidates = _by_column(rows, shared or {}, model.columns)
 
-    def answer(self, scores: NDArray[np.float64]) -> Response:
-        by_label = scores.T.tolist()
+    def answer(self, scored: Scored) -> Response:
+        by_label = scored.scores.T.tolist()
         content = {"scores": by_label[0], "model": self._model.name}
         if len(by_label) > 1:
             content["labels"] = dict(zip(self._model.labels, by_label, strict=True))
+        if scored.warnings:
+            content["warnings"] = scored.warnings
         return Response(to_json(content), media_type="application/json")
 
 
@@ -72,7 +69,8 @@ def _by_column(rows: list[Any], shared: dict[str, Any], columns: ColumnNames) ->
 def _spellings(rows: list[dict[str, Any]], columns: ColumnNames) -> dict[int, list[str]]:
     """Return the keys under which the rows hold each of the model's columns."""
     found: dict[int, list[str]] = {}
-    for key in set().union(*rows):
+    # A generator lets other threads run between the rows.
+    for key in set(chain.from_iterable(row for row in rows)):
         if (number := columns.number(key)) is not None:
             found.setdefault(number, []).append(key)
     return found

@@ -1,32 +1,23 @@
-"""The columns of a request are encoded and put together here."""
+"""Encoding the columns of a request, and putting them together."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prectr.pipeline.data.encoding.encoder import Encoder
-from prectr.pipeline.data.encoding.ids import Bags
+from prectr.pipeline.data.encoding.ids import Bags, Ids
 from prectr.pipeline.data.encoding.sequences import SequenceColumn, first_unequal
 from prectr.pipeline.data.readers.dataframes import Values
 from prectr.pipeline.errors import UserError
-from prectr.pipeline.serving.server.candidates import Candidates, bad_value
+from prectr.pipeline.serving.server.candidates import Candidates
 from prectr.pipeline.serving.server.column_encoder import ColumnEncoder
-from prectr.pipeline.serving.server.limits import check_values
-
-
-class RequestIds(NamedTuple):
-    """These are a request's ids. A bag or a sequence that is shared has one row."""
-
-    single: NDArray[np.int32]
-    """The fields of one value have their ids here, as [rows, fields]."""
-    bags: list[Bags]
-    dense: NDArray[np.float32] | None
+from prectr.pipeline.serving.server.limits import bad_value, check_values, placed
 
 
 class RequestEncoder:
-    """This encoder reads a shared column once, and refuses a bad value by its row and column."""
+    """Reads a shared column once, and refuses a bad value by its row and column."""
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, fields = encoder, iter(encoder.schema.fields)
@@ -45,34 +36,41 @@ class RequestEncoder:
         self._width, self._ids = len(is_id), np.flatnonzero(is_id)
         self._floats = np.flatnonzero(np.logical_not(is_id))
 
-    def encode(self, candidates: Candidates) -> RequestIds:
-        rows, per_row, shared = candidates
-        check_values(rows * self._width)
+    def encode(self, candidates: Candidates, warnings: dict[str, str]) -> Ids:
+        """Return the ids, and add a warning for each column that has unreadable cells."""
+        rows, per_row, shared, first = candidates
+        check_values((first + rows) * self._width)
         records, bags, counts = list[bytes](), dict[int, Bags](), dict[int, Any]()
         for number, column in enumerate(self._columns):
-            values = shared[number] if number in shared else per_row[number]
+            values, name = shared[number] if number in shared else per_row[number], column.name
             try:
                 if column.width:
-                    records.append(column.records(values) * (rows // len(values)))
+                    record, unreadable = column.records(values, rows // len(values))
+                    records.append(record)
                 else:
-                    found = column.encode(values)[2]
+                    found, unreadable = column.encode(values), None
                     bags[number] = found.ids.bags[0]
                     counts |= found.counts
             except UserError as error:
                 row, cause = column.first_bad(values) or (0, str(error))
-                raise bad_value(
-                    None if number in shared else row, column.column.name, cause
-                ) from None
+                raise bad_value(None if number in shared else first + row, name, cause) from None
+            if unreadable:
+                place = None if number in shared else first + unreadable.row
+                if unreadable.is_refused:
+                    raise bad_value(place, name, unreadable.cause)
+                warnings.setdefault(name, placed(place, unreadable.warning))
         if bags:
             listed = sum(len(bag.ids) * (rows // len(bag.lengths)) for bag in bags.values())
             check_values(listed + rows * self._width)
-            self._check_histories(counts, shared)
+            self._check_histories(counts, shared, first)
             self._align_histories(bags, rows)
         table = _side_by_side(records, rows)
         dense = table.take(self._floats, 1).view(np.float32) if len(self._floats) else None
-        return RequestIds(table.take(self._ids, 1), list(bags.values()), dense)
+        return Ids(table.take(self._ids, 1).T, list(bags.values()), dense)
 
-    def _check_histories(self, counts: Mapping[int, Any], shared: Mapping[int, Values]) -> None:
+    def _check_histories(
+        self, counts: Mapping[int, Any], shared: Mapping[int, Values], first: int
+    ) -> None:
         for members in self._histories.values():
             lengths = np.broadcast_arrays(*(counts[number] for number in members))
             by_column = dict(zip(members, lengths, strict=True))
@@ -80,7 +78,9 @@ class RequestEncoder:
                 row, cause = unequal
                 odd = members[np.argmax([each[row] != lengths[0][row] for each in lengths])]
                 is_shared = all(number in shared for number in members)
-                raise bad_value(None if is_shared else row, self._encoder.columns[odd].name, cause)
+                raise bad_value(
+                    None if is_shared else first + row, self._encoder.columns[odd].name, cause
+                )
 
     def _align_histories(self, bags: dict[int, Bags], rows: int) -> None:
         """Repeat the shared lists of a history that is shared only in part."""

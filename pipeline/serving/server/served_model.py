@@ -1,41 +1,84 @@
 """A model as one worker holds it."""
 
+import logging
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from prectr.pipeline.data.values.cells import FEW_ROWS
-from prectr.pipeline.serving.server.batches import random_ids, scores_of
+from prectr.pipeline.serving.batches import batches, random_ids
+from prectr.pipeline.serving.encoding import ChunkEncoder
 from prectr.pipeline.serving.server.candidates import Candidates, ColumnNames
+from prectr.pipeline.serving.server.limits import check_values
 from prectr.pipeline.serving.server.metrics import ModelCounts
 from prectr.pipeline.serving.server.request_encoder import RequestEncoder
 from prectr.pipeline.serving.server.snapshot import Snapshot
+from prectr.pipeline.serving.server.tensors import blanks_of
+
+logger = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 300
+
+
+class Scored(NamedTuple):
+    scores: NDArray[np.float64]
+    """[rows, labels] probabilities."""
+    warnings: list[str]
+    """A sentence on each column that had unreadable cells."""
 
 
 class ServedModel:
-    """A served model is warm once it is built. Threads may share one."""
+    """A model that is warm once it is built. Threads may share one."""
 
     def __init__(self, snapshot: Snapshot, worker: int) -> None:
-        self.name, self.labels = snapshot.name, snapshot.labels
+        self.snapshot, self.name, self.labels = snapshot, snapshot.name, snapshot.labels
         self.outputs = {name: max(0, place - 1) for place, name in enumerate(snapshot.score_names)}
-        """Each score that the model names is that of the label with this number."""
+        """The number of the label that each named score belongs to."""
         self.encoder, self._engine = snapshot.open()
-        self.platform, self.columns = self._engine.platform, ColumnNames(self.encoder.names)
+        self.columns, self._watcher = ColumnNames(self.encoder.names), ChunkEncoder(self.encoder)
         self.counts = ModelCounts(snapshot, self.encoder, worker)
         self._requests = RequestEncoder(self.encoder)
+        self.blanks = list(map(blanks_of, self.encoder.columns, self.encoder.by_column))
+        self._quiet_until: dict[tuple[str, str], float] = {}
         for vocabulary in self.encoder.vocabularies:
             vocabulary.index()
         for rows in (FEW_ROWS + 1, 1):
             empty = {number: [None] * rows for number in range(len(self.encoder.columns))}
-            self._requests.encode(Candidates(rows, empty, {}))
-            scores_of(self._engine, random_ids(self.encoder.schema, rows))
+            self._requests.encode(Candidates(rows, empty, {}), {})
+            self._engine(next(batches(random_ids(self.encoder.schema, rows), snapshot.footprint)))
 
-    def score(self, candidates: Candidates) -> NDArray[np.float64]:
-        """Return [rows, labels] probabilities, and count the rows for the metrics."""
+    def score(self, candidates: Candidates, is_large: bool, check: Callable[[], None]) -> Scored:
+        """Score and count a request's rows. `check` raises once nobody waits for them."""
         if not candidates.rows:
-            return np.empty((0, len(self.labels)))
-        ids = self._requests.encode(candidates)
-        scores = scores_of(self._engine, ids)
+            return Scored(np.empty((0, len(self.labels))), [])
+        blocks, unreadable, parts, values = [], dict[str, str](), [], 0
+        for block in candidates.blocks() if is_large else [candidates]:
+            check()
+            blocks.append(self._requests.encode(block, unreadable))
+            values += blocks[-1].single.size + sum(
+                len(bag.ids) * (block.rows // len(bag.lengths)) for bag in blocks[-1].bags
+            )
+            check_values(values)
+        for ids in blocks:
+            for batch in batches(ids, self.snapshot.footprint):
+                parts.append((batch, self._engine(batch)))
+                check()
+        scores = parts[0][1] if len(parts) == 1 else np.concatenate([part for _, part in parts])
         if np.isnan(scores.sum()):
             raise ArithmeticError(f"The model {self.name} gave a score that is no number.")
-        self.counts.add(ids, scores)
-        return scores
+        for batch, part in parts:
+            self.counts.add(batch, part)
+        for name, warning in unreadable.items():
+            self._note(name, "unreadable", warning)
+        for name, found in self._watcher.watch(candidates.columns(), candidates.rows).items():
+            self._note(name, "changed" if found.is_change else "drifted", found.sentence)
+        return Scored(scores, list(unreadable.values()))
+
+    def _note(self, column: str, kind: str, sentence: str) -> None:
+        self.counts.add_skew(column, kind)
+        if (now := time.monotonic()) >= self._quiet_until.get((column, kind), 0):
+            self._quiet_until[column, kind] = now + _QUIET_SECONDS
+            logger.warning(f"Skew in the requests to {self.name}: {sentence}")

@@ -11,9 +11,11 @@ import re
 import shutil
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar, Literal
 
 import numpy as np
+import onnxruntime  # noqa: F401  Imported before the workers are forked, its memory is shared.
 from safetensors.torch import load_file
 
 from prectr.modules.inference.model import InferenceModel
@@ -26,6 +28,16 @@ from prectr.pipeline.data.encoding.vocabulary_file import mapped, write_mappable
 from prectr.pipeline.errors import Damaged
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.manifest import Manifest
+from prectr.pipeline.serving.batches import Footprint, random_ids
+from prectr.pipeline.serving.engines import (
+    TOLERANCE,
+    Engine,
+    OnnxEngine,
+    footprint_of,
+    largest_error,
+    scores,
+    traced,
+)
 from prectr.pipeline.serving.export import ONNX, export
 from prectr.pipeline.serving.loading import (
     TENSORS,
@@ -35,22 +47,20 @@ from prectr.pipeline.serving.loading import (
     new_interaction,
     settings_of,
 )
-from prectr.pipeline.serving.onnx import TOLERANCE
-from prectr.pipeline.serving.server.batches import batches, random_ids, scores_of
-from prectr.pipeline.serving.server.engines import Engine, OnnxEngine, TorchEngine
 
 _VOCABULARIES = "vocabularies.arrow"
 _CHECKED_FLOATS = 1 << 22
 
 
 class Snapshot(Manifest):
-    """This is what the supervisor and the workers know of a snapshot."""
+    """What the supervisor and the workers know of a snapshot."""
 
     FILE: ClassVar[str] = "snapshot.json"
     folder: str
     name: str
     """Answers name the model so: by its folder's name and a digest of its content."""
     engine: Literal["onnx", "traced", "eager"]
+    footprint: Footprint
     columns: list[str]
     fields: list[str]
     labels: list[str]
@@ -60,15 +70,16 @@ class Snapshot(Manifest):
         """Map the vocabularies and the weights, which are so not copied."""
         encoder = Encoder.load(self.folder, mapped(storage.join(self.folder, _VOCABULARIES)))
         if self.engine == "onnx":
-            return encoder, OnnxEngine(storage.join(self.folder, ONNX), self.score_names)
+            return encoder, OnnxEngine(
+                storage.join(self.folder, ONNX), self.folder, self.score_names
+            )
         manifest = Export.load(self.folder)
         config = make_config(manifest.settings)
         schema = replace(encoder.schema, labels=manifest.labels)
         tensors = load_file(storage.join(self.folder, TENSORS))
         network = assemble(config, schema, new_interaction(config, schema), tensors)
-        return encoder, _traced(network, schema) if self.engine == "traced" else TorchEngine(
-            network
-        )
+        is_traced = self.engine == "traced"
+        return encoder, traced(network, schema) if is_traced else partial(scores, network)
 
 
 def take_snapshot(source: str, folder: str, allow_import: bool) -> Snapshot:
@@ -91,6 +102,7 @@ def take_snapshot(source: str, folder: str, allow_import: bool) -> Snapshot:
         folder=folder,
         name=_name(source, Export.load(folder)),
         engine=_checked_engine(folder, config, network, encoder.schema),
+        footprint=footprint_of(network),
         columns=encoder.names,
         fields=[field.name for field in encoder.schema.fields],
         labels=list(network.labels or [label]),
@@ -116,34 +128,22 @@ def _is_custom(config: Config) -> bool:
     return ":" in f"{config.model.name}{config.model.sequence_encoder}"
 
 
-def _traced(network: InferenceModel, schema: Schema) -> TorchEngine:
-    return TorchEngine(network, next(batches(random_ids(schema, 3), shares_bags=True)))
-
-
 def _checked_engine(
     folder: str, config: Config, network: InferenceModel, schema: Schema
 ) -> Literal["onnx", "traced", "eager"]:
-    """Choose the engine, and compare it with plain torch on ids of several shapes."""
-    plain, path = TorchEngine(network), storage.join(folder, ONNX)
-    probes = [random_ids(schema, *shape) for shape in ((1, False), (16, False), (7, True))]
-    expected = np.concatenate([scores_of(plain, ids) for ids in probes])
-    if not np.isfinite(expected).all():
+    """Choose the quickest engine that agrees with plain torch."""
+    if not np.isfinite(scores(network, random_ids(schema, 16))).all():
         raise Damaged(f"{folder} is damaged: its scores are not finite.")
-
-    def agrees(engine: Engine) -> bool:
-        found = np.concatenate([scores_of(engine, ids) for ids in probes])
-        return bool(np.abs(found - expected).max() <= TOLERANCE)
-
-    if os.path.exists(path):
+    if os.path.exists(path := storage.join(folder, ONNX)):
         try:
-            is_sound = agrees(OnnxEngine(path, network.score_names))
+            gap = largest_error(OnnxEngine(path, folder, network.score_names), network, schema)
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             raise Damaged(f"{path} is damaged: {str(error)[:200]}") from error
-        if not is_sound:
+        if not gap <= TOLERANCE:
             raise Damaged(f"{path} is damaged, or holds another model than {TENSORS}.")
         return "onnx"
-    # A trace cannot follow a branch on the input, which a user's class may have.
-    with suppress(RuntimeError):
-        if not _is_custom(config) and agrees(_traced(network, schema)):
-            return "traced"
+    if not _is_custom(config):  # A trace cannot follow a branch on the input.
+        with suppress(RuntimeError):
+            if largest_error(traced(network, schema), network, schema) <= TOLERANCE:
+                return "traced"
     return "eager"

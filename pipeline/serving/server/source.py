@@ -14,7 +14,7 @@ from prectr.pipeline.serving.export import ONNX
 from prectr.pipeline.serving.loading import TENSORS, Export
 
 State = tuple[str, tuple[object, ...]]
-"""This is the folder that a path leads to, and a mark that changes with any file of its model."""
+"""The folder that a path leads to, and a mark that changes with any file of its model."""
 
 
 def state_of(path: str) -> State:

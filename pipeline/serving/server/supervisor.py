@@ -8,6 +8,7 @@ import gc
 import logging
 import multiprocessing
 import os
+import shutil
 import signal
 import socket
 import tempfile
@@ -65,9 +66,8 @@ def serve(path: str, host: str, port: int, workers: int, allow_import: bool) -> 
     """Serve the model at the path, and each later one, until SIGTERM or SIGINT."""
     if workers > MAX_WORKERS:
         raise UserError(f"--workers may be at most {MAX_WORKERS}. Start one for each core.")
-    scratch = tempfile.TemporaryDirectory(prefix="prectr-serve-", ignore_cleanup_errors=True)
-    with scratch, _listening(host, port) as listener, _stop_signals() as alarm, suppress(_Stopped):
-        _Supervisor(path, allow_import, workers, listener, alarm, scratch).run()
+    with _listening(host, port) as listener, _stop_signals() as alarm, suppress(_Stopped):
+        _Supervisor(path, allow_import, workers, listener, alarm).run()
 
 
 @contextmanager
@@ -111,10 +111,9 @@ class _Supervisor:
         workers: int,
         listener: socket.socket,
         alarm: socket.socket,
-        scratch: tempfile.TemporaryDirectory[str],
     ) -> None:
         self._path, self._allow_import, self._size = path, allow_import, workers
-        self._listener, self._alarm, self._scratch = listener, alarm, scratch
+        self._listener, self._alarm = listener, alarm
         self._counts, self._workers = ServerCounts(workers), dict[int, _Child]()
         self._held: _Held
 
@@ -142,7 +141,7 @@ class _Supervisor:
         period = _REMOTE_POLL_SECONDS if storage.is_remote(self._path) else _POLL_SECONDS
         while True:
             self._wait([worker.process.sentinel for worker in self._workers.values()], period)
-            self._replace_dead_workers()
+            self._keep_workers_alive()
             before, seen = seen, state_of(self._path)
             # A folder that still changes is being written.
             if seen == before and (seen != tried or time.monotonic() > retry_at):
@@ -168,8 +167,8 @@ class _Supervisor:
     def _take(self, state: State) -> _Held:
         """Have a child take a snapshot, so that even a crash on a damaged file harms nothing."""
         with ExitStack() as files:
-            folder = files.enter_context(tempfile.TemporaryDirectory(dir=self._scratch.name))
-            copy = storage.join(folder, "model")
+            folder = tempfile.TemporaryDirectory("", "prectr-serve-", ignore_cleanup_errors=True)
+            copy = storage.join(files.enter_context(folder), "model")
             child = self._fork(partial(_copy_model, state[0], copy, self._allow_import))
             try:
                 answer = self._answer(child)
@@ -189,20 +188,20 @@ class _Supervisor:
         """Let every worker switch to the model, or else none."""
         with ExitStack() as unused:
             unused.push(new.files)
-            self._replace_dead_workers()
-            failures = set(self._ask_workers(new.snapshot.model_dump_json().encode())) - {LOADED}
-            self._ask_workers(DISCARD if failures else COMMIT)
+            live = [worker for worker in self._workers.values() if worker.process.is_alive()]
+            failures = set(self._ask(live, new.snapshot.model_dump_json().encode())) - {LOADED}
+            self._ask(live, DISCARD if failures else COMMIT)
             if failures:
                 raise UserError(f"A worker could not load it: {failures.pop().decode()}")
             unused.pop_all()
         self._held.files.close()
         self._held = new
 
-    def _ask_workers(self, message: bytes) -> list[bytes]:
-        for worker in self._workers.values():
+    def _ask(self, workers: list[_Child], message: bytes) -> list[bytes]:
+        for worker in workers:
             with suppress(ConnectionError):
                 worker.pipe.send_bytes(message)
-        return list(map(self._answer, self._workers.values()))
+        return list(map(self._answer, workers))
 
     def _answer(self, child: _Child) -> bytes:
         self._wait([child.pipe])
@@ -217,20 +216,31 @@ class _Supervisor:
 
     def _start(self, number: int) -> None:
         def run(pipe: Connection) -> None:
-            snapshot = self._held.snapshot
-            work(number, self._listener, pipe, snapshot, self._counts, self._scratch.cleanup)
+            work(number, self._listener, pipe, self._held.snapshot, self._counts)
 
         self._workers[number] = self._fork(run, listens=True)
 
-    def _replace_dead_workers(self) -> None:
+    def _replace_dead_workers(self) -> bytes:
+        """Return LOADED, or the reason that a new worker could not load the model."""
         for number, (process, pipe) in list(self._workers.items()):
             if not process.is_alive():
-                logger.warning(f"A worker ended with status {process.exitcode}, and is replaced.")
-                pipe.close()
                 self._counts.restarts += 1
                 self._start(number)
-                if self._answer(self._workers[number]) != LOADED:
-                    self._wait([], _POLL_SECONDS)
+                pipe.close()
+                if (answer := self._answer(self._workers[number])) != LOADED:
+                    self._workers[number].process.kill()
+                    self._workers[number].process.join()
+                    return answer
+                logger.warning(f"A worker ended with status {process.exitcode}, and is replaced.")
+        return LOADED
+
+    def _keep_workers_alive(self) -> None:
+        """Copy the model again if the copy is gone. If that fails too, the server ends."""
+        if self._replace_dead_workers() != LOADED:
+            logger.warning(f"A new worker could not load the model, so {self._path} is read again.")
+            self._hand_out(self._take(state_of(self._path)))
+            if (answer := self._replace_dead_workers()) != LOADED:
+                raise UserError(f"A worker could not load {self._path}: {answer.decode()}")
 
     def _fork(self, function: Callable[[Connection], None], listens: bool = False) -> _Child:
         ours, theirs = multiprocessing.Pipe()
@@ -273,4 +283,7 @@ def _copy_model(source: str, folder: str, allow_import: bool, supervisor: Connec
         answer = " ".join(str(error).split()).encode(errors="replace")
     except Exception as error:
         answer = f"{source} cannot be loaded: {error!r}".encode(errors="replace")
-    supervisor.send_bytes(answer)
+    try:
+        supervisor.send_bytes(answer)
+    except ConnectionError:
+        shutil.rmtree(os.path.dirname(folder), ignore_errors=True)

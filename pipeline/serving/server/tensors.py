@@ -1,24 +1,38 @@
-"""A tensor of the Open Inference Protocol, in JSON or in binary, is read as a column here."""
+"""Reading a tensor of the Open Inference Protocol, in JSON or in binary, as a column."""
 
 import math
 import struct
-from itertools import chain
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel, Field, NonNegativeInt
 
+from prectr.modules.schema import FIRST_VALUE
+from prectr.pipeline.data.encoding.columns import Column
+from prectr.pipeline.data.encoding.vocabulary import Vocabulary
 from prectr.pipeline.data.readers.dataframes import Values
+from prectr.pipeline.data.values.cells import MAX_CELL_BYTES
 from prectr.pipeline.errors import quoted
-from prectr.pipeline.serving.server.candidates import bad_value
-from prectr.pipeline.serving.server.limits import Refusal
+from prectr.pipeline.serving.server.limits import Refusal, bad_value
 
 Datatype = Literal[
     "BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64",
     "FP16", "FP32", "FP64", "BYTES",
 ]  # fmt: skip
 _LENGTH = struct.Struct("<I")
+_BLANKS = frozenset(["None", "nan", "NaN", "<NA>", "NaT"])
+"""tritonclient sends `str` of each object in a BYTES tensor, so gaps arrive as these words."""
+_WIDEST = MAX_CELL_BYTES // 2
+"""A list's text takes at least two bytes for each item."""
+
+
+def blanks_of(column: Column, vocabularies: Sequence[Vocabulary]) -> frozenset[str]:
+    """Return the words for a gap, but for those that the model knows as values of the column."""
+    if column.role not in ("category", "bag") or column.hash_size:
+        return _BLANKS
+    return frozenset(w for w in _BLANKS if vocabularies[0].id_of(column.category(w)) < FIRST_VALUE)
 
 
 class _Parameters(BaseModel, strict=True):
@@ -42,12 +56,15 @@ class InputTensor(BaseModel, strict=True):
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def column(self, binary: bytes | None) -> Values:
+    def column(self, binary: bytes | None, blanks: frozenset[str]) -> Values:
         """Return a value for each row, from the tensor's bytes or else from its JSON."""
+        if max(self.shape[1:], default=0) > _WIDEST:
+            raise self._refusal(f"has rows of {self.shape[1]:,} values. The limit is {_WIDEST:,}")
+        if self.datatype == "BYTES":
+            texts = self._listed() if binary is None else self._texts(binary)
+            return self._in_rows([None if text in blanks else text for text in texts])
         if binary is None:
             return self._in_rows(self._listed())
-        if self.datatype == "BYTES":
-            return self._in_rows(self._texts(binary))
         dtype = np.dtype(self.datatype.lower().replace("fp", "float"))
         if len(binary) != self.size * dtype.itemsize:
             raise self._misfit(f"{len(binary):,} bytes")
@@ -58,19 +75,22 @@ class InputTensor(BaseModel, strict=True):
         return pa.LargeListArray.from_arrays(np.arange(self.shape[0] + 1) * self.shape[1], array)
 
     def _listed(self) -> list[Any]:
-        """Return the JSON's elements, which may be flat or nested as the shape is."""
+        """Return the JSON's elements, which may be flat or nested as the shape is.
+
+        Comprehensions let other threads run, where `map` would hold Python's lock to its end.
+        """
         if type(data := self.data) is not list:
             raise self._refusal('needs a list as its "data", or a binary_data_size')
-        if len(self.shape) == 2 and set(map(type, data)) == {list}:
-            if set(map(len, data)) != {self.shape[1]}:
+        if len(self.shape) == 2 and {type(row) for row in data} == {list}:
+            if {len(row) for row in data} != {self.shape[1]}:
                 raise self._misfit("rows of another length")
-            data = list(chain.from_iterable(data))
+            data = [value for row in data for value in row]
         if len(data) != self.size:
             raise self._misfit(f"{len(data):,} elements")
         allowed = {"BY": (str,), "BO": (bool, int), "FP": (float, int)}.get(
             self.datatype[:2], (int,)
         )
-        if wrong := set(map(type, data)).difference(allowed, [type(None)]):
+        if wrong := {type(value) for value in data}.difference(allowed, [type(None)]):
             place = next(i for i, value in enumerate(data) if type(value) in wrong)
             raise self._bad_element(place, f"is not of the datatype {self.datatype}")
         if self.datatype == "BOOL":

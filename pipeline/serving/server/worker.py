@@ -1,17 +1,20 @@
-"""A worker is one process that answers requests, and takes its models from the supervisor."""
+"""One process that answers requests, and takes its models from the supervisor."""
 
+import asyncio
 import gc
+import os
+import shutil
 import socket
+import sys
 import threading
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from prectr.pipeline.distributed.hardware import keep_freed_memory
+from prectr.pipeline.serving.server import limits
 from prectr.pipeline.serving.server.app import Service
-from prectr.pipeline.serving.server.limits import MAX_HEAD_BYTES
 from prectr.pipeline.serving.server.metrics import ServerCounts
 from prectr.pipeline.serving.server.served_model import ServedModel
 from prectr.pipeline.serving.server.snapshot import Snapshot
@@ -28,24 +31,55 @@ _IDLE_SECONDS = 75
 
 
 class _Http(HttpToolsProtocol):
-    """uvicorn's protocol would keep a request's headers however long they grow."""
+    """uvicorn's protocol would wait for ever for headers, or for its answer to be read."""
 
-    _head_bytes: int | None = None
+    _head_bytes = 0
+    _timer: asyncio.TimerHandle | None = None
+
+    def _drop_after(self, seconds: float) -> None:
+        self._timer = self._timer or self.loop.call_later(seconds, self.transport.abort)
+
+    def _keep(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._drop_after(limits.HEAD_SECONDS)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._keep()
+        super().connection_lost(exc)
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = -1
+        if not self.flow.write_paused:
+            self._keep()
+        super().on_headers_complete()
 
     def on_message_begin(self) -> None:
         self._head_bytes = 0
         super().on_message_begin()
 
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        if self._head_bytes is not None and not self.transport.is_closing():
+        if self.transport.is_closing():
+            return
+        if self._head_bytes >= 0:
             self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES:
+            if self._head_bytes > limits.MAX_HEAD_BYTES:
                 self.send_400_response("The request's headers are too long.")
+        if not self.cycle or self.cycle.response_complete:
+            self._drop_after(limits.HEAD_SECONDS if self._head_bytes >= 0 else limits.BODY_SECONDS)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._drop_after(limits.BODY_SECONDS)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._keep()
 
 
 def work(
@@ -54,11 +88,15 @@ def work(
     supervisor: Connection,
     first: Snapshot,
     counts: ServerCounts,
-    when_orphaned: Callable[[], None],
 ) -> None:
     """Serve until SIGTERM, or until the supervisor is gone."""
     keep_freed_memory()
-    service = Service(ServedModel(first, number), counts, number)
+    sys.setswitchinterval(0.001)  # A health check waits this long for each of its steps.
+    try:
+        service = Service(ServedModel(first, number), counts, number)
+    except Exception as error:
+        supervisor.send_bytes(repr(error).encode())
+        return
     config = uvicorn.Config(
         service.application(),
         loop="uvloop",
@@ -84,7 +122,7 @@ def work(
                 _swap(service, supervisor, number)
                 gc.collect()  # A module's cycles would keep the old model's files mapped.
         except (EOFError, ConnectionError):
-            when_orphaned()
+            shutil.rmtree(os.path.dirname(service.model.snapshot.folder), ignore_errors=True)
         finally:
             server.should_exit = True
 

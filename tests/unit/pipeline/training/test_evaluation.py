@@ -73,3 +73,10 @@ def test_the_batch_grows_unless_memory_or_the_loss_would_suffer(
     schema = make_rows(tmp_path, 10)[0].schema
     config = settings(batch_size=batch_size, pretrain__objective=objective, model__name="xdeepfm")
     assert measure_activations(config, PRETRAIN, schema, "cuda").evaluation_batch_size == expected
+
+
+def test_one_rank_evaluates_in_smaller_batches_than_many_trained_in(tmp_path):
+    config = settings(batch_size=1 << 22, model__hidden=(1000,))
+    measured = measure_activations(config, FINETUNE, make_rows(tmp_path, 10)[0].schema, "cpu")
+    assert 1000 < measured.evaluation_rows(ranks=1) < (256 << 20) / (4 * 1000)
+    assert measured.evaluation_rows(ranks=4096) == 1 << 22
