@@ -44,7 +44,7 @@ def from_quantiles(bins: Sequence[int]) -> Histogram:
 
 
 def median(counts: Histogram) -> float:
-    return float(10 ** ((quantiles(counts, [0.5])[0] - _ONE) / PER_DECADE))
+    return float(f"{10 ** ((quantiles(counts, [0.5])[0] - _ONE) / PER_DECADE):.2g}")
 
 
 def decades(counts: Histogram, low: float, high: float) -> float:

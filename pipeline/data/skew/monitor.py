@@ -184,12 +184,12 @@ def _has_other_unit(column: Column, tally: ColumnTally, old: ColumnProfile, rows
         return False
     factor, distance = magnitudes.best_shift(now, before)
     is_rescaled = abs(new.noughts - old.noughts) > 0.7 or abs(new.whole - old.whole) > 0.5
-    are_whole = min(old.whole, new.whole) > 0.99
+    are_whole = min(old.whole, new.whole) > 0.95
     may_count = factor > 1 and (are_whole or column.role == "time")
     if max(factor, 1 / factor) < (_LEAST_GROWTH if may_count else _LEAST_FACTOR):
         return False
     is_varied = np.count_nonzero(now) >= 3
-    if column.role == "category":
+    if any(view.role == "category" for view in column.views):
         # Ids are spread evenly up to the greatest, in any range. Quantities have a long tail.
         is_quantity = column.inferred and magnitudes.decades(before, 0.75, 0.99) > 0.25
         is_quantity &= factor < 1 or not old.is_partial
@@ -209,4 +209,4 @@ def _has_other_unit(column: Column, tally: ColumnTally, old: ColumnProfile, rows
 def _shown(column: Column, value: float) -> str:
     if column.role == "time" and abs(value) < 1e14:
         return str(np.datetime64(int(value), "s").astype("M8[D]"))
-    return f"{value:.4g}"
+    return f"{value:,.6g}"
