@@ -142,3 +142,16 @@ def test_a_report_names_only_common_values_of_small_fields_unless_asked(prectr, 
     )
     asked = prectr("evaluate", folder / "run", "--slice-by", "user,shop,age").out
     assert all(value in asked for value in ("someone0@mail.test", "shop@rare", "ask@"))
+
+
+def test_a_vocabulary_that_stays_in_its_file_is_exported_alike(
+    prectr, folder, tmp_path, monkeypatch
+):
+    for name, size in (("WHOLE_UP_TO", 100), ("SMALL_FIELD", 50), ("BLOCK", 64)):
+        monkeypatch.setattr(f"prectr.modules.fields.counts.{name}", size)
+    prectr("export", folder / "run", "--out", tmp_path / "export")
+    rows = draw(400, 1)
+    expected, found = (
+        library.load(parent / "export").predict(rows) for parent in (folder, tmp_path)
+    )
+    assert np.array_equal(found, expected)
