@@ -1,4 +1,4 @@
-"""This benchmark times whole commands: prepare against pandas, predict against the bare model."""
+"""Time whole commands: prepare against pandas, predict against the bare model."""
 
 import csv
 import os

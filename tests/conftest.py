@@ -8,6 +8,7 @@ if not os.environ.get("PRECTR_TEST_GPUS"):
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+import pandas as pd
 import pytest
 from support import QUICK, free_port
 
@@ -81,6 +82,16 @@ def refused(capsys):
 def log(tmp_path_factory):
     path = tmp_path_factory.mktemp("log") / "clicks.csv"
     synthesise(str(path), rows=2003, features=200, seed=0)
+    return path
+
+
+@pytest.fixture(scope="session")
+def fresh_log(log):
+    """The rows of `log` a fortnight later, which no model has learnt."""
+    path, rows = log.parent.with_name("fresh") / log.name, pd.read_csv(log, dtype=str)
+    path.parent.mkdir()
+    later = pd.to_datetime(rows["time"]) + pd.Timedelta(days=14)
+    rows.assign(time=later).to_csv(path, index=False)
     return path
 
 

@@ -20,6 +20,8 @@ class SideInputs(nn.Module):
         self.statistics = TargetStatistics(statistics, width, members) if statistics else None
         self.ranks = Ranks(ranks, width) if ranks else None
         self.fields = schema.single_valued
+        self.scores_out_of_fold = False
+        """Whether the rows that are evaluated are training rows, and so have folds."""
 
     def take(self, state: State) -> None:
         """Replace what was counted by other counts of the same fields, and keep the weights."""
@@ -34,7 +36,7 @@ class SideInputs(nn.Module):
         """Return the [B, F, D] addend of a batch, which has `counts` values of each field."""
         by_field = values.split(counts)
         ids = torch.stack([by_field[field] for field in self.fields])
-        if not self.training or self.statistics is None:
+        if not (self.training or self.scores_out_of_fold) or self.statistics is None:
             return self.addend(ids)
         return self.addend(ids, self.statistics.folds(numbers, moments))
 

@@ -22,7 +22,7 @@ class Calibration(BaseModel, allow_inf_nan=False):
 
 
 class Weights(Manifest, TensorIndex):
-    """This manifest lists the weights that a stage keeps, with their vocabulary and epoch."""
+    """The weights that a stage keeps, with their vocabulary and epoch."""
 
     FILE: ClassVar[str] = "weights.json"
     VERSION: ClassVar[int] = 3
@@ -33,6 +33,9 @@ class Weights(Manifest, TensorIndex):
     labels: tuple[str, ...] = Field(default=(), exclude_if=not_)
     """The names of the head's labels, if it has several. `calibration` is the first one's."""
     other_calibrations: tuple[Calibration | None, ...] = Field(default=(), exclude_if=not_)
+    is_refitted: bool = Field(default=False, exclude_if=not_)
+    """Whether these weights are only measured, and the run hands over those of a refit."""
+    warnings: Sequence[str] = Field(default=(), exclude_if=not_)
 
     @property
     def calibrations(self) -> list[Calibration | None]:
@@ -65,7 +68,7 @@ CHECKPOINTS = "checkpoints"
 
 
 class Progress(BaseModel):
-    """This is the training loop's state. Rows, corruption and dropout follow from seed and step."""
+    """The training loop's state. Rows, corruption and dropout follow from seed and step."""
 
     epoch: int = 1
     """The current epoch, which lasts until its evaluation is over."""
@@ -82,7 +85,7 @@ class Progress(BaseModel):
 
 
 class Checkpoint(Manifest, TensorIndex):
-    """This manifest lists a checkpoint's tensors, and holds the rest of what a resume needs."""
+    """A checkpoint's tensors, and the rest of what a resume needs."""
 
     FILE: ClassVar[str] = "checkpoint.json"
     step: int

@@ -1,5 +1,6 @@
 """The run folder: what it was asked to do, and which stages it has finished."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,22 +12,24 @@ from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.manifest import Manifest
 from prectr.pipeline.io.outputs import FolderKind
+from prectr.pipeline.migrations.manifests import upgraded
 from prectr.pipeline.observability.metrics_file import EVENTS, METRICS
 
 DATA = "data"
-RESULT = "result.json"
+RESULT, RESULT_VERSION = "result.json", 3
 SAMPLE = "test-sample.parquet"
 REVIEW = "review.json"
 REPORTS = ("report.html", "report.json")
 SETTINGS = "settings.toml"
 TRIAL = "trial"
+REFIT = "refit"
 
 
 class Choice(BaseModel):
-    """This is what `pretrain.objective=auto` decided, and why."""
+    """What `pretrain.objective=auto` decided, and why."""
 
     objective: str | None
-    """The objective is None until the trial has ended."""
+    """None until the trial has ended."""
     reason: str
     pretraining: dict[str, Any]
     """Pretraining had these settings, or would have had them."""
@@ -39,16 +42,16 @@ class RunManifest(Manifest):
     VERSION: ClassVar[int] = 3
     settings: dict[str, Any]
     inputs: dict[str, Any]
-    """The inputs are the digests of the data, and of any weights that the run starts from."""
+    """The digests of the data, and of any weights that the run starts from."""
     data: str
-    """This is the path of the prepared folder. A relative path lies inside the run."""
+    """The path of the prepared folder. A relative path lies inside the run."""
     versions: dict[str, str]
     defaults: dict[str, Any] = Field(default_factory=dict)
-    """These defaults followed from the data's size. They include those that the user overruled."""
-    calibrates: bool = False
-    """A run that was begun in version 1 ends as it would have then, without a calibration."""
+    """The defaults that followed from the data's size, also those that the user overruled."""
+    calibrates: bool = True
+    """Whether finetuning ends with a calibration."""
     exact_tallies: bool = False
-    """A run that was begun before version 3 ends as it would have then, without coarse tallies."""
+    """Whether finetuning keeps exact tallies, in place of coarse ones."""
     choice: Choice | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
@@ -56,7 +59,7 @@ RUN = FolderKind(
     ".prectr-run",
     (
         *(stage.name for stage in STAGES),
-        *(RESULT, SAMPLE, REVIEW, *REPORTS, DATA, SETTINGS, EVENTS, METRICS, "encoder"),
+        *(REFIT, RESULT, SAMPLE, REVIEW, *REPORTS, DATA, SETTINGS, EVENTS, METRICS, "encoder"),
         RunManifest.FILE,
     ),
 )
@@ -101,6 +104,25 @@ class RunDir:
             raise UserError(f"{self.folder} is not a run folder: it has no {RunManifest.FILE}.")
         if not self.finished(stage):
             raise UserError(f"{self.folder} holds no finished {stage} stage.")
+
+    @property
+    def model_path(self) -> str:
+        """The folder of the weights that the run hands over."""
+        self.require(FINETUNE)
+        if not Weights.load(self.stage_path(FINETUNE)).is_refitted:
+            return self.stage_path(FINETUNE)
+        if not Weights.is_in(self.path(REFIT)):
+            raise UserError(
+                f"{self.folder} has not yet learnt its newest rows. Run its command again, which"
+                " goes on from where it stopped."
+            )
+        return self.path(REFIT)
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """The figures of a finished run."""
+        path = self.path(RESULT)
+        return upgraded(path, json.loads(storage.read_text(path)), RESULT_VERSION)
 
     @property
     def settings(self) -> dict[str, Any]:

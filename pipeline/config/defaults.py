@@ -6,7 +6,7 @@ it, shrinking keeps products of embeddings near zero, and the model stays linear
 
 import math
 from collections.abc import Mapping, Sequence, Sized
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from prectr.modules.layers.mlp import MLP
 from prectr.pipeline.config.gpu_batch import for_gpus
@@ -28,6 +28,11 @@ _FEW_LABELS = 50_000
 _MAX_LR_FACTOR = 3
 
 
+class Rows(Sized, Protocol):
+    @property
+    def copies(self) -> float: ...
+
+
 class DataSize(NamedTuple):
     """The numbers of labelled and of unlabelled training rows."""
 
@@ -35,10 +40,13 @@ class DataSize(NamedTuple):
     unlabelled: int = 0
     gpus: int = 0
     """The number of GPUs that share the rows."""
+    copies: float = 1.0
+    """How often the average labelled row stands in the log. Its copies weigh as one row."""
 
     @classmethod
-    def of(cls, splits: Mapping[str, Sized], gpus: int = 0) -> "DataSize":
-        return cls(len(splits["train"]), len(splits.get("unlabelled", ())), gpus)
+    def of(cls, splits: Mapping[str, Rows], gpus: int = 0) -> "DataSize":
+        train = splits["train"]
+        return cls(len(train), len(splits.get("unlabelled", ())), gpus, train.copies)
 
     def rows(self, config: Config, stage: Stage) -> int:
         """Return the number of rows that a stage trains on."""
@@ -99,9 +107,11 @@ def for_size(config: Config, size: DataSize, stages: Sequence[Stage] = STAGES) -
     chosen: dict[str, Any] = {}
     for stage in stages:
         rows = size.rows(config, stage)
-        defaults: dict[str, Any] = {} if config.batch_size else {"batch_size": _batch_size(rows)}
+        distinct = max(1, round(rows / size.copies))
+        batch_size = round(_batch_size(distinct) * size.copies)
+        defaults: dict[str, Any] = {} if config.batch_size else {"batch_size": batch_size}
         if stage.supervised:
-            defaults |= _regularised(config, rows) | _small_data_lr(config, rows)
+            defaults |= _regularised(config, distinct) | _small_data_lr(config, distinct)
         if rows > _MAX_ROWS_FOR_ALL_EPOCHS:
             usual = defaults.get("epochs", _usual_epochs(config, stage))
             defaults["epochs"] = math.ceil(usual * math.sqrt(_MAX_ROWS_FOR_ALL_EPOCHS / rows))

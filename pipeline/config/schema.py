@@ -140,8 +140,12 @@ class DataSettings(Settings):
     split_seed: Annotated[NonNegativeInt, OnWarmStart.FREE] = 0
     """The seed of the random split. It also decides which rows `finetune.label_fraction` keeps."""
     split_by: Annotated[str | None, OnWarmStart.FREE] = None
-    """A column of times or numbers to split by. The latest rows are then held out, and not random
-    ones."""
+    """A column of times or numbers to [split](splits.md) by. If unset, it is the log's event time,
+    where it has one. `data.split_by=` asks for a random split."""
+    split_group: Annotated[str | None, OnWarmStart.FREE] = None
+    """A column whose rows with one value stay in one split and one fold. If unset, prectr
+    [finds](splits.md#rows-that-share-an-outcome) such rows. `data.split_group=` splits every row by
+    itself."""
     encoding: Annotated[TextEncoding | None, OnWarmStart.FREE] = None
     """The encoding of text files that are not UTF-8. It may be any of Python's, such as `cp1252` or
     `utf-16`."""
@@ -302,6 +306,9 @@ class FinetuneSettings(StageSettings):
     hide_values: bool | None = None
     """Whether training [hides values](models.md#new-values) as often as later validation rows hold
     new ones. Other models do not by default."""
+    refit: Annotated[bool | None, OnResume.FREE] = None
+    """Whether a model that was measured on the newest rows is then
+    [trained again](splits.md#the-refit) with them. If unset, it is."""
     head: Annotated[HeadName, BeforeValidator(normal_name)] | None = None
     """The head for several labels. If unset, it is `shared_bottom`. In `esmm`, each label can only
     follow the one before it, as a conversion follows a click."""
@@ -326,8 +333,8 @@ class MetricSettings(Settings):
     """A field or any other column, such as the user or the impression, for GAUC: the mean of the
     AUCs within each of its values."""
     time: str | None = None
-    """The column of times or numbers by which the report orders the test
-    rows. If unset, it is `data.split_by`, or else the first input with the role `time`."""
+    """The column of times or numbers by which the report orders the test rows. If unset, it is the
+    one that they were split by, or else the first input with the role `time`."""
     slice_by: CommaList[str] | None = None
     """Fields or any other columns whose 100 commonest values each get their AUC and calibration in
     the report. Every other field has them for its 10 commonest."""

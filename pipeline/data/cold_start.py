@@ -10,7 +10,7 @@ update, a value that the old model knew is not young, however early it comes in 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -51,9 +51,11 @@ class Hiding:
     """This class turns some ids of these fields into the out-of-vocabulary id."""
 
     fields: dict[int, Youth]
+    by_age: bool
+    """Whether the rows' moments tell time. Otherwise all rows of a value are equally young."""
 
     def __call__(self, rows: pa.RecordBatch, seed: int) -> pa.RecordBatch:
-        random, moments = np.random.default_rng(seed), rows[MOMENT].to_numpy()
+        random, moments = np.random.default_rng(seed), _times(rows, self.by_age)
         for field, youth in self.fields.items():
             ids = rows.column(field).to_numpy()
             ids = np.where(random.random(len(rows)) < youth.chances(ids, moments), UNKNOWN, ids)
@@ -61,28 +63,31 @@ class Hiding:
         return rows
 
 
-def hiding_for(train: Dataset, valid: Dataset, maps: Sequence[IdMap] = ()) -> Hiding:
-    """Hide each field so that it is unknown as often as in validation.
+def _times(rows: pa.RecordBatch, by_age: bool) -> NDArray[np.float64]:
+    times: NDArray[np.float64] = rows[MOMENT].to_numpy() if by_age else np.zeros(len(rows))
+    return times
 
-    `train` has an order. An update gives the maps from its old model's ids.
-    """
-    before, after = _unknown_shares(train), _unknown_shares(valid)
-    rates = {
-        field: float((later - now) / (1 - now))
-        for field, now, later in zip(train.schema.single_valued, before, after, strict=True)
-        if later > now
-    }
+
+def hiding_rates(train: Dataset, after: NDArray[np.float64]) -> dict[int, float]:
+    """Return the share of each field's values to hide, for the `unknown_shares` of later rows."""
+    shares = zip(train.schema.single_valued, unknown_shares(train), after, strict=True)
+    return {field: float((later - now) / (1 - now)) for field, now, later in shares if later > now}
+
+
+def hiding_for(train: Dataset, rates: Mapping[int, float], maps: Sequence[IdMap] = ()) -> Hiding:
+    """Hide each field at its rate. An update gives the maps from its old model's ids."""
+    by_age = train.splitting.is_timed
     if not rates:
-        return Hiding({})
+        return Hiding({}, by_age)
     sample = _spread(train.share(min(1, _MAX_CELLS / len(rates) / len(train))))
     parts = sample.read_ahead(sample.read, sample.groups)
-    names = [*(train.schema.keys[field] for field in rates), MOMENT]
-    *columns, moments = pa.concat_batches([part.select(names) for part in parts]).columns
+    names = [*(train.schema.keys[field] for field in rates), *[MOMENT] * by_age]
+    rows = pa.concat_batches([part.select(names) for part in parts])
     fields = {}
-    for (field, rate), ids in zip(rates.items(), columns, strict=True):
+    for (field, rate), ids in zip(rates.items(), rows.columns, strict=False):
         old = maps[field].known if maps else np.zeros(train.schema.sizes[field], np.bool_)
-        fields[field] = _youth(ids.to_numpy(), moments.to_numpy(), old, rate)
-    return Hiding(fields)
+        fields[field] = _youth(ids.to_numpy(), _times(rows, by_age), old, rate)
+    return Hiding(fields, by_age)
 
 
 def _youth(
@@ -107,7 +112,7 @@ def _spread(rows: Dataset) -> Dataset:
     return replace(rows, groups=rows.groups[:: math.ceil(len(rows.groups) / _SAMPLED_GROUPS)])
 
 
-def _unknown_shares(rows: Dataset) -> NDArray[np.float64]:
+def unknown_shares(rows: Dataset) -> NDArray[np.float64]:
     sample = _spread(rows)
     counts = [
         [np.count_nonzero(part.column(n).to_numpy() == UNKNOWN) for n in rows.schema.single_valued]

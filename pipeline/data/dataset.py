@@ -15,6 +15,8 @@ from pydantic import BaseModel, Field
 from prectr.modules.schema import Schema
 from prectr.pipeline.data.encoding.encoder import load_schema
 from prectr.pipeline.data.encoding.vocabulary import flat
+from prectr.pipeline.data.late_values import LateValues
+from prectr.pipeline.data.splitting import AT_RANDOM, Splitting
 from prectr.pipeline.data.targets import LABEL, WEIGHT, Tally, Targets, Weighting, extra_columns
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
@@ -74,25 +76,15 @@ class Split(BaseModel):
 
 class Prepared(Manifest):
     FILE: ClassVar[str] = "prepared.json"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
     fingerprint: str
     labelled: bool
     labels: tuple[str, ...] = Field(default=(), exclude_if=not_)
     """These are the labels' names, if there are several."""
     splits: dict[str, Split]
-    timed: bool = Field(default=False, exclude_if=not_)
-    """The rows hold the time or number by which they were split, in the column MOMENT."""
+    splitting: Splitting = AT_RANDOM
     request: dict[str, Any]
     """These are the digests and settings that the folder was made from."""
-
-    @property
-    def is_split_at_random(self) -> bool:
-        return not (self.request.get("valid files") or self.request.get("data.split_by"))
-
-    @property
-    def order(self) -> str | None:
-        """Return the column that best tells the order of time, if validation rows may be later."""
-        return None if self.is_split_at_random else MOMENT if self.timed else "row"
 
 
 def stored_columns(schema: Schema) -> pa.Schema:
@@ -147,6 +139,9 @@ class Dataset:
     groups: tuple[RowGroup, ...]
     weighting: Weighting
     _: KW_ONLY
+    splitting: Splitting = AT_RANDOM
+    late: LateValues | None = None
+    """These values are read as out of vocabulary."""
     order: str | None = None
     """This stored column is read too, as floats under the name MOMENT."""
     hiding: Callable[[pa.RecordBatch, int], pa.RecordBatch] | None = None
@@ -170,11 +165,37 @@ class Dataset:
         """Return the number of each row group's first row."""
         return np.asarray(self.sizes.cumsum() - self.sizes)
 
+    @property
+    def copies(self) -> float:
+        """How often the average row stands here, where its copies weigh as one row."""
+        return 1 / (self.weighting.mean or 1) if self.splitting.weighs_copies else 1.0
+
     def __len__(self) -> int:
         return int(self.sizes.sum())
 
     def __add__(self, other: "Dataset") -> "Dataset":
         return replace(self, groups=self.groups + other.groups)
+
+    def interleaved(self, others: Iterable["Dataset"]) -> "Dataset":
+        """Join shuffled rows, such that the first ones are still a fair sample of all."""
+        placed = [
+            ((number + 0.5) / len(rows.groups), group)
+            for rows in (self, *others)
+            for number, group in enumerate(rows.groups)
+        ]
+        return replace(self, groups=tuple(group for _, group in sorted(placed)))
+
+    def before_refit(self) -> "Dataset":
+        """Return the rows as the model that is measured may know them."""
+        if not self.splitting.refitted:
+            return self
+        late = LateValues.load(self.folder)
+        return replace(self, schema=late.uncounted(self.schema), late=late)
+
+    def with_moments(self) -> "Dataset":
+        """Read each row's moment too, where rows have one."""
+        by_number = "row" if self.splitting.is_timed else None
+        return replace(self, order=MOMENT if self.splitting.has_moments else by_number)
 
     def share(self, fraction: float) -> "Dataset":
         """Return the first rows, which are a random sample as training rows are stored shuffled."""
@@ -203,7 +224,7 @@ class Dataset:
                     f"{storage.join(self.folder, group.file)} holds an id outside its vocabulary."
                     " Prepare the data again."
                 )
-        return rows
+        return self.late.hidden(rows, self.schema) if self.late else rows
 
     def read_ahead(self, read: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
         """Yield each item's rows in turn. From remote storage, several are under way at once."""
@@ -238,4 +259,7 @@ class Dataset:
 def open_splits(folder: str) -> dict[str, Dataset]:
     prepared = Prepared.load(folder)
     schema = replace(load_schema(folder), labels=prepared.labels)
-    return {name: Dataset.of(folder, schema, split) for name, split in prepared.splits.items()}
+    return {
+        name: replace(Dataset.of(folder, schema, split), splitting=prepared.splitting)
+        for name, split in prepared.splits.items()
+    }

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.special import expit
 
 from prectr.pipeline.checkpoint.manifests import Calibration, Weights
@@ -16,8 +17,10 @@ from prectr.pipeline.metrics.auc import weights_of
 from prectr.pipeline.metrics.calibration import (
     RATE_TOLERANCE,
     Clicks,
+    can_calibrate,
     class_sums,
     fit_calibration,
+    needed_shift,
     target_rate,
 )
 from prectr.pipeline.metrics.score_sample import ScoreSample, ScoreSampler
@@ -40,17 +43,66 @@ def kept_scores(trainer: Trainer, valid: Dataset, folder: str, kept: Weights) ->
 
 
 def calibrated(
-    config: Config, train: Dataset, valid: Dataset, kept: Weights, scores: list[ScoreSample]
+    config: Config,
+    train: Dataset,
+    valid: Dataset,
+    kept: Weights,
+    scores: list[ScoreSample],
 ) -> Weights:
-    """Return the kept weights with a calibration, if their validation scores need one."""
+    """Return the kept weights with a calibration, if their validation scores need one.
+
+    Where the rows are too few to tell, an update keeps the line that the weights came with.
+    """
     # Training rows are stored shuffled, so their first ones are a random sample.
     in_train = _counted(train.share(_TRAINING_SAMPLE_ROWS / len(train)), config)
-    is_random_split = Prepared.load(valid.folder).is_split_at_random
     pairs = zip(in_train, clicks_of(valid, "valid", config), strict=True)
-    rates = [target_rate(*pair, is_random_split) for pair in pairs]
+    rates = [target_rate(*pair, valid.splitting.is_random) for pair in pairs]
     names = [f" {label}" for label in valid.schema.labels] or [""]
-    negative_rates = [config.data.negative_rate, *[None] * (len(names) - 1)]
-    return kept.with_calibrations(list(map(_fit, scores, rates, names, negative_rates)))
+    lines = list(map(_fit, scores, rates, names, _negative_rates(config, len(names))))
+    for label, (sample, line) in enumerate(zip(scores, kept.calibrations, strict=False)):
+        if not can_calibrate(sample.clicked, sample.weight):
+            lines[label] = line
+    return kept.with_calibrations(lines)
+
+
+def recentred(
+    config: Config,
+    measured: Weights,
+    scores: list[ScoreSample],
+    is_newest: NDArray[np.bool_],
+    is_random_split: bool,
+) -> list[Calibration | None]:
+    """Return a refit's lines: the measured model's, shifted where they miss the click rate.
+
+    The scores are of training rows, which cannot tell a slope. Where the click rate has drifted,
+    only the newest rows count.
+    """
+
+    def line_of(
+        sample: ScoreSample, line: Calibration | None, negative_rate: float | None
+    ) -> Calibration | None:
+        newest = sample.take(np.flatnonzero(is_newest[sample.number]))
+        whole, latest = (
+            Clicks.effective(class_sums(s.clicked, s.weight)) for s in (sample, newest)
+        )
+        if latest.rows and target_rate(whole, latest, is_random_split) == latest.rate:
+            sample = newest
+        slope, intercept = (line.slope, line.intercept) if line else (1.0, 0.0)
+        correction = math.log(negative_rate or 1)
+        logits = slope * (sample.logit.astype(np.float64) - correction) + intercept + correction
+        shift = needed_shift(logits, sample.clicked, sample.weight, _tolerance(negative_rate))
+        return Calibration(slope=slope, intercept=intercept + shift) if shift else line
+
+    lines = [*measured.calibrations, *[None] * len(scores)]
+    return list(map(line_of, scores, lines, _negative_rates(config, len(scores))))
+
+
+def _negative_rates(config: Config, labels: int) -> list[float | None]:
+    return [config.data.negative_rate, *[None] * (labels - 1)]
+
+
+def _tolerance(negative_rate: float | None) -> float:
+    return _DOWN_SAMPLED_TOLERANCE if negative_rate else RATE_TOLERANCE
 
 
 def _fit(
@@ -62,7 +114,7 @@ def _fit(
     down-sampled rows can still be wrong for the traffic.
     """
     logits = sample.logit.astype(np.float64)
-    tolerance = _DOWN_SAMPLED_TOLERANCE if negative_rate else RATE_TOLERANCE
+    tolerance = _tolerance(negative_rate)
     if not (line := fit_calibration(logits, sample.clicked, rate, sample.weight, tolerance)):
         return None
     mean = np.average(expit(logits), weights=sample.weight)

@@ -1,6 +1,5 @@
 """Measuring a finished model, at the end of its run or with `prectr evaluate`."""
 
-import json
 import logging
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,9 +8,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from prectr.modules.batch import Batch
 from prectr.pipeline.checkpoint.manifests import Weights
-from prectr.pipeline.checkpoint.run_dir import RESULT, SAMPLE, RunDir
+from prectr.pipeline.checkpoint.run_dir import RESULT, RESULT_VERSION, SAMPLE, RunDir
 from prectr.pipeline.checkpoint.tensor_files import verify
 from prectr.pipeline.checkpoint.weights import load_weights
 from prectr.pipeline.config.labels import label_names
@@ -22,7 +23,10 @@ from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.dataset import open_splits
 from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.learnt import RowRecord
 from prectr.pipeline.data.prepare.preparation import Preparation
+from prectr.pipeline.data.prepare.splits.layout import Numbers
+from prectr.pipeline.data.prepare.splits.rows import Earlier
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.distributed.group import SINGLE_PROCESS
@@ -30,6 +34,7 @@ from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 from prectr.pipeline.jobs.calibrate import clicks_of
 from prectr.pipeline.jobs.inputs import check_labelled, load_prepared, prepared_folder
+from prectr.pipeline.jobs.learnt_rows import check_unlearnt
 from prectr.pipeline.jobs.review import Finished, importance, sliced
 from prectr.pipeline.jobs.setup import Job
 from prectr.pipeline.jobs.side_by_side import Measured, beside, common_splits, log_table, partners
@@ -59,6 +64,14 @@ class _Outcome(NamedTuple):
     samples: list[ScoreSample]
 
 
+class _Opened(NamedTuple):
+    job: Job
+    weights: str
+    """The folder of the weights to measure."""
+    left_out: Numbers
+    """The numbers of the files' rows that count in no metric."""
+
+
 def evaluate(
     folder: str,
     files: Sequence[str],
@@ -69,25 +82,34 @@ def evaluate(
 ) -> Result:
     """Measure a finished run on labelled files, or else on its validation and test rows.
 
-    The run's `data.negative_rate` corrects the scores. The files are whole traffic, unless the
-    overrides give their rate. The run `against` is measured on the same rows. Slices, periods and
-    importance are given if the overrides ask for them.
+    Those are measured with the weights from before any refit, and files with the model that the
+    run hands over. The run's `data.negative_rate` corrects the scores. The files are whole
+    traffic, unless the overrides give their rate. The run `against` is measured on the same rows.
+    Slices, periods and importance are given if the overrides ask for them.
     """
     for run in filter(None, (folder, against)):
         RunDir(run).require(FINETUNE)
     with ExitStack() as stack:
-        job = stack.enter_context(_opened(folder, files, overrides, context, allow_skew))
+
+        def opened(run: str, left_out: Numbers, judge: Config | None = None) -> _Opened:
+            return stack.enter_context(
+                _opened(run, files, overrides, context, allow_skew, left_out, judge)
+            )
+
+        job, weights, left_out = opened(folder, np.empty(0, np.int64))
         asked, labels = make_config(overrides).metrics, job.splits["test"].schema.labels
         cuts = context.on_rank0(
             lambda: find_cuts(job.splits["test"], asked.slice_by or (), asked.time)
         )
         runs, others = (folder, against or ""), {}
         if against:
-            rival = stack.enter_context(
-                _opened(against, files, overrides, context, allow_skew, job.config)
-            )
+            rival = opened(against, left_out, job.config)
+            if len(rival.left_out) > len(
+                left_out
+            ):  # Neither is judged on a row that one has learnt.
+                job = opened(folder, rival.left_out).job
             others = _rival_outcomes(job, rival, runs, are_same_rows=bool(files))
-        model, result = _load(job), {}
+        model, result = _load(job, weights), {}
         for split, (metrics, samples) in _measure(
             job, model, _HELD_OUT if against else ["test"]
         ).items():
@@ -100,7 +122,8 @@ def evaluate(
                 found = _review(job, model if asked.importance_rows else None, cuts, samples, bases)
                 metrics = [own | more for own, more in zip(metrics, found, strict=True)]
             result[split] = joined(metrics, labels)
-        context.on_rank0(lambda: _warn_if_poor(result, job))
+        for warning in context.on_rank0(lambda: list(_warnings(result, job, weights))):
+            logger.warning(warning)
         return result
 
 
@@ -111,8 +134,9 @@ def _opened(
     overrides: Mapping[str, Any],
     context: DistributedContext,
     allow_skew: bool,
-    judge: Config | None = None,
-) -> Iterator[Job]:
+    left_out: Numbers,
+    judge: Config | None,
+) -> Iterator[_Opened]:
     """Encode the files for a run. A second run takes the metrics and weights of the `judge`."""
     run = RunDir(folder)
     asked = resolve(over_earlier_run(folder, run.settings, overrides)).config
@@ -131,14 +155,17 @@ def _opened(
         data = files[0] if files else run.data
         check_labelled(data)
         load_prepared(data, {key: overrides[key] for key in _WEIGHTING if key in overrides})
-        yield job_on(data)
+        weights = run.stage_path(FINETUNE)
+        if files:
+            context.on_rank0(lambda: check_unlearnt(data, RowRecord.load(weights), _HELD_OUT))
+        yield _Opened(job_on(data), weights, left_out)
         return
     if labels:
         _check_labels(label_names(asked.data.label, labels.__contains__), labels, folder)
     rate = asked.data.negative_rate if "data.negative_rate" in overrides else None
     weight = (asked if "data.weight" in overrides else judge or asked).data.weight
     settings = asked.data.model_copy(
-        update={"split_by": None, "negative_rate": rate, "weight": weight}
+        update={"split_by": None, "split_group": None, "negative_rate": rate, "weight": weight}
     )
     if trained.data.negative_rate and not rate:
         logger.info(
@@ -147,20 +174,29 @@ def _opened(
         )
     with tempfile.TemporaryDirectory(prefix="prectr-") as scratch:
 
-        def encode() -> str:
+        def encode() -> tuple[str, Numbers]:
             encoder, columns = Encoder.load(folder, group=SINGLE_PROCESS), config.metrics.columns
-            Preparation(
-                {"test": files}, settings, True, encoder, for_metrics=columns, allow_skew=allow_skew
-            ).write(scratch)
-            return scratch
+            preparation = Preparation(
+                {"test": files},
+                settings,
+                True,
+                encoder,
+                for_metrics=columns,
+                allow_skew=allow_skew,
+                earlier=Earlier(RowRecord.load(weights), left_out=left_out),
+            )
+            return scratch, preparation.write(scratch)
 
-        yield job_on(context.on_rank0(encode, per_host=True))
+        weights = context.on_rank0(lambda: run.model_path)
+        data, lacking = context.on_rank0(encode, per_host=True)
+        yield _Opened(job_on(data), weights, lacking)
 
 
 def _rival_outcomes(
-    job: Job, rival: Job, runs: tuple[str, str], are_same_rows: bool
+    job: Job, opened: _Opened, runs: tuple[str, str], are_same_rows: bool
 ) -> dict[str, dict[int, Measured]]:
     """Measure the second run on the splits that both have, by the numbers of the first's labels."""
+    rival, weights, _ = opened
     ours, theirs = job.splits["test"], rival.splits["test"]
     if not are_same_rows:
         common = job.context.on_rank0(lambda: common_splits(ours.folder, theirs.folder, runs))
@@ -168,7 +204,7 @@ def _rival_outcomes(
     pairs = list(enumerate(partners(ours.schema.labels, theirs.schema.labels)))
     return {
         split: {own: Measured(metrics[n], samples[n]) for own, n in pairs if n is not None}
-        for split, (metrics, samples) in _measure(rival, _load(rival), _HELD_OUT).items()
+        for split, (metrics, samples) in _measure(rival, _load(rival, weights), _HELD_OUT).items()
     }
 
 
@@ -188,29 +224,37 @@ def final_result(job: Job) -> Result:
     run, context = job.run, job.context
     path = run.path(RESULT)
     if not context.on_rank0(lambda: storage.exists(path)):
-        epoch = Weights.load(run.stage_path(FINETUNE)).epoch
-        version = 2 if job.splits["test"].schema.labels else 1
-        model, labels = _load(job), job.splits["test"].schema.labels
+        folder = run.stage_path(FINETUNE)
+        weights, splitting = Weights.load(folder), job.splits["test"].splitting
+        model, labels = _load(job, folder), job.splits["test"].schema.labels
         outcomes = _measure(job, model, sampled=["test"])
         metrics = {split: joined(outcome.metrics, labels) for split, outcome in outcomes.items()}
-        measured = {"format_version": version, **metrics, "best_epoch": epoch}
+        poor = context.on_rank0(lambda: list(_warnings(metrics, job, folder)))
+        measured = {
+            "format_version": RESULT_VERSION,
+            **metrics,
+            "best_epoch": weights.epoch,
+            "split": splitting.description,
+            "refitted": list(splitting.refitted) if weights.is_refitted else [],
+            "warnings": [*weights.warnings, *poor],
+        }
         samples = outcomes["test"].samples
         cuts = context.on_rank0(lambda: cuts_of_a_run(job.splits["test"], job.config))
         review = Review(labels=_review(job, model, cuts, samples, [None] * len(samples)))
         context.on_rank0(lambda: save_samples(samples, run.path(SAMPLE)))
         context.on_rank0(lambda: review.save(run.folder))
         context.on_rank0(lambda: storage.write_json(path, measured))
-    result: Result = context.on_rank0(lambda: json.loads(storage.read_text(path)))
-    context.on_rank0(lambda: _warn_if_poor(result, job))
+    result = context.on_rank0(lambda: run.result)
+    for warning in result["warnings"]:
+        logger.warning(warning)
     return result
 
 
-def _load(job: Job) -> Finished:
+def _load(job: Job, folder: str) -> Finished:
     """Read the weights back from the run, so that the saved model is the one measured."""
-    run, config, splits, context = job
+    _, config, splits, context = job
     # A run saves its backbone and its click head, whatever objective trained them.
     saved = resolve(config.flat() | {"finetune.objective": "click"}).config
-    folder = run.stage_path(FINETUNE)
     weights = context.on_rank0(lambda: Weights.load(folder))
     verify(folder, weights, context)
     side = context.on_rank0(lambda: stored(folder, weights))
@@ -226,7 +270,7 @@ def _measure(job: Job, model: Finished, sampled: Collection[str]) -> dict[str, _
     grouping = context.on_rank0(lambda: find_grouping(config, test.schema, test.folder))
 
     def measure(split: str) -> _Outcome:
-        sampler = ScoreSampler(splits[split])
+        sampler = ScoreSampler(splits[split].before_refit())
         with closing(GroupedAuc(grouping, split, context)) as grouped:
 
             def watch(batch: Batch, scored: Sequence[Scored]) -> None:
@@ -256,15 +300,21 @@ def _review(
     return found
 
 
-def _warn_if_poor(result: Result, job: Job) -> None:
+def _warnings(result: Result, job: Job, weights: str) -> Iterator[str]:
+    """Say where the model with these weights is unfit for use."""
+    advice = (
+        "Do not rely on its scores. It may need more rows or epochs, or these rows may differ from"
+        " those that it was trained on."
+    )
+    if Weights.load(weights).is_refitted:
+        advice = (
+            "The refit has learnt these rows since. Do not rely on its scores for long: update it"
+            " often, and evaluate it on new rows."
+        )
     for split in filter(job.splits.__contains__, _HELD_OUT):
         rows = job.splits[split]
         whose = [f"the model of {label}" for label in rows.schema.labels] or ["the model"]
         counts = clicks_of(rows, split, job.config)
         for model, metrics, clicks in zip(whose, by_label(result[split]), counts, strict=True):
             if "auc" in metrics and (faults := list(shortcomings(metrics, clicks))):
-                logger.warning(
-                    f"On the {split} rows, {model} {', and '.join(faults)}. Do not rely on its"
-                    " scores. It may need more rows or epochs, or these rows may differ from those"
-                    " that it was trained on."
-                )
+                yield f"On the {split} rows, {model} {', and '.join(faults)}. {advice}"

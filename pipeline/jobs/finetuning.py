@@ -1,23 +1,36 @@
-"""The finetuning stage of a job: its start, its training, and the weights that it ends with."""
+"""Finetuning: a model is trained and measured, and where rows were held out by time, refitted.
+
+A refit trains the same model again from the same start, on the held-out rows too. It takes the
+epochs and the calibration that validation chose, and is the model that the run hands over.
+"""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
 from scipy.special import logit
 
 from prectr.modules.click import Click
+from prectr.modules.schema import UNKNOWN
+from prectr.modules.side_inputs.key_index import State
 from prectr.pipeline.checkpoint.manifests import Weights
-from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest
+from prectr.pipeline.checkpoint.run_dir import REFIT, RunDir, RunManifest
 from prectr.pipeline.config.stage import FINETUNE
-from prectr.pipeline.data.cold_start import hiding_for
-from prectr.pipeline.data.dataset import Dataset, Prepared
-from prectr.pipeline.errors import quoted
-from prectr.pipeline.jobs.calibrate import calibrated, carried_over, kept_scores
+from prectr.pipeline.data.cold_start import Hiding, hiding_for, hiding_rates, unknown_shares
+from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.data.learnt import RowRecord
+from prectr.pipeline.errors import UserError, quoted
+from prectr.pipeline.jobs.calibrate import calibrated, carried_over, kept_scores, recentred
+from prectr.pipeline.jobs.learnt_rows import save_record
 from prectr.pipeline.jobs.setup import Job
 from prectr.pipeline.metrics.paired import auc_gain
 from prectr.pipeline.metrics.score_sample import ScoreSample, ScoreSampler
-from prectr.pipeline.training.loop import keep_weights, run_stage
+from prectr.pipeline.observability.metrics_file import logged_lines
+from prectr.pipeline.training.loop import Repeat, keep_weights, run_stage
 from prectr.pipeline.training.side_inputs import fitting
+from prectr.pipeline.training.side_inputs.outlook import Outlook
 from prectr.pipeline.training.trainer import Trainer, new_trainer
 from prectr.pipeline.training.warm_start import (
     IdMaps,
@@ -30,108 +43,197 @@ from prectr.pipeline.training.warm_start import (
 
 logger = logging.getLogger(__name__)
 
+_REVERSED_AUC = 0.45
+_RECENTRED_ROWS = 1 << 19
+
+
+class _Start(NamedTuple):
+    """A trainer before its first step."""
+
+    trainer: Trainer
+    train: Dataset
+    restore: Callable[[], None]
+    """Puts back the model of the run that is updated."""
+    before: ScoreSample | None = None
+    """That model's validation scores."""
+
 
 def run_finetuning(job: Job, source: WarmStart | None) -> None:
-    train = job.splits["train"].share(job.config.finetune.label_fraction)
-    train = replace(train, order=job.context.on_rank0(lambda: Prepared.load(train.folder).order))
-    if source and source.continues:
-        _update(job, source, train)
+    """Train without the held-out rows. An update that does clear harm keeps the old model."""
+    run, config, _, context = job
+    folder, rows, settings = run.stage_path(FINETUNE), _Rows.of(job), config.finetune
+    trainer, train, restore, before = _started(job, source, rows, rows.train)
+
+    def with_old_lines(kept: Weights) -> Weights:
+        if not (source and source.continues):
+            return kept
+        old = context.on_rank0(lambda: Weights.load(source.folder))
+        return carried_over(old, kept, rate_shift(source, trainer))
+
+    def unchanged(kept: Weights, *warnings: str) -> Weights:
+        context.on_rank0(lambda: save_record(folder, train, source, []))
+        return with_old_lines(kept).model_copy(update={"warnings": warnings})
+
+    def finish(kept: Weights) -> Weights:
+        if not settings.epochs:
+            return unchanged(kept)
+        scores = kept_scores(trainer, rows.valid, folder, kept)
+        if before and (harm := _harm(before, scores[0])):
+            restore()
+            return unchanged(keep_weights(trainer, train, folder, 0), harm)
+        kept = with_old_lines(kept)
+        context.on_rank0(lambda: save_record(folder, train, source, ["train"]))
+        if context.on_rank0(lambda: RunManifest.load(run.folder).calibrates):
+            kept = context.on_rank0(lambda: calibrated(config, train, rows.valid, kept, scores))
+        refits = bool(train.splitting.refitted) and settings.refit is not False
+        return kept.model_copy(update={"is_refitted": refits})
+
+    run_stage(trainer, train, rows.valid, run.folder, settings.patience, finish)
+
+
+def run_refit(job: Job, source: WarmStart | None) -> None:
+    """Learn the held-out rows too, if the finetuned model is to be refitted and is not yet."""
+    run, config, splits, context = job
+    measured = context.on_rank0(lambda: Weights.load(run.stage_path(FINETUNE)))
+    if not measured.is_refitted or context.on_rank0(lambda: Weights.is_in(run.path(REFIT))):
+        return
+    names = ["train", *splits["train"].splitting.refitted]
+    first, *others = (splits[name].share(config.finetune.label_fraction) for name in names)
+    everything = first.interleaved(others).with_moments()
+    logger.info(
+        f"{REFIT}: the model is measured, and now learns the {' and '.join(names[1:])} rows too."
+    )
+    trainer, train, _, _ = _started(job, source, _Rows.of(job), everything)
+    lines = context.on_rank0(lambda: logged_lines(run.folder))
+    aucs = [
+        line["valid_auc"]
+        for line in lines
+        if line["stage"] == FINETUNE.name and "valid_auc" in line
+    ]
+
+    def finish(kept: Weights) -> Weights:
+        sample = train.share(min(1, _RECENTRED_ROWS / len(train)))
+        if trainer.side_inputs:
+            trainer.side_inputs.scores_out_of_fold = True
+        scores = kept_scores(trainer, sample, run.path(REFIT), kept)
+        is_newest = np.array([group.file.startswith(names[-1]) for group in sample.groups])
+        context.on_rank0(lambda: save_record(run.path(REFIT), train, source, names))
+        lines = recentred(
+            config, measured, scores, is_newest.repeat(sample.sizes), train.splitting.is_random
+        )
+        return kept.with_calibrations(lines)
+
+    run_stage(trainer, train, None, run.folder, None, finish, Repeat(REFIT, aucs, measured.epoch))
+
+
+class _Rows(NamedTuple):
+    """The rows of the model that is measured."""
+
+    train: Dataset
+    valid: Dataset
+
+    @classmethod
+    def of(cls, job: Job) -> "_Rows":
+        train = job.splits["train"].before_refit().share(job.config.finetune.label_fraction)
+        return cls(
+            train.with_moments(), replace(job.splits["valid"], schema=train.schema, late=train.late)
+        )
+
+
+def _started(job: Job, source: WarmStart | None, rows: _Rows, train: Dataset) -> _Start:
+    """Build the trainer of `train`, which is `rows.train` or else all the rows of a refit."""
+    run, config, splits, context = job
+    maps: IdMaps = lazy_id_maps(source, run.folder) if source else list
+    updated, is_refit = source if source and source.continues else None, train is not rows.train
+    outlook = Outlook(rows.train, rows.valid, splits, is_refit)
+    train = _with_hiding(job, train, outlook, maps if updated else list)
+    is_coarse = not context.on_rank0(lambda: RunManifest.load(run.folder).exact_tallies)
+    side: State
+    if updated:
+        old = context.on_rank0(lambda: Weights.load(updated.folder))
+        side = carried_side(updated, old, maps, train.schema, context)
     else:
-        _with_new_head(job, source, train)
+        wanted = config.finetune.side_inputs or ()
+        side = context.on_rank0(lambda: fitting.fitted(wanted, train, outlook, is_coarse))
+    trainer = new_trainer(config, FINETUNE, train, context, side)
+
+    def restore() -> None:
+        if trainer.side_inputs:
+            trainer.side_inputs.take(side)
+        if source:
+            start_from(source, trainer, maps, train.schema)
+
+    if source:
+        start_from(source, trainer, maps, train.schema)
+    if not updated:
+        if trainer.side_inputs and trainer.side_inputs.statistics:
+            # A short run would spend many of its steps on finding the click rate.
+            objective = trainer.model.objective
+            assert isinstance(objective, Click)
+            objective.shift_first_label(logit(trainer.side_inputs.statistics.rates[0].item()))
+        return _Start(trainer, train, restore)
+    before = None if is_refit else _scores_at_start(trainer, rows.valid, updated)
+    if trainer.side_inputs and config.finetune.epochs:
+        anew = context.on_rank0(lambda: _may_repeat_rows(run, updated))
+        trainer.side_inputs.take(
+            context.on_rank0(lambda: fitting.updated(side, train, outlook, anew, is_coarse))
+        )
+    return _Start(trainer, train, restore, before)
 
 
-def _with_hiding(job: Job, train: Dataset, maps: IdMaps = list) -> Dataset:
-    if not (job.config.finetune.hide_values and train.order):
+def _with_hiding(job: Job, train: Dataset, outlook: Outlook, maps: IdMaps) -> Dataset:
+    splitting = train.splitting
+    is_familiar = splitting.is_random and not splitting.is_grouped
+    if is_familiar or not (job.config.finetune.hide_values and train.schema.single_valued):
         return train
-    hiding = job.context.on_rank0(lambda: hiding_for(train, job.splits["valid"], maps()))
+
+    def plan() -> Hiding:
+        later = unknown_shares(outlook.valid)
+        if outlook.is_refit:
+            later = (outlook.soonest.ids == UNKNOWN).mean(1)
+        return hiding_for(train, hiding_rates(outlook.train, later), maps())
+
+    hiding = job.context.on_rank0(plan)
     rates = {field: youth.rate for field, youth in hiding.fields.items()}
     names = [field.name for field in train.schema.fields]
     if often := [f"{quoted(names[n])} in {rate:.0%}" for n, rate in rates.items() if rate >= 0.05]:
+        stage = REFIT if outlook.is_refit else FINETUNE.name
         logger.info(
-            "finetune: validation rows hold many new values, so training hides"
+            f"{stage}: validation rows hold many new values, so training hides"
             f" {', '.join(often)} of its rows."
         )
     return replace(train, hiding=hiding)
 
 
-def _with_new_head(job: Job, source: WarmStart | None, train: Dataset) -> None:
-    run, config, splits, context = job
-    train = _with_hiding(job, train)
-    wanted, valid = config.finetune.side_inputs or (), splits["valid"]
-    side = context.on_rank0(lambda: fitting.fitted(wanted, train, splits, _is_coarse(run)))
-    trainer = new_trainer(config, FINETUNE, train, context, side)
-    if source:
-        start_from(source, trainer, lazy_id_maps(source, run.folder), train.schema)
-    if trainer.side_inputs and trainer.side_inputs.statistics:
-        # A short run would spend many of its steps on finding the click rate.
-        objective = trainer.model.objective
-        assert isinstance(objective, Click)
-        objective.shift_first_label(logit(trainer.side_inputs.statistics.rates[0].item()))
-
-    def finish(kept: Weights) -> Weights:
-        scores = kept_scores(trainer, valid, run.stage_path(FINETUNE), kept)
-        return _calibrated(job, train, kept, scores)
-
-    run_stage(trainer, train, valid, run.folder, config.finetune.patience, finish)
-
-
-def _update(job: Job, source: WarmStart, train: Dataset) -> None:
-    """Go on training a finished model, and keep it as it was if that does clear harm."""
-    run, config, splits, context = job
-    folder, valid, settings = run.stage_path(FINETUNE), splits["valid"], config.finetune
-    old = context.on_rank0(lambda: Weights.load(source.folder))
-    maps = lazy_id_maps(source, run.folder)
-    train = _with_hiding(job, train, maps)
-    side = carried_side(source, old, maps, train.schema, context)
-    trainer = new_trainer(config, FINETUNE, train, context, side)
-    start_from(source, trainer, maps, train.schema)
-    before = _scores_at_start(trainer, valid)
-    if trainer.side_inputs and settings.epochs:
-        seen = context.on_rank0(lambda: _share_files(run, source.run))
-        trainer.side_inputs.take(
-            context.on_rank0(lambda: fitting.updated(side, train, splits, seen, _is_coarse(run)))
-        )
-
-    def finish(kept: Weights) -> Weights:
-        if settings.epochs:
-            after = kept_scores(trainer, valid, folder, kept)
-            gain = auc_gain(after[0].logit, before.logit, before.clicked, before.weight)
-            if not gain or gain.verdict != "loss":
-                return _calibrated(job, train, kept, after)
-            logger.warning(
-                f"The update lowers the validation AUC by {-gain.mean:.4f} (95% interval"
-                f" {-gain.high:.4f} to {-gain.low:.4f}), so {run.folder} keeps the weights of"
-                f" {source.run.folder}. Check the new rows, or lower finetune.lr."
-            )
-            if trainer.side_inputs:
-                trainer.side_inputs.take(side)
-            start_from(source, trainer, maps, train.schema)
-            kept = keep_weights(trainer, train.schema, folder, 0)
-        return carried_over(old, kept, rate_shift(source, trainer))
-
-    run_stage(trainer, train, valid, run.folder, settings.patience, finish)
-
-
-def _scores_at_start(trainer: Trainer, valid: Dataset) -> ScoreSample:
+def _scores_at_start(trainer: Trainer, valid: Dataset, source: WarmStart) -> ScoreSample:
     sampler = ScoreSampler(valid)
     auc = trainer.evaluate(valid, sampler.add)["auc"]
     logger.info(f"finetune: valid_auc {auc:.4f} before the first step")
-    return sampler.gathered(trainer.context)[0]
+    scores = sampler.gathered(trainer.context)[0]
+    gain = auc_gain(scores.logit, np.zeros_like(scores.logit), scores.clicked, scores.weight)
+    if gain and 0.5 + gain.high < _REVERSED_AUC:
+        raise UserError(
+            f"{source.run.folder} ranks the new rows in reverse, with an AUC of {auc:.2f}, so their"
+            " label has changed its meaning. Name the values that mean a click in data.positive, or"
+            " train without --init-from."
+        )
+    return scores
 
 
-def _is_coarse(run: RunDir) -> bool:
-    return not RunManifest.load(run.folder).exact_tallies
+def _harm(before: ScoreSample, after: ScoreSample) -> str | None:
+    gain = auc_gain(after.logit, before.logit, before.clicked, before.weight)
+    if not gain or gain.verdict != "loss":
+        return None
+    return (
+        f"The update lowers the validation AUC by {-gain.mean:.4f} (95% interval"
+        f" {-gain.high:.4f} to {-gain.low:.4f}), so the run keeps the weights that it started"
+        " from. Check the new rows, or lower finetune.lr."
+    )
 
 
-def _share_files(*runs: RunDir) -> bool:
-    new, old = (set(RunManifest.load(run.folder).inputs.get("train files", ())) for run in runs)
-    return bool(new & old)
-
-
-def _calibrated(job: Job, train: Dataset, kept: Weights, scores: list[ScoreSample]) -> Weights:
-    def calibrate() -> Weights:
-        if not RunManifest.load(job.run.folder).calibrates:
-            return kept
-        return calibrated(job.config, train, job.splits["valid"], kept, scores)
-
-    return job.context.on_rank0(calibrate)
+def _may_repeat_rows(run: RunDir, source: WarmStart) -> bool:
+    """Tell whether a model without a record of its rows is given one of its files again."""
+    new, old = (
+        RunManifest.load(own.folder).inputs.get("train files", ()) for own in (run, source.run)
+    )
+    return bool({*new} & {*old}) and not RowRecord.load(source.folder)

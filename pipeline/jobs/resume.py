@@ -13,6 +13,7 @@ import tomli_w
 
 from prectr.pipeline.checkpoint.manifests import CHECKPOINTS, EPOCH, Weights
 from prectr.pipeline.checkpoint.run_dir import (
+    REFIT,
     REPORTS,
     RESULT,
     REVIEW,
@@ -28,6 +29,7 @@ from prectr.pipeline.config.keys import nest
 from prectr.pipeline.config.resolver import Resolution, resolve
 from prectr.pipeline.config.schema import AUTO, OBJECTIVE, OnResume
 from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
+from prectr.pipeline.data import learnt
 from prectr.pipeline.data.prepare.parts import ENCODER_FILES
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import outputs, storage
@@ -39,7 +41,14 @@ from prectr.pipeline.observability.metrics_file import EVENTS, METRICS, logged_l
 
 logger = logging.getLogger(__name__)
 
-_STAGE_FILES = ("plan.json", f"{EPOCH}*[0-9]/", f"{CHECKPOINTS}/step-*[0-9]/", f"{TRIAL}/")
+_STAGE_FOLDERS = (*(stage.name for stage in STAGES), REFIT)
+_STAGE_FILES = (
+    "plan.json",
+    learnt.FILE,
+    f"{EPOCH}*[0-9]/",
+    f"{CHECKPOINTS}/step-*[0-9]/",
+    f"{TRIAL}/",
+)
 _PACKAGES = ("prectr", "torch", "torchrec", "fbgemm-gpu", "duckdb", "pyarrow")
 
 
@@ -80,8 +89,8 @@ def begin_run(
         return
     outputs.claim(run.folder, RUN, adopt, raw_files)
     _check_free(run)
-    for stage in filter(run.finished, begun):
-        storage.remove(storage.join(run.stage_path(stage), CHECKPOINTS))
+    for folder in filter(Weights.is_in, map(run.path, _STAGE_FOLDERS)):
+        storage.remove(storage.join(folder, CHECKPOINTS))
     if not run.finished(FINETUNE):
         _clear_unsaved_work(run, begun)
         versions = {name: version(name) for name in _PACKAGES}
@@ -137,9 +146,9 @@ def _check_free(run: RunDir) -> None:
         patterns += [RunManifest.FILE, METRICS]
     if not any(map(run.finished, STAGES)):
         patterns += ENCODER_FILES
-    for stage in () if run.finished(FINETUNE) else STAGES:
-        if not run.finished(stage):
-            patterns += [f"{EVENTS}/{stage.name}/", *(f"{stage.name}/{p}" for p in _STAGE_FILES)]
+    for name in _STAGE_FOLDERS[-1:] if run.finished(FINETUNE) else _STAGE_FOLDERS:
+        if not (Weights.is_in(run.path(name)) and (name != REFIT or run.finished(FINETUNE))):
+            patterns += [f"{EVENTS}/{name}/", *(f"{name}/{pattern}" for pattern in _STAGE_FILES)]
     # The result of weights that are gone must not pass for that of the new ones.
     if storage.is_foreign(result) and not os.path.islink(result) and record.lists(result):
         outputs.check_free(record, run.folder, [name for name in patterns if name != RESULT])
@@ -148,7 +157,7 @@ def _check_free(run: RunDir) -> None:
 
 
 def _clear_unsaved_work(run: RunDir, begun: Sequence[Stage]) -> None:
-    unbegun = [stage.name for stage in STAGES if stage not in begun]
+    unbegun = [*(stage.name for stage in STAGES if stage not in begun), REFIT]
     kept_names = {*RUN.names}.difference(unbegun, (RESULT, SAMPLE, REVIEW, *REPORTS))
     record = Record(run.folder)
     for name in storage.names_in(run.folder):

@@ -19,6 +19,7 @@ from prectr.pipeline.data.held_out import HeldOut
 from prectr.pipeline.data.prepare.carryover import Carryover
 from prectr.pipeline.data.prepare.parts import PREPARED_FILES
 from prectr.pipeline.data.prepare.preparation import Preparation
+from prectr.pipeline.data.prepare.splits.rows import Earlier
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
@@ -36,6 +37,7 @@ from prectr.pipeline.jobs.inputs import (
     raw_inputs,
     warn_if_no_funnel,
 )
+from prectr.pipeline.jobs.learnt_rows import check_unlearnt, record_of
 from prectr.pipeline.jobs.resume import begin_run, fixed_stages, kept_defaults, record_settings
 from prectr.pipeline.metrics.gauc import find_grouping
 from prectr.pipeline.metrics.review.columns import find_cuts
@@ -89,7 +91,10 @@ def set_up(
             request = {**inputs, **request}
             context.on_rank0(lambda: begin_run(run, settings, request, place, locks, files))
 
+        is_prepared = True
         if data:
+            unlearnt = ["valid", "test", *["train"] * bool(source and source.continues)]
+            context.on_rank0(lambda: check_unlearnt(data, record_of(source), unlearnt))
             begin(request, storage.absolute(data), [])
         else:
             preparation = _preparation(
@@ -102,8 +107,11 @@ def set_up(
             ):
                 context.on_rank0(lambda: check_free(record, run.path(DATA), PREPARED_FILES))
                 preparation.write(run.path(DATA))
+                is_prepared = False
         folder = data or run.path(DATA)
         splits = open_splits(folder)
+        if is_prepared and (description := splits["train"].splitting.description):
+            logger.info(description)
         if chooses:
             choice = context.on_rank0(lambda: choose(run, settings, splits, context.gpus))
             settings = resolve(as_chosen(overrides, choice), settings.data_defaults)
@@ -143,6 +151,7 @@ def _preparation(
         carryover=Carryover(source.run.folder) if source else None,
         for_metrics=config.metrics.columns,
         allow_skew=allow_skew,
+        earlier=Earlier(record_of(source), is_updated=bool(source and source.continues)),
     )
 
 

@@ -33,10 +33,9 @@ def common_splits(folder: str, other: str, runs: tuple[str, str]) -> list[str]:
         request = prepared.request
         if split not in prepared.splits:
             return None
-        how = ("data.split_by", "data.split_seed", "train files")
-        return prepared.splits[split].rows, request.get(f"{split} files") or [
-            *map(request.get, how)
-        ]
+        how = ("data.split_by", "data.split_group", "data.split_seed", "train files", "learnt rows")
+        cut = [prepared.splitting.has_moments, *map(request.get, how)]
+        return prepared.splits[split].rows, request.get(f"{split} files") or cut
 
     first, second = Prepared.load(folder), Prepared.load(other)
     common: list[str] = [

@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.checkpoint.run_dir import Choice, RunDir
 from prectr.pipeline.config.loading import Overrides
+from prectr.pipeline.config.resolver import pretrains_on_labels
 from prectr.pipeline.config.schema import NO_PRETRAINING
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, STAGES, Stage
 from prectr.pipeline.config.validation import make_config
@@ -15,8 +18,9 @@ from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 from prectr.pipeline.jobs.choice import is_automatic, stored_choice
 from prectr.pipeline.jobs.evaluate import Result, final_result
-from prectr.pipeline.jobs.finetuning import run_finetuning
+from prectr.pipeline.jobs.finetuning import run_finetuning, run_refit
 from prectr.pipeline.jobs.inputs import Paths, Splits
+from prectr.pipeline.jobs.learnt_rows import save_record
 from prectr.pipeline.jobs.setup import Job, set_up
 from prectr.pipeline.jobs.trial import adopt_winner, hold_trial
 from prectr.pipeline.training.loop import run_stage
@@ -51,9 +55,9 @@ def fit(
             if context.on_rank0(lambda: winner.finished(FINETUNE)):
                 adopt_winner(run, winner, context)
             else:
-                _finetune(job, WarmStart(run, PRETRAIN) if job.config.pretrains else None)
+                _finetune(job, _own_backbone(job))
         context.on_rank0(lambda: storage.remove(run.trial_path))
-        return final_result(job) if tests else {}
+        return _concluded(job, _own_backbone(job), tests)
 
 
 def pretrain(
@@ -95,7 +99,7 @@ def finetune(
             _pretrain(job._replace(splits=_rows_of(source.run, job)))
             source = WarmStart(job.run, PRETRAIN)
         _finetune(job, source)
-        return final_result(job) if tests else {}
+        return _concluded(job, source, tests)
 
 
 def _as_if_pretrained(
@@ -144,7 +148,16 @@ def _fit_from(
     inherited = context.on_rank0(lambda: inherited_settings(source, overrides, out))
     with set_up(out, paths, inherited, context, [FINETUNE], source, allow_skew=allow_skew) as job:
         _finetune(job, source)
-        return final_result(job) if tests else {}
+        return _concluded(job, source, tests)
+
+
+def _own_backbone(job: Job) -> WarmStart | None:
+    return WarmStart(job.run, PRETRAIN) if job.config.pretrains else None
+
+
+def _concluded(job: Job, source: WarmStart | None, tests: bool) -> Result:
+    run_refit(job, source)
+    return final_result(job) if tests else {}
 
 
 def _is_finished(job: Job, stage: Stage) -> bool:
@@ -157,10 +170,18 @@ def _is_finished(job: Job, stage: Stage) -> bool:
 def _pretrain(job: Job) -> None:
     if _is_finished(job, PRETRAIN):
         return
-    splits = job.splits
+    splits, folder = job.splits, job.run.stage_path(PRETRAIN)
     rows = splits["train"] + splits["unlabelled"] if "unlabelled" in splits else splits["train"]
+    rows, valid = rows.before_refit(), splits.get("valid")
     trainer = new_trainer(job.config, PRETRAIN, rows, job.context)
-    run_stage(trainer, rows, splits.get("valid"), job.run.folder)
+
+    def finish(kept: Weights) -> Weights:
+        learns = ["train"] if pretrains_on_labels(job.config) else []
+        job.context.on_rank0(lambda: save_record(folder, rows, None, learns))
+        return kept
+
+    valid = valid and replace(valid, schema=rows.schema, late=rows.late)
+    run_stage(trainer, rows, valid, job.run.folder, finish=finish)
 
 
 def _finetune(job: Job, source: WarmStart | None) -> None:

@@ -17,6 +17,7 @@ from prectr.pipeline.config.loading import Overrides
 from prectr.pipeline.config.resolver import Resolution, resolve
 from prectr.pipeline.config.schema import NO_PRETRAINING, OBJECTIVE
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN
+from prectr.pipeline.data import learnt
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.io import storage
 from prectr.pipeline.jobs.choice import announce
@@ -93,7 +94,10 @@ def adopt_winner(run: RunDir, winner: RunDir, context: DistributedContext) -> No
         storage.write_text(run.path(METRICS), text)
         return len(later)
 
-    context.map_sharded(copy, ["plan.json", *weights.digests])
+    record = [learnt.FILE] * context.on_rank0(
+        lambda: storage.exists(storage.join(source, learnt.FILE))
+    )
+    context.map_sharded(copy, ["plan.json", *record, *weights.digests])
     # A logger writes TensorBoard's events anew from the lines that it keeps.
     MetricsLogger(run.folder, FINETUNE.name, 0, context.on_rank0(join_logs), context).sync()
     context.on_rank0(lambda: weights.save(target))

@@ -86,15 +86,46 @@ def fit_calibration(
     tolerance: float = RATE_TOLERANCE,
 ) -> Calibration | None:
     """Fit the line that brings the mean score to `rate`, or return None if none is called for."""
-    if len(logits) < FEWEST_ROWS or not has_both_classes(clicked, weights):
+    if not can_calibrate(clicked, weights):
         return None
     if weights is not None:
         # The test of significance needs weights that add up to the effective number of rows.
         weights = weights * weights.sum() / np.square(weights).sum()
     slope = _slope(logits, clicked, weights)
-    if slope == 1 and abs(np.average(expit(logits), weights=weights) / rate - 1) <= tolerance:
+    # A strong model's mean score follows the mix of these rows, and so must their target.
+    own, reach = _plausible(slope * logits, clicked, weights)
+    rate = rate if abs(rate - own) <= reach else own
+    mean = np.average(expit(logits), weights=weights)
+    is_near = abs(mean / rate - 1) <= tolerance and abs(mean - own) <= max(tolerance * own, reach)
+    if slope == 1 and is_near:
         return None
     return Calibration(slope=slope, intercept=_intercept(slope * logits, rate, weights))
+
+
+def can_calibrate(clicked: NDArray[np.bool_], weights: RowWeights) -> bool:
+    return len(clicked) >= FEWEST_ROWS and has_both_classes(clicked, weights)
+
+
+def needed_shift(
+    logits: Logits, clicked: NDArray[np.bool_], weights: RowWeights, tolerance: float
+) -> float:
+    """Return the shift that brings the mean score to the rows' click rate, if it clearly misses."""
+    if not can_calibrate(clicked, weights):
+        return 0.0
+    rate, reach = _plausible(logits, clicked, weights)
+    miss = abs(np.average(expit(logits), weights=weights) - rate)
+    return _intercept(logits, rate, weights) if miss > max(tolerance * rate, reach) else 0.0
+
+
+def _plausible(
+    logits: Logits, clicked: NDArray[np.bool_], weights: RowWeights
+) -> tuple[float, float]:
+    """Return the rows' click rate, and how far chance may have taken it from their true scores."""
+    shares = np.ones(len(logits)) if weights is None else weights
+    shares = shares / shares.sum()
+    rate = float(shares @ clicked)
+    scores = expit(logits + _intercept(logits, rate, weights))
+    return rate, _SIGNIFICANT * math.sqrt(shares**2 @ (scores * (1 - scores)))
 
 
 def _intercept(logits: Logits, rate: float, weights: RowWeights) -> float:

@@ -9,13 +9,31 @@ Content = dict[str, Any]
 
 
 def _with_first_default_model(run: Content) -> Content:
-    """The default model of version 1 was dcnv2, and the same command must go on with it."""
+    """The default model of version 1 was dcnv2, and the same command must go on with it.
+
+    It had no calibration either, and a run that it began ends as it would have.
+    """
+    run = run | {"calibrates": False}
     if run["settings"].get("model.name") != "dcnv2":
         return run
     return run | {"defaults": run.get("defaults", {}) | {"model.name": "dcnv2"}}
 
 
+def _with_splitting(prepared: Content) -> Content:
+    """Up to version 2, the order of the rows stood for time wherever the split was not random."""
+    request = prepared["request"]
+    is_random = not (request.get("valid files") or request.get("data.split_by"))
+    splitting = {
+        "is_random": is_random,
+        "is_timed": not is_random,
+        "column": request.get("data.split_by"),
+    }
+    return prepared | {"splitting": splitting | {"has_moments": prepared.get("timed", False)}}
+
+
 _UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {
+    ("prepared.json", 2): _with_splitting,
+    ("result.json", 2): lambda result: {"split": "", "refitted": [], "warnings": []} | result,
     ("run.json", 1): _with_first_default_model,
     ("run.json", 2): lambda run: run | {"exact_tallies": True},
 }

@@ -1,11 +1,10 @@
 """The report of one run."""
 
-import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from prectr.pipeline.checkpoint.run_dir import REPORTS, RESULT, RunDir
+from prectr.pipeline.checkpoint.run_dir import REPORTS, RESULT_VERSION, RunDir
 from prectr.pipeline.config.keys import typed
 from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.config.schema import DataSettings
@@ -32,7 +31,7 @@ def report_run(folder: str, pretrained: str | None) -> None:
     run = RunDir(folder)
     if all(storage.exists(run.path(name)) for name in REPORTS):
         return
-    config, result = resolve(run.settings).config, json.loads(storage.read_text(run.path(RESULT)))
+    config, result = resolve(run.settings).config, run.result
     found = diagnose(run, RunDir(pretrained) if pretrained and not run.finished(PRETRAIN) else None)
     names = list(result["test"].get("labels", ()))
     labels = diagnose_labels(run, names)
@@ -43,12 +42,14 @@ def report_run(folder: str, pretrained: str | None) -> None:
         f"{_weighting(config.data)} One run cannot tell whether pretraining pays: prectr compare"
         " does."
     )
+    summary = " ".join(
+        filter(None, [summary, result["split"], _refit(result), *result["warnings"]])
+    )
     stages = f"pretraining: {config.pretrain.objective}, finetuning: {config.finetune.objective}"
     heading = f"{config.model.name} ({stages})"
     settings = [["Key", "Value"], *([key, typed(value)] for key, value in config.flat().items())]
     drawn = list(charts.of_runs({"": found}))
     sections = [Section(heading, summary, _table(result), drawn, settings)]
-    # A run of prectr 0.1.0 has no review.
     first, *others = (
         Review.load(folder).labels if Review.is_in(folder) else [{}] * (len(names) or 1)
     )
@@ -60,9 +61,15 @@ def report_run(folder: str, pretrained: str | None) -> None:
         ]
     for name, review in zip(names, (first, *others), strict=False):
         labels[name] |= review
-    figures = {"result": result, "settings": config.flat(), **found, **first}
+    figures = {
+        "format_version": RESULT_VERSION,
+        "result": result,
+        "settings": config.flat(),
+        **found,
+        **first,
+    }
     if labels:
-        figures |= {"format_version": 2, "labels": labels}
+        figures["labels"] = labels
     title = f"prectr run {os.path.basename(storage.absolute(folder))}"
     write_report(folder, title, sections, figures)
 
@@ -73,6 +80,15 @@ def _table(result: Mapping[str, Any]) -> Table:
         [split.title(), f"{result[split]['rows']:,}", *(f"{result[split][k]:.4f}" for k in shown)]
         for split in _SPLITS
     ]
+
+
+def _refit(result: Mapping[str, Any]) -> str:
+    if not result["refitted"]:
+        return ""
+    return (
+        "All figures are from before the refit. The model that is handed over was then trained"
+        f" again, and has learnt the {' and '.join(result['refitted'])} rows too."
+    )
 
 
 def _weighting(data: DataSettings) -> str:

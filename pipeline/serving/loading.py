@@ -79,7 +79,7 @@ class RunTensors:
     """This class reads a run's finetuned weights, under the names that `InferenceModel` uses."""
 
     def __init__(self, folder: str, config: Config, schema: Schema) -> None:
-        self.folder, self.schema = RunDir(folder).stage_path(FINETUNE), schema
+        self.folder, self.schema = RunDir(folder).model_path, schema
         self.weights = Weights.load(self.folder)
         self._negative_rate = config.data.negative_rate
         self._keys = [state_names.SHARED_TABLE] if config.tables.shared else list(schema.tables)

@@ -216,6 +216,7 @@ class Study(ExitStack):
                 train.pretrain(paths, _for_pretraining(overrides), backbone.folder, context)
             self._pretrained(overrides, time.monotonic() - start)
         start = time.monotonic()
+        overrides = Overrides(overrides) | {"finetune.refit": False}  # A study only measures.
         if backbone:
             result = train.finetune(paths, overrides, backbone.folder, run.folder, context, tests)
         else:
@@ -260,7 +261,9 @@ def with_its_model(folder: str, overrides: Mapping[str, Any]) -> Overrides:
         for kind in (_BACKBONES, _RUNS)
         for name in storage.names_in(storage.join(folder, kind))
     )
-    defaults = (RunManifest.load(run).defaults for run in runs if RunManifest.is_in(run))
+    manifests = map(RunManifest.load, filter(RunManifest.is_in, runs))
+    # A run that calibrates is newer, and may list a named model among its defaults.
+    defaults = (manifest.defaults for manifest in manifests if not manifest.calibrates)
     model = next(({"model.name": own["model.name"]} for own in defaults if "model.name" in own), {})
     return Overrides(model) | overrides
 

@@ -37,7 +37,7 @@ class Checkpointer:
 
     def resume(self) -> Progress:
         """Load the newest checkpoint that is whole, if there is one, and delete all newer ones."""
-        context, stage, progress = self._context, self._trainer.stage, Progress()
+        context, stage, progress = self._context, self._folder.rpartition("/")[2], Progress()
         paths = context.on_rank0(lambda: checkpoints_in(self._folder))
         while paths:
             try:

@@ -3,14 +3,14 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from threading import Event
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from prectr.modules.schema import Schema
 from prectr.pipeline.checkpoint.local_shards import local_shards
 from prectr.pipeline.checkpoint.manifests import CHECKPOINTS, Weights
 from prectr.pipeline.checkpoint.weights import save_weights
@@ -22,9 +22,20 @@ from prectr.pipeline.metrics.scored import Metrics
 from prectr.pipeline.observability.metrics_logger import MetricsLogger
 from prectr.pipeline.sharding.planner import describe_plan
 from prectr.pipeline.training.checkpointer import Checkpointer
+from prectr.pipeline.training.late_rows import copy_unknown_rows
 from prectr.pipeline.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
+
+
+class Repeat(NamedTuple):
+    """A stage that is trained again without validation rows, by the choices of its first time."""
+
+    name: str
+    """Its folder, and its name in the logs."""
+    scores: Sequence[float]
+    """Each epoch's validation score that first time, which a schedule may follow."""
+    epochs: int
 
 
 def run_stage(
@@ -34,6 +45,7 @@ def run_stage(
     run: str,
     patience: int | None = None,
     finish: Callable[[Weights], Weights] = lambda kept: kept,
+    repeat: Repeat | None = None,
 ) -> None:
     """Train, and save the model in the run's folder.
 
@@ -42,16 +54,17 @@ def run_stage(
     of the kept weights, before that marks the stage as finished.
     """
     context, stage = trainer.context, trainer.stage
-    folder = storage.join(run, stage.name)
+    name = repeat.name if repeat else stage.name
+    folder = storage.join(run, name)
     tables = describe_plan(trainer.sharded.plan)
     plan = {"format_version": 1, "ranks": context.size, "tables": tables}
     context.on_rank0(lambda: storage.write_json(storage.join(folder, "plan.json"), plan))
     logger.info(
-        f"{stage}: {trainer.config.stage(stage).objective} on {len(train):,} rows, {context.size}"
+        f"{name}: {trainer.config.stage(stage).objective} on {len(train):,} rows, {context.size}"
         f" x {context.device.type}, {'bf16' if trainer.bf16 else 'fp32'}"
     )
     with closing(Checkpointer(trainer, folder)) as checkpoints:
-        loop = _Loop(trainer, train, run, checkpoints)
+        loop = _Loop(trainer, train, run, checkpoints, repeat)
         with deferring_sigterm() as sigterm, loop.metrics_logger:
             kept = loop.run(valid, patience, sigterm)
             loop.metrics_logger.sync()
@@ -61,12 +74,15 @@ def run_stage(
             context.on_rank0(lambda: storage.remove(storage.join(folder, CHECKPOINTS)))
             checkpoints.drop_weights(but=kept)
     if any(context.all_gather(sigterm.is_set())):
-        raise Terminated(f"Stopped by SIGTERM after {stage}. The same command goes on from there.")
+        raise Terminated(f"Stopped by SIGTERM after {name}. The same command goes on from there.")
 
 
-def keep_weights(trainer: Trainer, schema: Schema, folder: str, epoch: int) -> Weights:
+def keep_weights(trainer: Trainer, rows: Dataset, folder: str, epoch: int) -> Weights:
     """Write the model as it is now into the stage's folder, as that of an epoch."""
     trainer.optimizer.fold_scale()
+    schema = rows.schema
+    if rows.late:
+        copy_unknown_rows(trainer.model, schema, rows.late, trainer.context)
     shards = list(local_shards(trainer.model))
     if trainer.stage.keeps_optimizer_state:
         shards += list(trainer.optimizer.state(shards))
@@ -81,15 +97,22 @@ def _validation_values(metrics: Metrics, suffix: str = "") -> dict[str, float]:
 
 class _Loop:
     def __init__(
-        self, trainer: Trainer, rows: Dataset, run: str, checkpoints: Checkpointer
+        self,
+        trainer: Trainer,
+        rows: Dataset,
+        run: str,
+        checkpoints: Checkpointer,
+        repeat: Repeat | None,
     ) -> None:
         self.trainer, self.rows, self.checkpoints = trainer, rows, checkpoints
-        self.folder = storage.join(run, trainer.stage.name)
+        self.repeat, self.name = repeat, repeat.name if repeat else trainer.stage.name
+        self.folder = storage.join(run, self.name)
         self.settings = trainer.config.stage(trainer.stage)
         self.progress = checkpoints.resume()
-        steps = self.settings.epochs * trainer.steps_per_epoch
+        self.epochs = repeat.epochs if repeat else self.settings.epochs
+        steps = self.epochs * trainer.steps_per_epoch
         self.metrics_logger = MetricsLogger(
-            run, trainer.stage.name, steps, self.progress.lines, trainer.context
+            run, self.name, steps, self.progress.lines, trainer.context
         )
         self._signals = SignalExchange(trainer.context)
         self._losses: list[Tensor] = []
@@ -97,7 +120,7 @@ class _Loop:
         self._saved_at = self.progress.seconds
 
     def run(self, valid: Dataset | None, patience: int | None, sigterm: Event) -> Weights:
-        trainer, progress, epochs = self.trainer, self.progress, self.settings.epochs
+        trainer, progress, epochs = self.trainer, self.progress, self.epochs
         if not epochs:
             return self._keep(0)
         while True:
@@ -111,6 +134,7 @@ class _Loop:
             score = (
                 metrics["auc"] if "auc" in metrics else -metrics.get("loss", progress.epoch_loss)
             )
+            score = self.repeat.scores[epoch - 1] if self.repeat else score
             if progress.best is None or score > progress.best:
                 progress.best, progress.best_epoch = score, epoch
             trainer.schedule.end_epoch(since_best=epoch - progress.best_epoch)
@@ -156,7 +180,7 @@ class _Loop:
             self.checkpoints.wait()
         if stop:
             raise Terminated(
-                f"Stopped by SIGTERM, with a checkpoint at {trainer.stage} step {trainer.step}."
+                f"Stopped by SIGTERM, with a checkpoint at {self.name} step {trainer.step}."
                 " The same command goes on from there."
             )
 
@@ -168,7 +192,7 @@ class _Loop:
         self._saved_at = self._seconds()
 
     def _keep(self, epoch: int) -> Weights:
-        kept = self.progress.kept = keep_weights(self.trainer, self.rows.schema, self.folder, epoch)
+        kept = self.progress.kept = keep_weights(self.trainer, self.rows, self.folder, epoch)
         self.checkpoints.drop_weights(but=kept)
         return kept
 

@@ -17,6 +17,7 @@ from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest
 from prectr.pipeline.checkpoint.tensor_files import verify
 from prectr.pipeline.config.changes import first_difference, is_finetuning_only, on_warm_start
 from prectr.pipeline.config.defaults import update_defaults
+from prectr.pipeline.config.labels import positive_values
 from prectr.pipeline.config.loading import Overrides, over_earlier_run
 from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.registry import find_head
@@ -25,6 +26,7 @@ from prectr.pipeline.config.schema import HEAD_SETTINGS, Config, OnWarmStart
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.encoding.id_map import IdMap
+from prectr.pipeline.data.prepare.labels import clicks_meant
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError, quoted
@@ -50,7 +52,8 @@ class WarmStart(NamedTuple):
 
     @property
     def folder(self) -> str:
-        return self.run.stage_path(self.stage)
+        """A new head starts from the weights that were measured, which leave rows to measure on."""
+        return self.run.model_path if self.continues else self.run.stage_path(self.stage)
 
 
 def source_to_update(folder: str, overrides: Mapping[str, Any]) -> WarmStart:
@@ -59,7 +62,7 @@ def source_to_update(folder: str, overrides: Mapping[str, Any]) -> WarmStart:
     if not (RunManifest.is_in(folder) and run.finished(PRETRAIN)):
         run.require(FINETUNE)
     before, after = make_config(run.settings), make_config(Overrides(run.settings) | overrides)
-    if run.finished(FINETUNE) and _labels(before) == _labels(after):
+    if run.finished(FINETUNE) and _meaning(before) == _meaning(after):
         if _head(before) == _head(after):
             return WarmStart(run, FINETUNE, continues=True, grows=True)
         return WarmStart(run, FINETUNE, grows=True)
@@ -69,6 +72,13 @@ def source_to_update(folder: str, overrides: Mapping[str, Any]) -> WarmStart:
 def _labels(config: Config) -> list[str]:
     data = config.data
     return list(map(same_name, (data.label or PRESETS[data.preset].label or "").split(",")))
+
+
+def _meaning(config: Config) -> list[tuple[str, frozenset[object]]]:
+    """Return each label with the values that mean a click, however those are spelt."""
+    labels = _labels(config)
+    values = positive_values(config.data.positive or (), labels)
+    return list(zip(labels, map(clicks_meant, values), strict=True))
 
 
 def _head(config: Config) -> dict[str, Any]:
@@ -102,6 +112,7 @@ def inherited_settings(source: WarmStart, overrides: Mapping[str, Any], out: str
     """Lay the user's settings over the source's, and refuse a change to one that it fixes."""
     outputs.check_apart(out, source.run.folder)
     base, free = resolve(source.run.settings).config.flat(), {OnWarmStart.FREE}
+    base.pop("finetune.refit", None)  # A study leaves the refit out of its own runs alone.
     if source.continues:
         base = _for_update(base, source.run, RunDir(out))
     else:

@@ -13,7 +13,7 @@ from support.reference import read_whole
 
 import prectr as library
 from prectr.modules.schema import UNKNOWN
-from prectr.pipeline.data.cold_start import Hiding, hiding_for
+from prectr.pipeline.data.cold_start import Hiding, hiding_for, hiding_rates, unknown_shares
 from prectr.pipeline.data.dataset import open_splits
 from prectr.pipeline.data.loader import BatchLoader
 
@@ -124,7 +124,9 @@ def test_training_hides_a_field_as_often_as_later_rows_hold_new_values(prectr, b
     assert 'training hides "visitor" in 40% of its rows' in printed
     splits = open_splits(str(tmp_path / "run" / "data"))
     rows = replace(splits["train"], order="row")
-    rows = replace(rows, hiding=hiding_for(rows, splits["valid"]))
+    rows = replace(
+        rows, hiding=hiding_for(rows, hiding_rates(rows, unknown_shares(splits["valid"])))
+    )
 
     def unknown(epoch, ranks):
         loaders = (BatchLoader(rows, 500, 0, rank, ranks) for rank in range(ranks))

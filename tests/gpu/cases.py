@@ -25,6 +25,7 @@ from prectr.pipeline.data.encoding.ids import Bags, Ids
 from prectr.pipeline.training.activations import blank_batch
 from prectr.pipeline.training.build import build_model
 from prectr.pipeline.training.side_inputs import levels, tallies
+from prectr.pipeline.training.side_inputs.crosses import choose_crosses
 from prectr.pipeline.training.side_inputs.sample import Sample
 
 ROWS, SIZE = 8, 9
@@ -77,7 +78,8 @@ def side_inputs(schema, folder):
     )
     ids = random.integers(2, SIZE, size=(len(schema.fields), 400), dtype=np.int32)
     split = write_rows(str(folder), schema, map(pa.array, ids), pa.array(ids[0] % 2, pa.int8()))
-    counted = tallies.first_tallies(Sample.of(Dataset.of(str(folder), schema, split)), schema)
+    sample = Sample.of(Dataset.of(str(folder), schema, split))
+    counted = tallies.first_tallies(choose_crosses(sample, schema), schema, [sample])
     ranks = levels._state({0: np.arange(SIZE, dtype=np.int16)}, schema)
     return {f"statistics.{k}": v for k, v in counted.items()} | {
         f"ranks.{k}": v for k, v in ranks.items()

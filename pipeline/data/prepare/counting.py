@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from prectr.modules.fields.counts import spans, summary_of
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
@@ -39,6 +40,8 @@ class Member(NamedTuple):
 
     parts: Callable[[], Iterator[pa.RecordBatch]]
     """This yields each piece's counts of the field's tokens."""
+    held_out: Callable[[], Iterator[pa.RecordBatch]]
+    """This yields the part of those counts that only a refit learns."""
     old: Vocabulary | None
     """This is the field's vocabulary in the run that is updated."""
 
@@ -79,6 +82,20 @@ class TableCounts:
         ):
             for batch in self._database.sql(query).to_arrow_reader():
                 yield batch.rename_columns(CARRIED.names).cast(CARRIED)
+
+    def late(self) -> NDArray[np.uint8] | None:
+        """Return a packed bit for each id whose value was chosen only for its held-out rows."""
+        held_out = chain.from_iterable(member.held_out() for member in self._members)
+        if self._column.hash_size or not self._load(held_out):
+            return None
+        query = (
+            f"SELECT NOT known AND chosen.count - coalesce(held.count, 0)"
+            f" < {self._limits.min_count} FROM chosen LEFT JOIN ({_SUMMED}) held USING (token)"
+            " WHERE token IS NOT NULL ORDER BY token"
+        )
+        flags = (np.asarray(batch[0]) for batch in self._database.sql(query).to_arrow_reader())
+        late = np.concatenate([np.zeros(FIRST_VALUE, np.bool_), *flags])
+        return np.packbits(late) if late.any() else None
 
     def blocks(self, member: Member) -> Iterator[Entries]:
         """Yield the chosen values with one member's counts, as each draws by its own."""

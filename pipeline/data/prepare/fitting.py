@@ -14,24 +14,27 @@ from prectr.pipeline.data import scratch
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.encoder import Encoder, owners, tables_of
 from prectr.pipeline.data.encoding.sequences import first_unequal
+from prectr.pipeline.data.encoding.tokens import Tokens
 from prectr.pipeline.data.encoding.vocabulary import Vocabulary
 from prectr.pipeline.data.encoding.vocabulary_file import (
     VocabularyFile,
     open_vocabularies,
     write_vocabularies,
 )
+from prectr.pipeline.data.late_values import Bits, LateValues
+from prectr.pipeline.data.learnt import COUNTED
 from prectr.pipeline.data.prepare.carryover import CARRIED, Carryover
 from prectr.pipeline.data.prepare.counting import COUNTS, Limits, Member, TableCounts
 from prectr.pipeline.data.prepare.origin import Origin, Span
 from prectr.pipeline.data.prepare.pieces import Piece
 from prectr.pipeline.data.prepare.skew_check import SkewCheck
-from prectr.pipeline.data.prepare.splits.layout import Layout
+from prectr.pipeline.data.prepare.splits.layout import SPLITS, TRAIN, UNLABELLED, Layout
 from prectr.pipeline.data.roles.fitting import decide_all
 from prectr.pipeline.data.roles.sample import Sample
 from prectr.pipeline.data.skew.ambiguity import Unreadable
 from prectr.pipeline.data.sql import Database, own_connection, threads_of
 from prectr.pipeline.distributed.group import RankGroup
-from prectr.pipeline.errors import UserError, quoted
+from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 
 logger = logging.getLogger(__name__)
@@ -46,26 +49,22 @@ class Fitting:
     database: Database
     folder: str
     """This is the shared scratch folder."""
-    pieces: Sequence[Piece]
-    layout: Layout
     group: RankGroup
     skew: SkewCheck
     _warned: set[str] = field(default_factory=set)
 
-    @property
-    def timed(self) -> bool:
-        return any(piece.timed for piece in self.pieces)
-
     def columns(
         self,
+        pieces: Sequence[Piece],
+        layout: Layout,
         roles: Mapping[str, str | None],
         hashed: Mapping[str, int],
         labels: Sequence[str],
         settings: DataSettings,
     ) -> list[Column]:
-        """Decide each column's rules on a sample of the training rows."""
-        samples = self.group.map_sharded(self._write_sample, self.pieces, threads_of(self.database))
-
+        """Decide each column's rules on a sample of the rows that a random layout trains on."""
+        sample = partial(_write_sample, layout=layout)
+        samples = self.group.map_sharded(sample, pieces, threads_of(self.database))
         names = list(roles)
 
         def sample_of(index: int) -> Sample:
@@ -73,36 +72,27 @@ class Fitting:
             return Sample.of(names[index], *pa.Table.from_batches(parts).combine_chunks().columns)
 
         def rows_of(index: int) -> list[pa.DictionaryArray]:
-            return [piece.read()[index] for piece in self.pieces[:: len(self.pieces) // 4 + 1]]
+            return [piece.read()[index] for piece in pieces[:: len(pieces) // 4 + 1]]
 
-        file = self.pieces[0].origin.files
-        columns = self.group.on_rank0(
+        file = pieces[0].origin.files
+        return self.group.on_rank0(
             lambda: decide_all(roles, hashed, labels, settings, sample_of, rows_of, file)
         )
-        if self.layout.cut:
-            _doubt_random_split(columns)
-        return columns
-
-    def _write_sample(self, piece: Piece) -> str:
-        """Write a batch for each column: how often the piece's sampled rows hold each cell."""
-        path = f"{piece.path}-sample"
-        rows = np.flatnonzero(self.layout.among_first(piece.places(), SAMPLE_ROWS))
-        with scratch.writer(path, COUNTS, compressed=False) as file:
-            for cells in piece.read().columns[:-1]:
-                file.write_batch(_counted(cells.dictionary, _occurrences(cells, rows)))
-        return path
 
     def vocabularies(
         self,
+        pieces: Sequence[Piece],
+        layout: Layout,
+        refitted: Sequence[str],
         columns: Sequence[Column],
         limits: Limits,
         old: Encoder | None = None,
         carryover: Carryover | None = None,
-    ) -> list[Vocabulary]:
+    ) -> tuple[list[Vocabulary], LateValues]:
         """Ranks share the pieces to count, and then the fields to add up, on top of any `old`."""
         threads = threads_of(self.database)
         counted = self.group.map_sharded(
-            lambda piece: self._count(piece, columns, bool(old)), self.pieces, threads
+            lambda piece: _count(piece, layout, refitted, columns, bool(old)), pieces, threads
         )
         for _, warnings in counted:
             self._warn(warnings)
@@ -110,14 +100,20 @@ class Fitting:
 
         tables = tables_of(columns)
 
-        def parts_of(number: int) -> Iterator[pa.RecordBatch]:
-            return (scratch.read_one(path, number) for path, _ in counted)
+        def parts_of(number: int, is_held_out: bool) -> Iterator[pa.RecordBatch]:
+            paths = (path for path, _ in counted if refitted or not is_held_out)
+            return (scratch.read_one(path, 2 * number + is_held_out) for path in paths)
 
-        def merge(numbers: list[int]) -> VocabularyFile:
+        def merge(numbers: list[int]) -> tuple[VocabularyFile, Bits | None]:
             """Choose one table's tokens by the counts of all fields that share it."""
             owner, path = numbers[0], storage.join(self.folder, f"vocabulary-{numbers[0]}")
             members = [
-                Member(partial(parts_of, n), old.vocabularies[n] if old else None) for n in numbers
+                Member(
+                    partial(parts_of, n, False),
+                    partial(parts_of, n, True),
+                    old.vocabularies[n] if old else None,
+                )
+                for n in numbers
             ]
             carried = carryover.read(owner, old.schema.fingerprint) if old and carryover else ()
             with own_connection(self.database) as connection:
@@ -127,16 +123,16 @@ class Fitting:
                         file.write_batch(batch)
                 with storage.writing(path, durable=False) as draft:
                     sizes = write_vocabularies(draft, map(table.blocks, members))
-            return VocabularyFile(path, sizes)
+                return VocabularyFile(path, sizes), table.late()
 
+        merged = list(zip(tables, self.group.map_sharded(merge, tables, threads), strict=True))
         places = {
             number: (file, place)
-            for numbers, file in zip(
-                tables, self.group.map_sharded(merge, tables, threads), strict=True
-            )
+            for numbers, (file, _) in merged
             for place, number in enumerate(numbers)
         }
-        return open_vocabularies([places[number] for number in range(len(fields))], self.group)
+        late = LateValues({numbers[0]: bits for numbers, (_, bits) in merged if bits is not None})
+        return open_vocabularies([places[n] for n in range(len(fields))], self.group), late
 
     def carried(self, columns: Sequence[Column]) -> Iterator[tuple[int, pa.RecordBatch]]:
         """Yield what `vocabularies` left for the next update, by the field that owns the table."""
@@ -168,25 +164,52 @@ class Fitting:
                 self._warned.add(subject)
                 logger.warning(warning)
 
-    def _count(
-        self, piece: Piece, columns: Sequence[Column], are_stored: bool
-    ) -> tuple[str, dict[str, str]]:
-        """Write a batch for each field: how often the piece's training rows hold each token."""
-        path, warnings = f"{piece.path}-counts", dict[str, str]()
-        trains = np.flatnonzero(self.layout.among_first(piece.places()))
-        with scratch.writer(path, COUNTS, compressed=False) as file:
-            for column, cells in zip(columns, piece.read().columns[:-1], strict=True):
-                tokens = piece.tokens(column, cells)
-                if (bad := tokens.unreadable()) is not None:
-                    bad = bad[cells.indices.to_numpy()]
-                    warnings |= _check(piece.origin, column, cells, bad, are_stored)
-                counts = _occurrences(cells, trains)
-                if tokens.lengths is not None:
-                    counts = counts.repeat(tokens.lengths)
-                counts = np.bincount(tokens.places, counts, len(tokens.fields[0]))
-                for texts in tokens.fields:
-                    file.write_batch(_counted(texts, counts.astype(np.int64)))
-        return path, warnings
+
+def _write_sample(piece: Piece, layout: Layout) -> str:
+    """Write a batch for each column: how often the piece's sampled rows hold each cell."""
+    path = f"{piece.path}-sample"
+    rows = np.flatnonzero(layout.among_first(piece.placed(layout), SAMPLE_ROWS))
+    with scratch.writer(path, COUNTS, compressed=False) as file:
+        for cells in piece.read().columns[:-1]:
+            file.write_batch(_counted(cells.dictionary, _occurrences(cells, rows)))
+    return path
+
+
+def _count(
+    piece: Piece,
+    layout: Layout,
+    refitted: Sequence[str],
+    columns: Sequence[Column],
+    are_stored: bool,
+) -> tuple[str, dict[str, str]]:
+    """Write two batches for each field: how often each token is in the piece's rows that will be
+    learnt, and in those of them that are first held out. No row counts twice."""
+    path, warnings, splits = f"{piece.path}-counts", dict[str, str](), layout.splits(piece.places())
+    counts_now = (piece.copies() > 0) & (piece.states() < COUNTED)
+    held_out = np.flatnonzero(counts_now & np.isin(splits, list(map(SPLITS.index, refitted))))
+    learnt = np.r_[np.flatnonzero(counts_now & np.isin(splits, (TRAIN, UNLABELLED))), held_out]
+    with scratch.writer(path, COUNTS, compressed=False) as file:
+        for column, cells in zip(columns, piece.read().columns[:-1], strict=True):
+            tokens = piece.tokens(column, cells)
+            if (bad := tokens.unreadable()) is not None:
+                bad = bad[cells.indices.to_numpy()]
+                warnings |= _check(piece.origin, column, cells, bad, are_stored)
+            of_tokens = [_token_counts(tokens, cells, rows) for rows in (learnt, held_out)]
+            for texts in tokens.fields:
+                for counts in of_tokens:
+                    file.write_batch(_counted(texts[: len(counts)], counts))
+    return path, warnings
+
+
+def _token_counts(
+    tokens: Tokens, cells: pa.DictionaryArray, rows: NDArray[np.intp]
+) -> NDArray[np.int64]:
+    if not len(rows):
+        return np.zeros(0, np.int64)
+    counts = _occurrences(cells, rows)
+    if tokens.lengths is not None:
+        counts = counts.repeat(tokens.lengths)
+    return np.bincount(tokens.places, counts, len(tokens.fields[0])).astype(np.int64)
 
 
 def _occurrences(cells: pa.DictionaryArray, rows: NDArray[np.intp]) -> NDArray[np.intp]:
@@ -221,19 +244,3 @@ def _judged(span: Span, unreadable: Unreadable, is_stored: bool) -> str:
         raise unreadable.refusal(place)
     way = "" if is_stored else f", or set data.columns.{column.name}=category if it holds codes"
     return f"{place}: {unreadable.complaint}, and counts as unknown. Mend it{way}."
-
-
-def _doubt_random_split(columns: Sequence[Column]) -> None:
-    """A column of times earns no warning, since it may as well hold dates of birth."""
-    if any(column.role == "sequence" for column in columns):
-        logger.warning(
-            "histories meet a random split, so training rows hold the outcomes of validation"
-            " and test rows, and the metrics will be too good. Split by time with"
-            " data.split_by, or give --valid and --test."
-        )
-    elif times := [quoted(column.name) for column in columns if column.role == "time"]:
-        logger.info(
-            f"The rows are split at random. If {' or '.join(times)} tells when they were logged,"
-            " name it as data.split_by: the metrics are then those of later rows, and the model"
-            " prepares for new values."
-        )

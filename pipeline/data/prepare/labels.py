@@ -28,6 +28,12 @@ def _value(text: str) -> Value:
     return Decimal(text.replace(",", ".")) if _NUMBER.fullmatch(text) else _FLAGS.get(text, text)
 
 
+def clicks_meant(positive: Sequence[str]) -> frozenset[Value]:
+    """Return the values of `data.positive` in a form that is equal where their meaning is."""
+    values = (Decimal(1) if _BINARY.get(value) else value for value in map(_value, positive))
+    return frozenset(values) or frozenset([Decimal(1)])
+
+
 class Labels:
     """This parses labels, and remembers enough of them to check all files together at the end."""
 

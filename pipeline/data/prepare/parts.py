@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pyarrow as pa
 
-from prectr.pipeline.data import held_out
+from prectr.pipeline.data import held_out, late_values, learnt
 from prectr.pipeline.data.dataset import MOMENT, Prepared, Split, stored_columns, write_part
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.prepare import carryover
@@ -15,16 +15,19 @@ from prectr.pipeline.data.prepare.held_out_cells import Holding
 from prectr.pipeline.data.prepare.lookups import Lookups
 from prectr.pipeline.data.prepare.ordering import buckets_of, deal, in_order
 from prectr.pipeline.data.prepare.pieces import Piece
-from prectr.pipeline.data.prepare.splits.layout import SPLITS
+from prectr.pipeline.data.prepare.splits.layout import LEFT_OUT, SPLITS
+from prectr.pipeline.data.prepare.splits.rows import SplitRows
 from prectr.pipeline.data.sql import threads_of
+from prectr.pipeline.data.targets import WEIGHT
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.threads import in_threads
 
-CONTENTS = ("encoder", *SPLITS, held_out.FILE)
+_FILES = (held_out.FILE, late_values.FILE, learnt.FILE)
+CONTENTS = ("encoder", *SPLITS, *_FILES)
 ENCODER_FILES = ("encoder/encoder.json", "encoder/vocabulary.parquet", carryover.FILE)
 PREPARED_FILES = (
     Prepared.FILE,
-    held_out.FILE,
+    *_FILES,
     *ENCODER_FILES,
     *(f"{split}/part-{'[0-9]' * 5}.parquet" for split in SPLITS),
 )
@@ -34,18 +37,20 @@ PREPARED_FILES = (
 def write_splits(
     folder: str,
     work: Fitting,
+    split: SplitRows,
     encoder: Encoder,
     part_rows: int,
     extra_targets: Collection[str],
     for_metrics: Sequence[str],
 ) -> dict[str, Split]:
     """Ranks share the pieces to encode, and then the buckets of parts to write."""
-    group, places, columns = work.group, work.layout.places, stored_columns(encoder.schema)
+    pieces, splitting = split.pieces, split.splitting
+    group, places, columns = work.group, split.layout.places, stored_columns(encoder.schema)
     buckets = buckets_of(range(math.ceil(max(span.stop for span in places.values()) / part_rows)))
-    threads, holding = threads_of(work.database), Holding(encoder, work.layout, for_metrics)
-    lookups = Lookups(encoder, work.folder, work.pieces)
+    threads, holding = threads_of(work.database), Holding(encoder, split.layout, for_metrics)
+    lookups = Lookups(encoder, work.folder, pieces)
     lookups.run(group, threads)
-    narrow, timed = _narrowed(columns, encoder.schema.sizes), work.timed
+    narrow = _narrowed(columns, encoder.schema.sizes)
 
     def encode(piece: Piece) -> pa.RecordBatch:
         *cells, labels = piece.read().columns
@@ -56,10 +61,13 @@ def write_splits(
         targets = piece.targets()
         for name in extra_targets:
             rows = rows.append_column(name, targets[name])
-        if timed:
-            rows = rows.append_column(MOMENT, piece.times())
+        if splitting.weighs_copies:
+            rows = rows.append_column(WEIGHT, pa.array(1 / np.abs(piece.copies())))
+        if splitting.has_moments:
+            rows = rows.append_column(MOMENT, pa.array(piece.moments()))
         storage.remove(piece.path)
-        return rows.append_column("place", pa.array(piece.places()))
+        rows = rows.append_column("place", pa.array(piece.places()))
+        return rows.filter(piece.places() >= 0) if piece.sizes[LEFT_OUT] else rows
 
     def clear() -> None:
         for name in (Prepared.FILE, *CONTENTS):
@@ -69,21 +77,21 @@ def write_splits(
         written, paths = [], [files[index] for files in dealt if index in files]
         for part in in_order(paths, buckets[index], part_rows):
             first = part["place"][0].as_py()
-            split = next(name for name, span in places.items() if first in span)
-            number = (first - places[split].start) // part_rows
+            name = next(name for name, span in places.items() if first in span)
+            number = (first - places[name].start) // part_rows
             rows = _with_types(part.drop_columns("place"), columns)
-            written.append((split, write_part(folder, split, number, rows)))
+            written.append((name, write_part(folder, name, number, rows)))
         return written
 
     prefix = storage.join(work.folder, f"bucket-{group.rank}")
-    encoded = in_threads(encode, group.local_share(work.pieces), threads)
+    encoded = in_threads(encode, group.local_share(pieces), threads)
     dealt = group.on_all_ranks(lambda: deal(encoded, buckets, part_rows, prefix))
     work.skew.finish(group)
     group.on_rank0(clear)
-    group.on_rank0(lambda: holding.save(folder, work.pieces))
+    group.on_rank0(lambda: holding.save(folder, pieces))
     by_bucket = group.map_sharded(write, range(len(buckets)), threads)
     parts = [part for of_bucket in by_bucket for part in of_bucket]
-    return {name: Split.joined(part for split, part in parts if split == name) for name in places}
+    return {name: Split.joined(part for of, part in parts if of == name) for name in places}
 
 
 def _narrowed(columns: pa.Schema, sizes: Sequence[int]) -> pa.Schema:

@@ -4,7 +4,7 @@ It holds each column's text as a dictionary, so later steps parse only its disti
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,13 @@ from prectr.pipeline.data import scratch
 from prectr.pipeline.data.encoding.columns import BadCell, Column
 from prectr.pipeline.data.encoding.encoder import bad_cell, tokens_of
 from prectr.pipeline.data.encoding.tokens import Tokens
+from prectr.pipeline.data.learnt import NEW, Codes, Keys
 from prectr.pipeline.data.prepare.origin import Origin
-from prectr.pipeline.data.prepare.splits.layout import SPLITS, Layout, Numbers
+from prectr.pipeline.data.prepare.splits.layout import LEFT_OUT, SPLITS, TRAIN, Layout, Numbers
+from prectr.pipeline.data.targets import LABEL, NO_LABEL, label_matrix
+
+KEYS, TIMES, MOMENTS, COPIES, STATES = "keys", "times", "moments", "copies", "states"
+"""Splitting may store these arrays beside a piece, with an entry for each row."""
 
 
 class Piece(NamedTuple):
@@ -28,15 +33,15 @@ class Piece(NamedTuple):
     first_row: int = 0
     """The piece's first row has this number among the rows of all files."""
     sizes: tuple[int, ...] = ()
-    """The piece has this many rows in each of the SPLITS, before any random cut."""
+    """The piece has this many rows in each of the SPLITS before any random cut, and left out."""
     starts: tuple[int, ...] = ()
     """The pieces before this one have this many rows in each of the SPLITS."""
     classes: tuple[tuple[int, int], ...] = ()
     """Each label has this many negatives and positives in the piece."""
     others: Sequence[str] = ()
-    """The piece has these columns for metrics alone."""
-    timed: bool = False
-    """The times of the piece's rows have been parsed."""
+    """The piece has these columns that are no inputs."""
+    stored: frozenset[str] = frozenset()
+    """These arrays lie beside the piece."""
 
     @property
     def rows(self) -> Numbers:
@@ -62,22 +67,55 @@ class Piece(NamedTuple):
         """Read each label and any weight, under their stored names."""
         return scratch.read_one(f"{self.path}-targets", 0)
 
-    def moments(self) -> pa.DictionaryArray:
-        """Read the text of the column that `data.split_by` names."""
-        return scratch.read_one(f"{self.path}-moments", 0)[0]
+    def first_labels(self) -> Codes:
+        labels: Codes = self.targets()[LABEL].fill_null(NO_LABEL).to_numpy()
+        return labels
 
-    def with_times(self, times: NDArray[np.float64]) -> "Piece":
-        scratch.write(f"{self.path}-times", pa.record_batch({"time": times}))
-        return self._replace(timed=True)
+    def are_labelled(self) -> NDArray[np.bool_]:
+        return np.asarray(self.splits() < SPLITS.index("unlabelled"))
 
-    def times(self) -> pa.Array:
-        """Read the time or number by which each row was split, or NaN if it was not."""
-        if not self.timed:
-            return pa.array(np.full(self.origin.size, np.nan))
-        return scratch.read_one(f"{self.path}-times", 0)[0]
+    def trains(self) -> NDArray[np.bool_]:
+        """Tell which rows are labelled rows of the training files, and in no other split yet."""
+        return np.asarray(self.splits() == TRAIN)
+
+    def store(self, name: str, values: NDArray[Any]) -> "Piece":
+        scratch.write(f"{self.path}-{name}", pa.record_batch({name: values}), compressed=False)
+        return self.having(name)
+
+    def having(self, name: str) -> "Piece":
+        return self._replace(stored=self.stored | {name})
+
+    def load(self, name: str) -> NDArray[Any]:
+        return np.asarray(scratch.read_one(f"{self.path}-{name}", 0)[0])
+
+    def keys(self) -> Keys:
+        return self.load(KEYS)
+
+    def states(self) -> Codes:
+        """Return what the run to start from has done with each row."""
+        return self._load_or(STATES, np.int8(NEW))
+
+    def copies(self) -> NDArray[np.int32]:
+        """Return how often each row stands in the log, which is negative after its first time."""
+        return self._load_or(COPIES, np.int32(1))
+
+    def moments(self) -> NDArray[np.float64]:
+        return self._load_or(MOMENTS, np.float64("nan"))
+
+    def _load_or(self, name: str, usual: np.generic) -> NDArray[Any]:
+        return self.load(name) if name in self.stored else np.full(self.origin.size, usual)
+
+    def without(self, left_out: NDArray[np.bool_]) -> "Piece":
+        """Put some rows in no split."""
+        if not left_out.any():
+            return self
+        labels = label_matrix(self.targets())[~left_out & self.are_labelled()]
+        classes = zip(*((labels == value).sum(0).tolist() for value in (0, 1)), strict=True)
+        splits = np.where(left_out, LEFT_OUT, self.splits()).astype(np.int8)
+        return self.with_splits(splits)._replace(classes=tuple(classes))
 
     def other_cells(self) -> dict[str, pa.DictionaryArray]:
-        """Read the text of the columns that are for metrics alone."""
+        """Read the text of the columns that are no inputs."""
         columns = scratch.read_one(f"{self.path}-others", 0).columns if self.others else ()
         return dict(zip(self.others, columns, strict=True))
 
@@ -85,24 +123,28 @@ class Piece(NamedTuple):
         """Return each row's split, as an index into SPLITS."""
         if (size := self.origin.size) in self.sizes:
             return np.full(size, self.sizes.index(size), np.int8)
-        return np.asarray(scratch.read_one(f"{self.path}-splits", 0)[0])
+        return self.load("splits")
 
     def with_splits(self, splits: NDArray[np.int8]) -> "Piece":
-        sizes = tuple(np.bincount(splits, minlength=len(SPLITS)).tolist())
+        sizes = tuple(np.bincount(splits, minlength=LEFT_OUT + 1).tolist())
         if len(splits) not in sizes:
-            scratch.write(f"{self.path}-splits", pa.record_batch({"split": splits}))
+            self.store("splits", splits)
         return self._replace(sizes=sizes)
 
-    def write_places(self, layout: Layout) -> None:
-        splits, places = self.splits(), np.empty(self.origin.size, np.int64)
-        for number in np.flatnonzero(self.sizes).tolist():
+    def placed(self, layout: Layout) -> Numbers:
+        """Return each row's place in the prepared folder."""
+        splits, places = self.splits(), np.full(self.origin.size, -1)
+        for number in np.flatnonzero(self.sizes[:LEFT_OUT]).tolist():
             within = np.arange(self.sizes[number]) + self.starts[number]
             places[splits == number] = layout.place(SPLITS[number], within)
-        scratch.write(f"{self.path}-places", pa.record_batch({"place": places}), compressed=False)
+        return places
+
+    def write_places(self, layout: Layout) -> None:
+        self.store("places", self.placed(layout))
 
     def places(self) -> Numbers:
-        """Read each row's place in the prepared folder, once `write_places` has found them."""
-        return np.asarray(scratch.read_one(f"{self.path}-places", 0)[0])
+        """Read the places that `write_places` found."""
+        return self.load("places")
 
 
 def numbered(pieces: Sequence[Piece]) -> tuple[list[Piece], dict[str, int]]:
@@ -113,5 +155,5 @@ def numbered(pieces: Sequence[Piece]) -> tuple[list[Piece], dict[str, int]]:
         for piece, end in zip(pieces, ends, strict=True)
     ]
     return placed, {
-        split: rows for split, rows in zip(SPLITS, ends[-1].tolist(), strict=True) if rows
+        split: rows for split, rows in zip(SPLITS, ends[-1].tolist(), strict=False) if rows
     }

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from prectr.pipeline.config.keys import flatten
@@ -10,8 +11,10 @@ from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import dataset
 from prectr.pipeline.data.dataset import Dataset, Prepared, Split
+from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.encoder import Encoder, owners, tables_of
 from prectr.pipeline.data.encoding.id_map import IdMap
+from prectr.pipeline.data.late_values import LateValues
 from prectr.pipeline.data.prepare import balance, review
 from prectr.pipeline.data.prepare.carryover import Carryover
 from prectr.pipeline.data.prepare.counting import Limits
@@ -21,15 +24,22 @@ from prectr.pipeline.data.prepare.leaks import refuse_leaks
 from prectr.pipeline.data.prepare.parts import write_splits
 from prectr.pipeline.data.prepare.pieces import Piece, numbered
 from prectr.pipeline.data.prepare.skew_check import SkewCheck
-from prectr.pipeline.data.prepare.splits.event_time import split_by_time
-from prectr.pipeline.data.prepare.splits.layout import lay_out
-from prectr.pipeline.data.prepare.splits.stratifying import stratified
+from prectr.pipeline.data.prepare.splits.layout import Numbers, lay_out
+from prectr.pipeline.data.prepare.splits.log import Log
+from prectr.pipeline.data.prepare.splits.rows import (
+    Arrange,
+    Earlier,
+    SplitRows,
+    may_tell_structure,
+    split_rows,
+)
 from prectr.pipeline.data.prepare.staging import Staging
 from prectr.pipeline.data.prepare.target_reader import TargetReader
 from prectr.pipeline.data.readers.files import MAX_COLUMNS
 from prectr.pipeline.data.readers.listing import list_files, partitions
 from prectr.pipeline.data.readers.movielens import companions
 from prectr.pipeline.data.scratch import SCRATCH, shared_scratch
+from prectr.pipeline.data.splitting import Splitting
 from prectr.pipeline.data.sql import Database, scratch_database, threads_of
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
@@ -45,7 +55,8 @@ class Preparation:
     With an `encoder`, its rules and vocabulary are used, and that only `grows` if asked to. The
     `carryover` is that of the encoder's run. The held-out rows keep the columns `for_metrics`, if
     they have them. A column that has plainly changed since the encoder was fitted is refused,
-    unless `allow_skew`. Every rank of the group must make the same calls.
+    unless `allow_skew`. The rows that the `earlier` model has learnt are in no metric. Every rank
+    of the group must make the same calls.
     """
 
     def __init__(
@@ -59,6 +70,7 @@ class Preparation:
         carryover: Carryover | None = None,
         for_metrics: Sequence[str] = (),
         allow_skew: bool = False,
+        earlier: Earlier | None = None,
     ) -> None:
         # The files are sorted, so that the order of the arguments does not change the split.
         self.paths = group.on_rank0(
@@ -68,7 +80,7 @@ class Preparation:
         self.settings = settings
         self.needs_label = needs_label
         self.encoder, self.grows, self.carryover = encoder, grows, carryover
-        self.for_metrics = [*for_metrics, *filter(None, [settings.split_by])]
+        self.for_metrics, self.earlier = for_metrics, earlier or Earlier()
         self.skew = SkewCheck(encoder, self.paths, allow_skew)
         self.preset = PRESETS[settings.preset]
         if needs_label and not (settings.label or self.preset.label):
@@ -87,6 +99,8 @@ class Preparation:
             )
         if self.grows and self.carryover and (digest := self.group.on_rank0(self.carryover.digest)):
             request["carried counts"] = digest
+        if self.earlier.record:
+            request["learnt rows"] = self.earlier.digest
         return request
 
     def is_in(self, folder: str) -> bool:
@@ -95,7 +109,8 @@ class Preparation:
         )
         return stored == self.request
 
-    def write(self, folder: str) -> None:
+    def write(self, folder: str) -> Numbers:
+        """Write the folder, and return the numbers of the rows of held-out files that it lacks."""
         group, part_rows = self.group, dataset.GROUP_ROWS * dataset.GROUPS_PER_PART
         with (
             scratch_database(group.ranks_on_host) as database,
@@ -105,21 +120,32 @@ class Preparation:
             header = group.on_rank0(lambda: reader.header(self.paths, self.needs_label))
             labels, settings = header.labels, self.settings
             targets = TargetReader(labels, settings.weight, settings.positive or ())
-            pieces, sources = numbered(self._stage(database, scratch, reader, header, targets))
-            shares = self.preset.shares if header.labels else None
-            layout = lay_out(sources, shares, self.settings.split_seed, part_rows, self._files[0])
-            layout = stratified(layout, pieces, labels, group)
-            group.map_sharded(
-                lambda piece: piece.write_places(layout), pieces, threads_of(database)
+            pieces = self._stage(database, scratch, reader, header, targets)
+            fitting = Fitting(database, scratch, group, self.skew)
+            shares = self.preset.shares if labels else None
+            arrange = partial(
+                lay_out,
+                shares=shares,
+                seed=settings.split_seed,
+                part_rows=part_rows,
+                path=self._files[0],
             )
-            fitting = Fitting(database, scratch, pieces, layout, group, self.skew)
-            encoder = self._fit(fitting, header, reader.layouts)
+            columns = self._columns(fitting, pieces, arrange, header)
+            log = Log(pieces, columns, scratch, group, threads_of(database))
+            rows = split_rows(log, header, settings, self.earlier, arrange)
+            encoder, late = self._fit(fitting, rows, columns, header, reader.layouts)
+            named = [*self.for_metrics, *filter(None, [rows.splitting.column])]
             splits = write_splits(
-                folder, fitting, encoder, part_rows, targets.extra_columns, self.for_metrics
+                folder, fitting, rows, encoder, part_rows, targets.extra_columns, named
             )
             group.on_rank0(lambda: self._carry_over(folder, fitting, encoder))
+            if rows.splitting.refitted:
+                group.on_rank0(lambda: late.save(folder))
+            if record := rows.record:
+                group.on_rank0(lambda: record.save(folder))
             # Large vocabularies lie in the scratch folder until the encoder is saved.
-            self._finish(folder, encoder, splits, labels, fitting.timed)
+            self._finish(folder, encoder, splits, labels, rows.splitting)
+            return rows.left_out
 
     def _finish(
         self,
@@ -127,12 +153,12 @@ class Preparation:
         encoder: Encoder,
         splits: dict[str, Split],
         labels: Sequence[str],
-        timed: bool,
+        splitting: Splitting,
     ) -> None:
         """Check the written splits, store what describes them, and report on them."""
         group, settings, trains = self.group, self.settings, "train" in self.paths
         if labels:
-            balance.check_classes(splits, labels, self._way_to_both_classes)
+            balance.check_classes(splits, labels, partial(self._way_to_both_classes, splitting))
             splits = balance.with_negative_rates(splits, settings, list(self.paths))
             if trains:
                 balance.warn_if_corrected_twice(splits["train"], settings)
@@ -145,13 +171,17 @@ class Preparation:
             labelled=bool(labels),
             labels=tuple(labels) if len(labels) > 1 else (),
             splits=splits,
-            timed=timed,
+            splitting=splitting,
             request=self.request,
         )
         valid = Dataset.of(folder, encoder.schema, splits["valid"]) if "valid" in splits else None
+        if valid and splitting.refitted:
+            valid = replace(valid, late=LateValues.load(folder))
         encoder.profile = group.on_rank0(lambda: self.skew.profile(encoder, valid))
         group.on_rank0(lambda: encoder.save(folder))
         group.on_rank0(lambda: prepared.save(folder))
+        if splitting.description:
+            logger.info(splitting.description)
         for name, split in splits.items():
             clicks = balance.describe(split, labels)
             unused = "for pretraining only" if "train" in splits else "left out"
@@ -167,11 +197,15 @@ class Preparation:
     def _files(self) -> list[str]:
         return [path for paths in self.paths.values() for path in paths]
 
-    def _way_to_both_classes(self, split: str) -> str:
+    def _way_to_both_classes(self, splitting: Splitting, split: str) -> str:
         if split != "train" and split in self.paths:
             return "Give a file that has both"
-        if self.settings.split_by:
-            return "Leave out data.split_by for a stratified split, or give --valid and --test"
+        if splitting.has_moments:
+            setting = "split_group" if splitting.is_grouped else "split_by"
+            return (
+                f"{splitting.description} Give data.{setting}= for a stratified split, or give"
+                " --valid and --test"
+            )
         return (
             "A split takes 20 rows, with 3 of each class: give more rows, or --valid and --test, or"
             " check --label and data.positive"
@@ -185,36 +219,62 @@ class Preparation:
         header: Header,
         targets: TargetReader,
     ) -> list[Piece]:
-        split_by = self.settings.split_by if header.labels else None
-        inputs, named = list(header.roles), {same_name(name): name for name in self.for_metrics}
+        inputs, settings = list(header.roles), self.settings
+        needed = [*filter(None, [settings.split_by, settings.split_group])] if header.labels else []
+        searched = [] if settings.preset else filter(may_tell_structure, header.names)
+        wanted = (
+            [*searched, *filter(None, [header.order]), *needed] if "train" in self.paths else []
+        )
+        named = {same_name(name): name for name in (*wanted, *self.for_metrics)}
         others = [name for key, name in named.items() if key not in map(same_name, inputs)]
-        staging = Staging(database, scratch, inputs, targets, split_by, reader.open, others)
+        staging = Staging(database, scratch, inputs, targets, needed, reader.open, others)
         pieces, files = staging.run(self.paths, self.group)
         if not self.encoder:
             header.warn_of_other_columns(files)
-        if not split_by:
-            return pieces
-        role, shares = header.role_of_moments, self.preset.shares
-        return split_by_time(database, pieces, split_by, role, shares, self.group)
+        return pieces
 
-    def _fit(self, fitting: Fitting, header: Header, layouts: Sequence[Sequence[str]]) -> Encoder:
-        old, min_count = self.encoder, self.settings.min_count or self.preset.min_count
-        limits = Limits(min_count, self.settings.max_vocabulary)
-        if old and not self.grows:
-            return old
-        rows = sum(len(fitting.layout.places.get(split, ())) for split in ("train", "unlabelled"))
-        if old:
-            vocabularies = fitting.vocabularies(old.columns, limits, old, self.carryover)
-            encoder = Encoder(old.columns, vocabularies, layouts, max(rows, old.rows))
-            self.group.on_rank0(lambda: _describe_change(old, encoder))
-            return encoder
-        columns = fitting.columns(header.roles, header.hashed, header.labels, self.settings)
+    def _columns(
+        self, fitting: Fitting, pieces: Sequence[Piece], arrange: Arrange, header: Header
+    ) -> list[Column]:
+        if self.encoder:
+            return self.encoder.columns
+        pieces, sources = numbered(pieces)
+        columns = fitting.columns(
+            pieces, arrange(sources), header.roles, header.hashed, header.labels, self.settings
+        )
         if (fields := len(owners(columns))) > MAX_COLUMNS:
             raise UserError(f"The columns make {fields:,} fields. The limit is {MAX_COLUMNS:,}.")
-        vocabularies = fitting.vocabularies(columns, limits)
-        encoder = Encoder(columns, vocabularies, layouts, rows)
-        self.group.on_rank0(lambda: review.describe(encoder, header.roles))
-        return encoder
+        return columns
+
+    def _fit(
+        self,
+        fitting: Fitting,
+        split: SplitRows,
+        columns: Sequence[Column],
+        header: Header,
+        layouts: Sequence[Sequence[str]],
+    ) -> tuple[Encoder, LateValues]:
+        old, min_count = self.encoder, self.settings.min_count or self.preset.min_count
+        if old and not self.grows:
+            return old, LateValues({})
+        limits = Limits(min_count, self.settings.max_vocabulary)
+        rows = sum(len(split.layout.places.get(name, ())) for name in ("train", "unlabelled"))
+        vocabularies, late = fitting.vocabularies(
+            split.pieces,
+            split.layout,
+            split.splitting.refitted,
+            columns,
+            limits,
+            old,
+            self.carryover,
+        )
+        encoder = Encoder(columns, vocabularies, layouts, max(rows, old.rows if old else 0))
+        self.group.on_rank0(
+            lambda: (
+                _describe_change(old, encoder) if old else review.describe(encoder, header.roles)
+            )
+        )
+        return encoder, late
 
     def _carry_over(self, folder: str, fitting: Fitting, encoder: Encoder) -> None:
         """Store what the next update needs. A vocabulary that stays as it was keeps its own."""

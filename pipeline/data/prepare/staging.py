@@ -74,7 +74,8 @@ class Staging(NamedTuple):
     folder: str
     names: Sequence[str]
     targets: TargetReader
-    split_by: str | None
+    needed: Sequence[str]
+    """The training files must have these columns, which say how to split them."""
     open_file: Callable[[str], RawFile]
     others: Sequence[str] = ()
     """Columns that are no inputs, and are read from each file that has them."""
@@ -157,8 +158,6 @@ class Staging(NamedTuple):
             scratch.write(f"{path}-others", pa.record_batch(chunk[-len(others) :], others))
         parsed = self.targets.parse(dict(zip(targets, chunk[len(inputs) :], strict=False)), origin)
         scratch.write(f"{path}-targets", parsed)
-        if len(inputs) > len(self.names):
-            scratch.write(f"{path}-moments", pa.record_batch({"v": chunk[len(self.names)]}))
         columns = {f"c{i}": _narrowed(cells) for i, cells in enumerate(chunk[: len(self.names)])}
         texts = [cells.dictionary for cells in columns.values()]
         is_long = sum(text.nbytes for text in texts) > _LONG_TEXT_BYTES * sum(map(len, texts))
@@ -172,8 +171,8 @@ class Staging(NamedTuple):
     def _wanted(self, file: RawFile, split: str) -> _Wanted:
         """Check a file's columns, and return those to read from it."""
         targets = self.targets.columns_of(file, trains=split == "train")
-        inputs = [*self.names, *([self.split_by] if self.split_by and split == "train" else [])]
-        for name in inputs:
+        inputs = list(self.names)
+        for name in (*inputs, *(self.needed if split == "train" else ())):
             file.index(name)
         return _Wanted(inputs, targets, [n for n in self.others if file.find(n) is not None])
 

@@ -74,7 +74,7 @@ def cuts_of_a_run(split: Dataset, config: Config) -> Cuts:
         if field.name not in texts:
             fields.setdefault(number, False)
     times = [column.name for column in load_columns(split.folder) if column.role == "time"]
-    candidates = filter(None, (time, config.data.split_by, *times[:1]))
+    candidates = filter(None, (time, split.splitting.column, *times[:1]))
     kept = filter(None, map(HeldOut(split.folder).whole_column, candidates))
     return Cuts(fields, texts, next(kept, None))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from prectr.pipeline.checkpoint.manifests import Weights
-from prectr.pipeline.checkpoint.run_dir import RunManifest
+from prectr.pipeline.checkpoint.run_dir import REFIT, RunManifest
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.data.prepare.parts import ENCODER_FILES
 from prectr.pipeline.errors import UserError
@@ -24,11 +24,12 @@ def state_of(path: str) -> State:
 
 def _model_files(folder: str) -> Iterator[str]:
     yield from (Export.FILE, TENSORS, ONNX, RunManifest.FILE, *ENCODER_FILES)
-    yield storage.join(FINETUNE.name, Weights.FILE)
-    if not storage.is_remote(folder):
-        with suppress(UserError, OSError):
-            for name in Weights.load(storage.join(folder, FINETUNE.name)).digests:
-                yield storage.join(FINETUNE.name, name)
+    for stage in (FINETUNE.name, REFIT):
+        yield storage.join(stage, Weights.FILE)
+        if not storage.is_remote(folder):
+            with suppress(UserError, OSError):
+                for name in Weights.load(storage.join(folder, stage)).digests:
+                    yield storage.join(stage, name)
 
 
 def _mark(path: str) -> object:

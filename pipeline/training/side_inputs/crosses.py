@@ -1,6 +1,6 @@
 """Choosing the fields, and the pairs of fields, that get target statistics."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import combinations, islice
 
 import numpy as np
@@ -35,6 +35,12 @@ class _Evidence:
         noise = np.sqrt(2 * (self._variance[rows] * guess**2).sum() + 1e-9)
         return float((self._excess[rows] * guess).sum() / noise)
 
+    def recurs(self, cross: Cross) -> bool:
+        """Tell whether keys recur outside a group. Otherwise training learns nothing of them."""
+        return not self._sample.is_grouped or bool(
+            (abs(self._guesses(cross)[0]) > 1e-9).sum() > 0.01 * len(self._excess)
+        )
+
     def lasts(self, cross: Cross, later: "_Evidence") -> bool:
         """Tell whether the guesses cover later rows, and still hold there."""
         guess, rows = self._guesses(cross)
@@ -50,33 +56,49 @@ class _Evidence:
         return bool(kept * np.sign(told) >= _LASTING * abs(told) * later._variance.sum())
 
     def _guesses(self, cross: Cross) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
-        """Return a guess from the other rows with its key, for each row that has a key."""
+        """Return a guess for each row that has a key, from the rows with it in other groups."""
         keys, rows = self._sample.keys(0, cross)
         places = numbered(keys)[1]
+        owners = np.arange(len(rows))
+        if self._sample.is_grouped and self._sample.moments is not None:
+            groups = numbered(self._sample.moments[rows].view(np.int64))[1]
+            owners = numbered(places * len(rows) + groups)[1]
         excess, variance = (
-            np.bincount(places, own[rows])[places] - own[rows]
+            np.bincount(places, own[rows])[places] - np.bincount(owners, own[rows])[owners]
             for own in (self._excess, self._variance)
         )
         return excess / (variance + 1), rows
 
 
-def choose_crosses(sample: Sample, schema: Schema, later: Sample | None = None) -> list[Cross]:
+def choose_crosses(
+    sample: Sample, schema: Schema, later: Sequence[Sample] = (), balanced: Collection[int] = ()
+) -> list[Cross]:
     """Return the fields and the pairs whose statistics best predict the first label.
 
     Validation rows that may be `later` in time rule out what holds only within a day or a session.
+    The other rows of a `balanced` field's value would give a row's label away.
     """
     evidence = _Evidence(sample.spread(_ROWS))
-    held_out = _Evidence(later.spread(_ROWS)) if later else None
+    held_out = [_Evidence(rows.spread(_ROWS)) for rows in later]
 
     def best(crosses: dict[Cross, float], most: int) -> list[Cross]:
         ranked = sorted(crosses, key=lambda cross: -crosses[cross])
-        lasting = (cross for cross in ranked if not held_out or evidence.lasts(cross, held_out))
+        lasting = (
+            cross
+            for cross in ranked
+            if not held_out or any(evidence.lasts(cross, rows) for rows in held_out)
+        )
         return list(islice(lasting, most))
 
     sizes = [schema.sizes[field] for field in schema.single_valued]
     fields = [(place, place) for place, size in enumerate(sizes) if size <= ID_LIMIT]
     alone = {field: evidence.t_statistic(field) for field in fields}
-    singles = best(alone, MAX_CROSSES - _MAX_PAIRS)
+    telling = {
+        field: t
+        for field, t in alone.items()
+        if schema.single_valued[field[0]] not in balanced and evidence.recurs(field)
+    }
+    singles = best(telling, MAX_CROSSES - _MAX_PAIRS)
     # The network finds the pairs of small fields by itself, so the large ones come first.
     favourites = sorted(alone, key=lambda f: (-sizes[f[0]] * (alone[f] > _TELLING), -alone[f]))
     pairs = combinations(sorted(place for place, _ in favourites[:_PAIRED_FIELDS]), 2)

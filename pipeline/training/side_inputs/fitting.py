@@ -1,7 +1,9 @@
 """The state of a run's side inputs: counted anew, carried over from an earlier run, or both."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from prectr.modules.schema import Schema
 from prectr.modules.side_inputs.coarsening import with_coarse
@@ -12,19 +14,27 @@ from prectr.pipeline.checkpoint.tensor_files import TensorIndex, read_rows
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.id_map import IdMap
 from prectr.pipeline.training.side_inputs import levels, tallies
+from prectr.pipeline.training.side_inputs.crosses import Cross, choose_crosses
+from prectr.pipeline.training.side_inputs.folds import choose_edges
+from prectr.pipeline.training.side_inputs.outlook import Outlook
 from prectr.pipeline.training.side_inputs.remapping import remapped_statistics
 from prectr.pipeline.training.side_inputs.sample import Sample
 
 
 def fitted(
-    wanted: Sequence[str], train: Dataset, splits: Mapping[str, Dataset], is_coarse: bool = True
+    wanted: Sequence[str], train: Dataset, outlook: Outlook, is_coarse: bool = True
 ) -> State:
     """Count the wanted side inputs. The only labels read are those that finetuning trains on."""
     schema, statistics = train.schema, {}
     if not schema.single_valued:
         return {}
     if STATISTICS in wanted:
-        statistics = tallies.first_tallies(Sample.of(train), schema, *_beside(train, splits))
+        balanced = [
+            n for n, field in enumerate(schema.fields) if field.name in train.splitting.balanced
+        ]
+        crosses = choose_crosses(outlook.earlier, schema, outlook.later, balanced)
+        counted = _counted(train, crosses, outlook) if crosses else None
+        statistics = tallies.first_tallies(crosses, schema, *counted) if counted else {}
     return _joined(
         statistics, levels.first_levels(train.folder, schema) if RANKS in wanted else {}, is_coarse
     )
@@ -53,7 +63,7 @@ def remapped(state: State, maps: Sequence[IdMap], schema: Schema) -> State:
 def updated(
     state: State,
     train: Dataset,
-    splits: Mapping[str, Dataset],
+    outlook: Outlook,
     has_seen_rows: bool,
     is_coarse: bool = True,
 ) -> State:
@@ -63,20 +73,21 @@ def updated(
         statistics = tallies.emptied(statistics)
     return _joined(
         statistics
-        and tallies.added(statistics, Sample.of(train), train.schema, *_beside(train, splits)),
+        and tallies.added(
+            statistics, train.schema, *_counted(train, tallies.crosses_of(statistics), outlook)
+        ),
         ranks and levels.ranked_again(ranks, train.folder, train.schema),
         is_coarse,
     )
 
 
-def _beside(train: Dataset, splits: Mapping[str, Dataset]) -> tuple[Sample | None, list[Sample]]:
-    """Return the validation rows if they may be later, and the rows that finetuning leaves out."""
-    whole, unlabelled = replace(splits["train"], order=train.order), []
-    if len(train) < len(whole):
-        unlabelled.append(Sample.after(whole, len(train)))
-    if "unlabelled" in splits:
-        unlabelled.append(Sample.after(splits["unlabelled"], 0))
-    return Sample.of(splits["valid"]) if train.order else None, unlabelled
+def _counted(
+    train: Dataset, crosses: Sequence[Cross], outlook: Outlook
+) -> tuple[list[Sample], NDArray[np.float64] | None]:
+    """Return the labelled rows and any others, and the moments at which their folds change."""
+    sample, later = outlook.sample_of(train), outlook.later[-1] if outlook.later else None
+    edges = choose_edges(sample, crosses, outlook.earlier, later)
+    return [sample, *outlook.without_labels()], edges
 
 
 def _joined(statistics: State, ranks: State, coarsens: bool = True) -> State:

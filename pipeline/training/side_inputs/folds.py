@@ -20,22 +20,31 @@ _CLEARLY_CLOSER = 0.01
 
 
 def choose_edges(
-    sample: Sample, crosses: Sequence[Cross], later: Sample | None
+    sample: Sample, crosses: Sequence[Cross], earlier: Sample, later: Sample | None
 ) -> NDArray[np.float64] | None:
     """Return the moments at which blocks of rows start, or None for folds of random rows.
 
-    The choice is that under which training rows find as many rows with their keys as later rows do.
+    The choice is that under which `earlier` rows find as many rows with their keys as later ones
+    do. Rows that share an outcome share a moment, and so always take blocks.
     """
-    if later is None or sample.moments is None:
+    if sample.moments is None or not (later or sample.is_grouped):
         return None
-    moments = np.sort(sample.moments)
-    lengths = (-(-len(moments) // FOLDS), _SHORT_BLOCK)
-    choices = [None, *(np.unique(moments[length::length]) for length in lengths)]
-    sample, later = sample.spread(_ROWS), later.spread(_LATER_ROWS)
-    folds = [sample.folds(edges) for edges in choices]
-    distances = np.mean([_distances(sample, later, cross, folds) for cross in crosses], 0)
+    choices = _choices(sample)
+    if later is None:
+        return choices[0]
+    spread, later = earlier.spread(_ROWS), later.spread(_LATER_ROWS)
+    folds = list(map(spread.folds, _choices(earlier)))
+    distances = np.mean([_distances(spread, later, cross, folds) for cross in crosses], 0)
     distances[0] -= _CLEARLY_CLOSER
     return choices[int(distances.argmin())]
+
+
+def _choices(sample: Sample) -> list[NDArray[np.float64] | None]:
+    assert sample.moments is not None
+    moments = np.sort(sample.moments)
+    lengths = (-(-len(moments) // FOLDS), _SHORT_BLOCK)
+    blocks = [np.unique(moments[length::length]) for length in lengths]
+    return [*blocks] if sample.is_grouped else [None, *blocks]
 
 
 def _distances(

@@ -64,6 +64,7 @@ def _levels(values: pa.Array, counts: NDArray[np.integer]) -> Levels:
     is_number = pc.match_substring_regex(values, _NUMBER)
     order = values.filter(is_number).cast(pa.float64()).to_numpy().argsort(kind="stable")
     ids = FIRST_VALUE + np.flatnonzero(is_number.to_numpy(zero_copy_only=False))[order]
+    ids = ids[counts[ids] > 0]  # A value that only held-out rows bring is measured as unknown.
     levels = np.zeros(len(counts), np.int16)
     if len(ids):
         shares = counts[ids] / max(1, counts[ids].sum())

@@ -27,6 +27,9 @@ class Sample(NamedTuple):
     weights: NDArray[np.float64]
     """The [labels, rows] weights, with 0 where a label is missing."""
     moments: NDArray[np.float64] | None = None
+    is_grouped: bool = False
+    """Whether rows with one moment share an outcome."""
+    may_be_scored: bool = False
 
     @classmethod
     def of(cls, train: Dataset) -> Self:
@@ -40,11 +43,11 @@ class Sample(NamedTuple):
             span = slice(end - len(read), end)
             labels, given, _ = rows.weighting.targets(read)
             ids[:, span] = [read.column(field).to_numpy() for field in fields]
-            weights[:, span] = (labels.T >= 0) * (1 if given is None else given)
+            weights[:, span] = (labels.T >= 0) * (1 if given is None else given / train.copies)
             clicks[:, span] = weights[:, span] * (labels.T > 0)
             if moments is not None:
                 moments[span] = read[MOMENT].to_numpy()
-        return cls(ids, clicks, weights, moments)
+        return cls(ids, clicks, weights, moments, train.splitting.is_grouped)
 
     @classmethod
     def after(cls, rows: Dataset, skipped: int) -> "Sample":
@@ -59,10 +62,12 @@ class Sample(NamedTuple):
     def spread(self, most: int) -> "Sample":
         """Return `most` evenly spaced rows, or all if there are no more."""
         size = self.ids.shape[1]
-        rows = np.linspace(0, size, min(most, size), endpoint=False).astype(np.intp)
+        return self.take(np.linspace(0, size, min(most, size), endpoint=False).astype(np.intp))
+
+    def take(self, rows: NDArray[np.intp]) -> "Sample":
         clicks, weights = self.clicks.take(rows, 1), self.weights.take(rows, 1)
         moments = None if self.moments is None else self.moments[rows]
-        return Sample(self.ids.take(rows, 1), clicks, weights, moments)
+        return Sample(self.ids.take(rows, 1), clicks, weights, moments, self.is_grouped)
 
     def folds(self, edges: NDArray[np.float64] | None) -> NDArray[np.intp]:
         """Return each row's fold, as `TargetStatistics.folds` does."""

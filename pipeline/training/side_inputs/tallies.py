@@ -12,12 +12,14 @@ from prectr.modules.side_inputs.key_index import State, index_of
 from prectr.modules.side_inputs.statistics import FOLDS
 from prectr.modules.side_inputs.tally_table import ID_LIMIT, packed
 from prectr.pipeline.data.encoding.id_map import IdMap
-from prectr.pipeline.training.side_inputs.crosses import Cross, choose_crosses, hosts
-from prectr.pipeline.training.side_inputs.folds import choose_edges
+from prectr.pipeline.training.side_inputs.crosses import Cross, hosts
 from prectr.pipeline.training.side_inputs.sample import Sample, numbered, rate_of
 
 MAX_TALLIES = 1 << 20
 """Past this many keys times labels, the largest crosses lose their rarest keys."""
+_MANY_UNLABELLED = 20
+"""Unlabelled rows may be those to score, and each would then count itself. So a key's count only
+has them where they are so many that one makes no difference."""
 
 Keys = NDArray[np.int64]
 Sums = NDArray[np.float32]
@@ -29,27 +31,32 @@ class _Dealt(NamedTuple):
     rows: Sample
     folds: NDArray[np.intp]
     labelled: int
+    may_be_scored: NDArray[np.bool_]
 
     @classmethod
     def of(cls, samples: Sequence[Sample], edges: NDArray[np.float64] | None) -> "_Dealt":
-        ids, clicks, weights, _ = zip(*samples, strict=True)
+        ids, clicks, weights, *_ = zip(*samples, strict=True)
         rows = Sample(np.hstack(ids), np.hstack(clicks), np.hstack(weights))
-        return cls(rows, np.concatenate([part.folds(edges) for part in samples]), ids[0].shape[1])
+        folds, sizes = [part.folds(edges) for part in samples], [own.shape[1] for own in ids]
+        may_be_scored = np.repeat([part.may_be_scored for part in samples], sizes)
+        return cls(rows, np.concatenate(folds), sizes[0], may_be_scored)
 
 
 def first_tallies(
-    sample: Sample, schema: Schema, later: Sample | None = None, unlabelled: Sequence[Sample] = ()
+    crosses: Sequence[Cross],
+    schema: Schema,
+    samples: Sequence[Sample],
+    edges: NDArray[np.float64] | None = None,
 ) -> State:
-    """Choose the crosses, and count the samples."""
-    if not (crosses := choose_crosses(sample, schema, later)):
-        return {}
-    labels, edges = len(sample.weights), choose_edges(sample, crosses, later)
+    """Count the labelled rows, which are the first sample, and any others."""
+    sample, *unlabelled = samples
+    labels = len(sample.weights)
     rates = _fold_rates(sample, sample.folds(edges))
     shape = (0, 3 if unlabelled else 2, labels)
     empty = _with_tallies({}, np.empty(0, np.int64), np.empty(shape, np.float32))
     chosen = {"crosses": torch.tensor(crosses), "slots": torch.from_numpy(hosts(crosses, schema))}
     chosen["rates"] = torch.from_numpy(rates[FOLDS]).float()
-    state = _added(empty | chosen, [sample, *unlabelled], schema, edges)
+    state = _added(empty | chosen, samples, schema, edges)
     keys, tallies = _tallies_of(state)
     rows, of_cross = tallies[:, 0].astype(np.float64), keys // ID_LIMIT**2
     seen = rows + tallies[:, 2:].sum(1)
@@ -63,20 +70,18 @@ def first_tallies(
 
 def added(
     state: State,
-    sample: Sample,
     schema: Schema,
-    later: Sample | None = None,
-    unlabelled: Sequence[Sample] = (),
+    samples: Sequence[Sample],
+    edges: NDArray[np.float64] | None = None,
 ) -> State:
-    """Add a sample of new rows to the tallies. Their clicks are measured against their own rate."""
-    samples = [sample, *unlabelled] if state["tallies"].shape[1] > 2 else [sample]
-    return _added(state, samples, schema, choose_edges(sample, _crosses_of(state), later))
+    """Add new rows to the tallies. Their clicks are measured against their own rate."""
+    return _added(state, samples if state["tallies"].shape[1] > 2 else samples[:1], schema, edges)
 
 
 def _added(
     state: State, samples: Sequence[Sample], schema: Schema, edges: NDArray[np.float64] | None
 ) -> State:
-    crosses, dealt, sample = _crosses_of(state), _Dealt.of(samples, edges), samples[0]
+    crosses, dealt, sample = crosses_of(state), _Dealt.of(samples, edges), samples[0]
     sizes = np.array(schema.sizes, np.float64)[schema.single_valued]
     smallest_first = np.argsort([sizes[list({*cross})].prod() for cross in crosses], kind="stable")
     (old_keys, old_tallies), rates = _tallies_of(state), _fold_rates(sample, sample.folds(edges))
@@ -122,7 +127,7 @@ def _counted(
     most: int,
 ) -> tuple[Keys, Sums]:
     """Return a cross's `most` frequent keys, and their [keys, FOLDS + 1, sums, labels] tallies."""
-    sample, folds, labelled = dealt
+    sample, folds, labelled, may_be_scored = dealt
     (old_keys, old_tallies), (new_keys, rows) = old, sample.keys(number, cross)
     keys, places = numbered(np.r_[old_keys, new_keys])
     sizes = np.bincount(places, np.r_[old_tallies[:, ::2].sum(1).max(1), np.ones(len(rows))])
@@ -139,7 +144,8 @@ def _counted(
         )
         tallies[:, :, 0, label], tallies[:, :, 1, label] = weights, clicks - weights * rate
     if labelled < len(folds):
-        others = (rows >= labelled).astype(np.float64)
+        are_few = np.bincount(places, may_be_scored[rows])[places] < _MANY_UNLABELLED
+        others = ((rows >= labelled) & ~(may_be_scored[rows] & are_few)).astype(np.float64)
         tallies[:, :, 2] = _outside_each_fold(places, folds[rows], others, len(tallies))[..., None]
     tallies[old_places] += old_tallies[:, None]
     return keys[kept], tallies[:-1]
@@ -164,7 +170,7 @@ def _fold_rates(sample: Sample, folds: NDArray[np.intp]) -> NDArray[np.float64]:
     return rate_of(clicks, weights)
 
 
-def _crosses_of(state: State) -> list[Cross]:
+def crosses_of(state: State) -> list[Cross]:
     return [(left, right) for left, right in state["crosses"].tolist()]
 
 

@@ -34,6 +34,10 @@ def drawn(rows, seed=0, labels=1):
     return Sample(ids, weights * clicked, weights)
 
 
+def first_tallies(sample, schema, unlabelled=()):
+    return tallies.first_tallies(choose_crosses(sample, schema), schema, [sample, *unlabelled])
+
+
 def inputs(state, ids, numbers=None, moments=None):
     layer = TargetStatistics(state, 4, 2)
     folds = None if numbers is None else layer.folds(numbers, moments)
@@ -57,7 +61,7 @@ def by_loops(sample, cross, row, label, seen):
 @pytest.mark.parametrize("in_training", [True, False])
 def test_statistics_equal_their_formula(in_training):
     sample = drawn(300, labels=2)
-    state = tallies.first_tallies(sample, SCHEMA)
+    state = first_tallies(sample, SCHEMA)
     found = inputs(state, sample.ids, torch.arange(300) if in_training else None)
     found[:, 4:] += state["centres"][:, :, None]
     assert [0, 1] in state["crosses"].tolist()
@@ -71,11 +75,11 @@ def test_statistics_equal_their_formula(in_training):
 
 def test_a_row_s_label_never_reaches_its_own_statistics():
     sample, numbers = drawn(300), torch.arange(300)
-    before = inputs(tallies.first_tallies(sample, SCHEMA), sample.ids, numbers)
+    before = inputs(first_tallies(sample, SCHEMA), sample.ids, numbers)
     for row in np.flatnonzero(sample.weights[0])[:5]:
         flipped = sample.clicks.copy()
         flipped[0, row] = sample.weights[0, row] - flipped[0, row]
-        state = tallies.first_tallies(sample._replace(clicks=flipped), SCHEMA)
+        state = first_tallies(sample._replace(clicks=flipped), SCHEMA)
         after = inputs(state, sample.ids, numbers)
         torch.testing.assert_close(after[:4, :, row], before[:4, :, row])
         assert not torch.allclose(after[:4, :, row + 1], before[:4, :, row + 1])
@@ -87,7 +91,7 @@ def test_rows_past_the_sample_see_all_of_it(tmp_path, monkeypatch):
     sample, ids = Sample.of(rows), np.stack(ids)
     assert np.array_equal(sample.ids, ids[:, :100])
     assert np.array_equal(sample.clicks[0], labels[:100])
-    state = tallies.first_tallies(sample, rows.schema)
+    state = first_tallies(sample, rows.schema)
     trained, scored = inputs(state, ids, torch.arange(400)), inputs(state, ids)
     assert torch.equal(trained[..., 100:], scored[..., 100:])
     assert not torch.equal(trained[..., :100], scored[..., :100])
@@ -97,7 +101,7 @@ def test_rows_past_the_sample_see_all_of_it(tmp_path, monkeypatch):
 def test_every_fourth_member_goes_without_statistics(tmp_path, members, served):
     rows, *_ = make_rows(tmp_path, 400)
     sample = Sample.of(rows)
-    layer = TargetStatistics(tallies.first_tallies(sample, rows.schema), 2 * members, members)
+    layer = TargetStatistics(first_tallies(sample, rows.schema), 2 * members, members)
     addend = layer(torch.from_numpy(sample.ids).long(), None).unflatten(2, (members, 2))
     assert addend.any(dim=(0, 1, 3)).tolist() == [number < served for number in range(members)]
 
@@ -106,7 +110,7 @@ def test_rows_without_labels_add_to_the_counts_alone(tmp_path):
     rows, ids, _ = make_rows(tmp_path, 400)
     sample, rest = Sample.of(rows.share(0.25)), Sample.after(rows, 100)
     assert np.array_equal(rest.ids, np.stack(ids)[:, 100:])
-    states = [tallies.first_tallies(sample, rows.schema, None, more) for more in ([], [rest])]
+    states = [first_tallies(sample, rows.schema, more) for more in ([], [rest])]
     without, both = (inputs(state, sample.ids) for state in states)
     torch.testing.assert_close(both[:, :2], without[:, :2])
     counts = [np.sum(ids[0] == value) * (value != UNKNOWN) for value in sample.ids[0]]
@@ -128,20 +132,20 @@ def impressions(count, seed):
     return shuffled(users, np.arange(count * 10) % 10 == 0, np.arange(count).repeat(10), seed)
 
 
-def test_rows_of_one_impression_do_not_tell_each_other_s_labels(monkeypatch):
-    monkeypatch.setattr(tallies, "choose_crosses", lambda *_: [(2, 2)])
+def test_rows_of_one_impression_do_not_tell_each_other_s_labels():
     sample, schema = impressions(1500, 0), schema_of(*map(np.ones, (4, 9, 2002)))
     rows = torch.arange(15_000), torch.from_numpy(sample.moments)
 
     def leak(state):
         return abs(roc_auc_score(sample.clicks[0], inputs(state, sample.ids, *rows)[0, 0]) - 0.5)
 
-    at_random = tallies.first_tallies(sample, schema)
+    at_random = tallies.first_tallies([(2, 2)], schema, [sample])
     assert leak(at_random) > 0.3
-    assert leak(tallies.first_tallies(sample, schema, impressions(300, 1))) < 0.05
-    assert (
-        leak(tallies.added(tallies.emptied(at_random), sample, schema, impressions(300, 1))) < 0.05
-    )
+    by_later_rows = choose_edges(sample, [(2, 2)], sample, impressions(300, 1))
+    by_groups = choose_edges(sample._replace(is_grouped=True), [(2, 2)], sample, None)
+    for edges in (by_later_rows, by_groups):
+        assert leak(tallies.first_tallies([(2, 2)], schema, [sample], edges)) < 0.05
+        assert leak(tallies.added(tallies.emptied(at_random), schema, [sample], edges)) < 0.05
 
 
 def test_a_file_that_is_sorted_by_user_keeps_folds_of_random_rows():
@@ -149,12 +153,12 @@ def test_a_file_that_is_sorted_by_user_keeps_folds_of_random_rows():
         users = np.arange(200).repeat(rows)
         return shuffled(users, users % 2, np.arange(len(users)), seed)
 
-    assert choose_edges(by_user(50, 0), [(2, 2)], by_user(5, 1)) is None
+    assert choose_edges(by_user(50, 0), [(2, 2)], by_user(50, 0), by_user(5, 1)) is None
 
 
 def test_an_update_adds_to_the_counts():
     days = drawn(300), drawn(200, seed=1)
-    state = tallies.added(tallies.first_tallies(days[0], SCHEMA), days[1], SCHEMA)
+    state = tallies.added(first_tallies(days[0], SCHEMA), SCHEMA, days[1:])
     sizes = inputs(state, days[1].ids)[2, 2] + state["centres"][2]
     for row, value in enumerate(days[1].ids[2]):
         count = sum(day.weights[0, day.ids[2] == value].sum() for day in days) * (value != UNKNOWN)
@@ -165,7 +169,7 @@ def test_past_the_limit_the_rarest_keys_go(monkeypatch):
     sample = drawn(2000)
     sample.ids[2, :500] = 7
     monkeypatch.setattr(tallies, "MAX_TALLIES", 30)
-    state = tallies.first_tallies(sample, SCHEMA)
+    state = first_tallies(sample, SCHEMA)
     assert 25 < len(state["tallies"]) - 1 <= 30
     assert packed(2, 7, 7) in state["index.keys"]
 
@@ -179,11 +183,11 @@ def test_only_pairs_that_tell_something_are_chosen():
 
 def test_a_pair_must_hold_on_later_rows():
     sample, later = drawn(5000), drawn(2000, seed=1)
-    assert (0, 1) in choose_crosses(sample, SCHEMA, later)
+    assert (0, 1) in choose_crosses(sample, SCHEMA, [later])
     turned = later._replace(clicks=later.weights - later.clicks)
     new = later._replace(ids=np.where([[True], [False], [False]], UNKNOWN, later.ids))
-    assert (0, 1) not in choose_crosses(sample, SCHEMA, turned)
-    assert (0, 1) not in choose_crosses(sample, SCHEMA, new)
+    assert (0, 1) not in choose_crosses(sample, SCHEMA, [turned])
+    assert (0, 1) not in choose_crosses(sample, SCHEMA, [new])
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 50, 40_000])

@@ -1,82 +1,51 @@
-"""In a split by time the latest rows are for testing, and those before them for validation."""
+"""Finding what tells when each row was logged: a column, or else the order of the files."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from prectr.pipeline.data.encoding.columns import VERSION, BadCell, Column
-from prectr.pipeline.data.encoding.encoder import bad_cell
 from prectr.pipeline.data.encoding.tokens import parse_all
-from prectr.pipeline.data.prepare.pieces import Piece
-from prectr.pipeline.data.prepare.splits.layout import SPLITS, TRAIN, permute
+from prectr.pipeline.data.prepare.splits.excerpt import Excerpt
+from prectr.pipeline.data.prepare.splits.groups import names_an_event
+from prectr.pipeline.data.prepare.splits.log import Floats, Log
 from prectr.pipeline.data.roles.inference import decide
-from prectr.pipeline.data.roles.sample import Sample
-from prectr.pipeline.data.sql import Database
-from prectr.pipeline.distributed.group import RankGroup
+from prectr.pipeline.data.roles.sample import Sample, words_of
+from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import UserError, quoted
 
-logger = logging.getLogger(__name__)
+TIME_WORDS = frozenset(
+    ("time", "timestamp", "ts", "date", "datetime", "dt", "day", "week", "epoch", "hour", "at", "t")
+)
+_EVENT_WORDS = TIME_WORDS | {
+    *("event", "log", "logged", "impression", "request", "view", "viewed", "shown", "served"),
+    *("server", "utc", "unix", "s", "ms", "index", "number", "no"),
+}
+_OTHER_DATES = {
+    *("birth", "birthday", "birthdate", "dob", "born", "signup", "registered", "registration"),
+    *("joined", "since", "published", "publish", "release", "released", "launch", "expiry"),
+    *("expires", "expiration", "due", "last", "first", "prev", "previous"),
+}
+_MOST_MISSING = 0.2
+_FEWEST_RETURNS = 5
+_SHORT_LIFE = 0.3
+"""By chance, five rows lie within this share of a log 3% of the time."""
+_FLEETING_ROWS = 0.25
 
-_SAMPLE_ROWS = 200_000
 
+class Timeline(NamedTuple):
+    """What puts a log's rows in the order of time."""
 
-def split_by_time(
-    database: Database,
-    pieces: Sequence[Piece],
-    name: str,
-    role: str | None,
-    shares: Sequence[int],
-    group: RankGroup,
-) -> list[Piece]:
-    """Move training rows to the splits that have no files. Rows of one moment stay together."""
-    cut = [s for s in ("valid", "test") if not any(piece.split == s for piece in pieces)]
-    training = [piece for piece in pieces if piece.split == "train"]
-    if not cut or not training:
-        return list(pieces)
-    first, total = training[0].first_row, sum(piece.origin.size for piece in training)
-
-    def sample(piece: Piece) -> pa.Array:
-        chosen = (permute(piece.rows - first, total, 0) < _SAMPLE_ROWS) & (piece.splits() == TRAIN)
-        return piece.moments().filter(chosen).dictionary_decode()
-
-    text = pa.concat_arrays(group.map_sharded(sample, training))
-    column = group.on_rank0(lambda: order_rule(text, name, role))
-
-    def moments(piece: Piece) -> NDArray[np.float64]:
-        cells = piece.moments()
-        values = piece.origin.blaming(lambda c, at: _values(column, c[0].dictionary, at), [cells])
-        found: NDArray[np.float64] = values[cells.indices.to_numpy()]
-        if len(bad := np.flatnonzero(np.isnan(found) & (piece.splits() == TRAIN))):
-            place, cell = piece.origin.place_of(bad[0]), quoted(cells[bad[0]].as_py() or "")
-            raise UserError(
-                f"{place}: {cell} in column {quoted(name)} is no time or number,"
-                " so data.split_by cannot place it."
-            )
-        return found
-
-    group.map_sharded(lambda piece: len(moments(piece)), training)
-    sampled = _values(column, text, training[0].origin.files)
-    starts = _starts(sampled, [shares[SPLITS.index(split)] for split in ("train", *cut)], name)
-    for split, start in zip(cut, starts, strict=True):
-        logger.info(f"{split} starts at {name} {text[int(np.argmax(sampled == start))]}")
-    targets = np.array([SPLITS.index(split) for split in ("train", *cut)], np.int8)
-    # Training takes differences of times, so they must be finite.
-    finite = sampled[np.isfinite(sampled)].tolist() or [0.0]
-    earliest, latest = min(finite), max(finite)
-
-    def move(piece: Piece) -> Piece:
-        if piece.split != "train":
-            return piece
-        splits, times = piece.splits(), moments(piece)
-        moved = targets[starts.searchsorted(times, "right")]
-        times = np.nan_to_num(times, nan=np.nan, neginf=earliest, posinf=latest)
-        return piece.with_splits(np.where(splits == TRAIN, moved, splits)).with_times(times)
-
-    return group.map_sharded(move, pieces)
+    column: Column | None
+    """The rules of the column that does, or None if the order of the rows does."""
+    reason: str
+    direction: int = 1
+    """The files run forwards (1), backwards (-1), or in a direction that nothing shows (0)."""
 
 
 def order_rule(cells: pa.Array, name: str, role: str | None) -> Column:
@@ -91,24 +60,134 @@ def order_rule(cells: pa.Array, name: str, role: str | None) -> Column:
     return Column(name=name, role="number", version=VERSION)
 
 
-def _values(column: Column, cells: pa.Array, place: str) -> NDArray[np.float64]:
-    """Return each cell's time or number, or NaN where it holds none."""
-    try:
-        return parse_all(column, cells)
-    except BadCell as error:
-        raise bad_cell(place, column.name, error) from None
+def rule_of(log: Log, excerpt: Excerpt, name: str, role: str | None) -> Column:
+    """Return the rules that read a column as times or numbers, which are its own if it has any."""
+    if (column := log.input(name)) and column.role in ("time", "number"):
+        return column
+    if same_name(name) not in excerpt.cells:
+        raise UserError(f"data.split_by needs one time or number in each row of {quoted(name)}.")
+    return order_rule(excerpt.cells[same_name(name)].dictionary_decode(), name, role)
 
 
-def _starts(sampled: NDArray[np.float64], shares: Sequence[int], name: str) -> NDArray[np.float64]:
-    """Return the first moment of each split after the first. Each gets at least one."""
-    moments, counts = np.unique(sampled, return_counts=True)
-    if len(moments) < len(shares):
-        raise UserError(
-            f"data.split_by needs {len(shares)} distinct values, and {quoted(name)} has"
-            f" {len(moments)}. Choose a finer column, or give --valid and --test."
+def find_timeline(log: Log, excerpt: Excerpt, names: Mapping[str, str]) -> Timeline | None:
+    """Choose the column that most looks like the time of an event, or else test the rows' order.
+
+    `names` has each column's name as it is written, by `same_name`.
+    """
+    candidates = list(_candidates(log, excerpt, names))
+    if candidates:
+        column = max(candidates, key=lambda candidate: candidate[0])[1]
+        return Timeline(column, f"{quoted(column.name)} tells when each row was logged")
+    if name := _fleeting_column(log, excerpt, np.arange(len(excerpt))):
+        reason = f"the values of {quoted(names[name])} come and go along the files, as in time"
+        return Timeline(None, reason, _direction(log, excerpt, name))
+    return None
+
+
+def _candidates(
+    log: Log, excerpt: Excerpt, names: Mapping[str, str]
+) -> Iterator[tuple[tuple[float, ...], Column]]:
+    """Yield each column that may be the event time, after its claim to be."""
+    for key, cells in excerpt.cells.items():
+        words, own = words_of(names[key]), log.input(key)
+        is_named = bool(words & TIME_WORDS) and words <= _EVENT_WORDS
+        is_time = own.role == "time" if own else bool(words & TIME_WORDS)
+        if words & _OTHER_DATES or not (is_time or is_named):
+            continue
+        try:
+            column = rule_of(log, excerpt, names[key], None)
+            times = parse_all(column, cells.dictionary)[excerpt.codes[key]]
+        except (UserError, BadCell):
+            continue
+        known = times[np.isfinite(times)]
+        if len(known) < (1 - _MOST_MISSING) * len(times):
+            continue
+        steps = np.sign(np.diff(known))
+        is_sorted = abs(steps.sum()) > 0.9 * np.count_nonzero(steps)
+        if column.role == "time":
+            is_event = is_named or is_sorted or not _is_attribute(excerpt, key)
+        else:  # A bare number may as well be a duration, or the day of a month.
+            is_event = is_named and (
+                bool(words & {"ts", "timestamp"})
+                or (
+                    "hour" not in words
+                    and bool(_fleeting_column(log, excerpt, times.argsort(stable=True), key))
+                )
+            )
+        if is_event:
+            # Of several, the event is the latest, and is logged most finely.
+            is_calendar, varies = column.role == "time", bool(np.ptp(known))
+            latest = np.median(known) // 86_400 if is_calendar else 0
+            yield (varies, is_calendar, is_named, is_sorted, latest, len(cells.dictionary)), column
+
+
+def _is_attribute(excerpt: Excerpt, name: str) -> bool:
+    """Tell whether a date belongs to something that recurs, as a birthday does to a user."""
+    dates = excerpt.codes[name]
+    if excerpt.collision(name) > 0.5:
+        return False
+    for other, codes in excerpt.codes.items():
+        firsts = np.unique(codes, return_index=True)[1]
+        # Rows that follow each other may be those of one impression.
+        returns = np.flatnonzero(
+            (firsts[codes] < np.arange(len(codes))) & (codes != np.roll(codes, 1))
         )
-    before, places = (counts.cumsum() - counts) / len(sampled), [0]
-    for split, wanted in enumerate(np.cumsum(shares)[:-1] / sum(shares), 1):
-        nearest = int(np.abs(before - wanted).argmin())
-        places.append(min(max(nearest, places[-1] + 1), len(moments) - len(shares) + split))
-    return moments[places[1:]]
+        is_id = not (words_of(other) & TIME_WORDS or names_an_event(other) or other == name)
+        is_entity = is_id and excerpt.collision(other) < 0.1
+        agree = dates[returns] == dates[firsts[codes[returns]]]
+        if is_entity and len(returns) >= max(100, len(codes) / 10) and agree.mean() > 0.98:
+            return True
+    return False
+
+
+def _fleeting_column(
+    log: Log, excerpt: Excerpt, order: NDArray[np.intp], sorted_by: str = ""
+) -> str | None:
+    """Name a column whose values recur for a short while, and never again, in this order of rows.
+
+    Sorting by a column has that effect too, on all that belongs to one of its values. So the
+    values must outlive the runs of the label and of every other column.
+    """
+    codes = {name: own[order] for name, own in excerpt.codes.items() if name != sorted_by}
+    sortings: list[NDArray[np.integer]] = [
+        excerpt.labels[order],
+        *(c for n, c in codes.items() if not words_of(n) & TIME_WORDS),
+    ]
+    runs = [np.r_[0, np.cumsum(own[1:] != own[:-1])] for own in sortings]
+    runs = [run for run in runs if 0 < run[-1] < len(order) / 2]
+    for name, own in codes.items():
+        if not ((column := log.input(name)) and column.role == "category"):
+            continue
+        firsts, lasts = np.zeros((2, excerpt.distinct(name)), np.intp)
+        places = np.arange(len(own))
+        firsts[own[::-1]], lasts[own] = places[::-1], places
+        rows, returns = np.bincount(own), np.bincount(own, own != np.roll(own, 1))
+        fleeting = (returns >= _FEWEST_RETURNS) & (lasts - firsts < _SHORT_LIFE * len(own))
+        if fleeting.sum() < 10 or rows[fleeting].sum() < _FLEETING_ROWS * len(own):
+            continue
+        if all((run[firsts] == run[lasts])[fleeting].mean() < 0.8 for run in runs):
+            return name
+    return None
+
+
+def _direction(log: Log, excerpt: Excerpt, name: str) -> int:
+    """Tell which end of the files is the newer: the one that held-out files share values with, or
+    the one with the higher ids."""
+    values, codes = excerpt.cells[name].dictionary, excerpt.codes[name]
+    for split in {"valid", "test"} & {piece.split for piece in log.pieces}:
+        later = Excerpt.of(log, split).cells[name].dictionary.cast(values.type)
+        recurs = np.asarray(pc.is_in(values, later))[codes]
+        first, *_, last = (part.mean() for part in np.array_split(recurs, 4))
+        if abs(last - first) > 0.05:
+            return 1 if last > first else -1
+    texts = values.cast(pa.large_string()).fill_null("")
+    by_size = pa.table({"size": pc.binary_length(texts), "text": texts})
+    order = pc.sort_indices(by_size, [("size", "ascending"), ("text", "ascending")])
+    trend = np.corrcoef(order.to_numpy().argsort()[codes], np.arange(len(codes)))[0, 1]
+    return int(np.sign(trend)) if abs(trend) > 0.7 else 0
+
+
+def times_of(column: Column, cells: pa.DictionaryArray) -> Floats:
+    """Return each row's time or number, or NaN where it holds none."""
+    times: Floats = parse_all(column, cells.dictionary)[cells.indices.to_numpy()]
+    return times

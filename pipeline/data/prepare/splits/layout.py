@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from prectr.pipeline.data.splitting import SPLITS as SPLITS
 from prectr.pipeline.errors import UserError
 
-SPLITS = ("train", "valid", "test", "unlabelled")
-TRAIN, UNLABELLED = 0, 3
+TRAIN, UNLABELLED, LEFT_OUT = 0, 3, 4
+"""A row that is left out is in no split, and has the place -1."""
 _ROUNDS = 8
 
 Numbers = NDArray[np.int64]
@@ -56,6 +57,8 @@ class Layout(NamedTuple):
     cut: Sequence[str]
     """These splits have no files, and take the first of the shuffled training rows."""
     seed: int
+    shuffled: Sequence[str] = ()
+    """These splits were cut by moments, and are shuffled as the training rows are."""
     moves: tuple[Numbers, Numbers] | None = None
     """A stratified split moves the shuffled rows at the first, sorted, numbers to the second."""
 
@@ -66,10 +69,17 @@ class Layout(NamedTuple):
             among |= (places >= split.start) & (places < min(split.stop, split.start + count))
         return among
 
+    def splits(self, places: Numbers) -> NDArray[np.int8]:
+        """Return the split of each place, as an index into SPLITS."""
+        codes = np.full(len(places), LEFT_OUT, np.int8)
+        for split, span in self.places.items():
+            codes[(places >= span.start) & (places < span.stop)] = SPLITS.index(split)
+        return codes
+
     def place(self, source: str, within: Numbers) -> Numbers:
         """Return the places of rows, from their numbers among the rows of their source."""
         if source != "train":
-            if source == "unlabelled":
+            if source in ("unlabelled", *self.shuffled):
                 within = permute(within, self.sources[source], self.seed)
             return within + self.places[source].start
         shuffled = moved(permute(within, self.sources[source], self.seed), self.moves)

@@ -142,7 +142,7 @@ def test_many_small_files_give_the_bytes_of_one(tmp_path, monkeypatch):
         write(tmp_path / "many" / f"{number:02}", rows[10 * number :][:10], forms[number // 3 % 4])
     (tmp_path / "many" / "20-empty").write_text("click,user,price,at\n")
     expected = prepared(tmp_path / "one.csv", tmp_path / "a", split_by="at")
-    assert len(expected) == 6
+    assert len(expected) == 8
     make, sizes = staging.Staging._piece, []
 
     def counted(self, path, split, origin, *others):

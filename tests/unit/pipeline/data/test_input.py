@@ -119,7 +119,9 @@ def test_rows_without_a_label_serve_pretraining_only(prectr, frame, tmp_path):
     frame.loc[frame.index % 4 == 0, "click"] = ["", "NaN", " "] * 167
     frame.to_csv(data / "b.csv", index=False)
     frame[:99].assign(site="only here").drop(columns="click").to_csv(data / "a.csv", index=False)
-    printed = prectr("fit", data, "--label", "click", "--out", tmp_path / "run", *QUICK).err
+    printed = prectr(
+        "fit", data, "--label", "click", "--out", tmp_path / "run", *QUICK, "data.split_by="
+    ).err
     folder = tmp_path / "run" / "data"
     assert sorted(rows_of(folder, "unlabelled")) == [*range(99), *range(99, 99 + 2003, 4)]
     every = np.hstack([rows_of(folder, own) for own in ("train", "valid", "test", "unlabelled")])
@@ -128,7 +130,10 @@ def test_rows_without_a_label_serve_pretraining_only(prectr, frame, tmp_path):
         assert line in printed
     values, counts = counted(folder)["site"]
     assert (counts[2 + values.index("only here")], sum(counts)) == (99, 1802)
-    result = prectr("evaluate", tmp_path / "run", data / "b.csv")
+    frame.assign(price=frame["price"].astype(float) + 0.01).to_csv(
+        tmp_path / "other.csv", index=False
+    )
+    result = prectr("evaluate", tmp_path / "run", tmp_path / "other.csv")
     assert "501 rows, left out" in result.err
     assert '"rows": 1502' in result.out
 
@@ -147,13 +152,18 @@ def test_a_split_by_time(prepared, frame, tmp_path, spelling):
     assert (np.diff(rows_of(folder, "train")) < 0).mean() > 0.4  # still shuffled
 
 
-def test_a_random_split_points_to_a_column_of_times(prepared, log):
-    assert 'split at random. If "time" tells when' in prepared(log)[1]
-    for more in (["data.split_by=time"], ["data.drop=time"], ["--valid", log, "--test", log]):
-        assert "split at random" not in prepared(log, *more)[1]
+def test_preparing_says_how_it_splits(prepared, log, fresh_log):
+    for more, text in (
+        ([], 'by time, since "time" tells when'),
+        (["data.drop=time"], 'by time, since "time" tells when'),
+        (["data.split_by=time"], 'by time, since data.split_by is "time"'),
+        (["data.split_by="], "at random, since data.split_by= asks for it"),
+        (["--valid", fresh_log, "--test", fresh_log], "come from their own files"),
+    ):
+        assert text in prepared(log, *more)[1]
 
 
-def test_a_split_by_few_moments(prepared, refused, frame, tmp_path):
+def test_a_split_by_few_moments(prepared, refused, frame, fresh_log, tmp_path):
     def written(days):
         frame.assign(day=days).to_csv(tmp_path / "a.csv", index=False)
         return tmp_path / "a.csv", "data.split_by=day"
@@ -165,10 +175,10 @@ def test_a_split_by_few_moments(prepared, refused, frame, tmp_path):
         {1},
         {2},
     ]
-    folder, _ = prepared(*written(days // 2), "--test", tmp_path / "a.csv")
+    folder, _ = prepared(*written(days // 2), "--test", fresh_log, "data.drop=day")
     assert len(rows_of(folder, "train")) == 100
     command = "prepare", "--label", "click", "--out", tmp_path / "never"
-    assert "needs 3 distinct values" in refused(*command, *written(days // 2))
+    assert "needs 2 distinct values" in refused(*command, *written(days * 0))
     assert 'row 8: "" in column "day"' in refused(*command, *written(days.where(frame.index != 7)))
 
 

@@ -93,4 +93,4 @@ def test_ranks_agree_on_a_stratified_split(prepare_clicks, labelled, tmp_path):
 def test_clicks_too_rare_to_split_get_a_way_out(refuse_clicks, labelled):
     assert "--valid and --test" in refuse_clicks(labelled(rare(2)))
     early = labelled([1] * 9 + [0] * 200)
-    assert "Leave out data.split_by" in refuse_clicks(early, "data.split_by=n")
+    assert "Give data.split_by= for" in refuse_clicks(early, "data.split_by=n")

@@ -25,6 +25,8 @@ from prectr.pipeline.data.prepare.splits.layout import permute
 from prectr.pipeline.data.readers import files as raw
 from prectr.pipeline.jobs.prepare import prepare as prepare_folder
 
+AT_RANDOM = ["--label", "click", "data.split_by="]
+
 
 def stored(folder, split):
     return pq.read_table(folder / split).sort_by("row").to_pydict()
@@ -68,7 +70,7 @@ def one_column(prepare, tmp_path):
 
 
 def test_split_is_seeded_disjoint_and_8_1_1(prepare, log):
-    folders = [prepare(log, "--label", "click", f"data.split_seed={seed}") for seed in (0, 0, 1)]
+    folders = [prepare(log, *AT_RANDOM, f"data.split_seed={seed}") for seed in (0, 0, 1)]
     rows = [[stored(f, split)["row"] for split in ("train", "valid", "test")] for f in folders]
     assert list(map(len, rows[0])) == [1603, 200, 200]
     assert sorted(row for split in rows[0] for row in split) == list(range(2003))
@@ -78,7 +80,7 @@ def test_split_is_seeded_disjoint_and_8_1_1(prepare, log):
 
 
 def test_vocabulary_comes_from_training_rows_alone(prepare, log):
-    folder = prepare(log, "--label", "click", "data.min_count=5")
+    folder = prepare(log, *AT_RANDOM, "data.min_count=5")
     header, *rows = read_csv(log)
     train, found = stored(folder, "train"), tokens(folder)
     assert train["label"] == [int(rows[row][0]) for row in train["row"]]
@@ -92,17 +94,18 @@ def test_vocabulary_comes_from_training_rows_alone(prepare, log):
         assert field.counts.tolist() == np.bincount(train[f"f{i}"], minlength=field.size).tolist()
 
 
-def test_row_and_file_order_do_not_change_the_vocabulary(prepare, log, tmp_path):
+def test_row_and_file_order_do_not_change_the_vocabulary(prepare, log, fresh_log, tmp_path):
     header, *rows = read_csv(log)
     first = write_csv(tmp_path / "a.csv", [header, *rows[:900:-1]])
     second = write_csv(tmp_path / "b.csv", [row[::-1] for row in [header, *rows[:901]]])
-    given = ["--label", "click", "--valid", log, "--test", log]
+    given = ["--label", "click", "--valid", fresh_log, "--test", fresh_log]
     one, two = prepare(log, *given), prepare(second, first, *given)
     assert content(one)[1] == content(two)[1]
     assert len(stored(two, "train")["row"]) == len(stored(two, "test")["row"]) == 2003
 
 
-def test_stored_files_do_not_depend_on_how_rows_arrive(prepare, log, monkeypatch):
+@pytest.mark.parametrize(("how", "last"), [(AT_RANDOM, 3), (AT_RANDOM[:2], 2)])
+def test_stored_files_do_not_depend_on_how_rows_arrive(prepare, log, monkeypatch, how, last):
     monkeypatch.setattr(dataset, "GROUP_ROWS", 100)
     monkeypatch.setattr(dataset, "GROUPS_PER_PART", 7)
     folders = []
@@ -110,15 +113,15 @@ def test_stored_files_do_not_depend_on_how_rows_arrive(prepare, log, monkeypatch
         monkeypatch.setattr("prectr.pipeline.data.readers.files.CHUNK_CELLS", rows * 16)
         monkeypatch.setattr("prectr.pipeline.data.prepare.ordering.FAN_OUT", fan_out)
         monkeypatch.setattr("prectr.pipeline.data.prepare.counting._MERGE_ABOVE", rows)
-        folders.append(prepare(log, "--label", "click"))
+        folders.append(prepare(log, *how))
     first, second = ({p.relative_to(f): b for p, b in snapshot(f).items()} for f in folders)
     assert first == second
     parts = dataset.Prepared.load(str(folders[0])).splits["train"].parts
-    assert list(parts.values()) == [[100] * 7, [100] * 7, [100, 100, 3]]
+    assert list(parts.values()) == [[100] * 7, [100] * 7, [100, 100, last]]
 
 
-def test_one_given_split_leaves_the_other_to_be_cut(prepare, log):
-    folder = prepare(log, "--label", "click", "--test", log)
+def test_one_given_split_leaves_the_other_to_be_cut(prepare, log, fresh_log):
+    folder = prepare(log, *AT_RANDOM, "--test", fresh_log)
     assert [len(split["row"]) for split in content(folder)[0]] == [1781, 222, 2003]
 
 
@@ -145,7 +148,7 @@ SPELLINGS = {
     "float ids": lambda rows: ([rows[0], *([*r[:2], f"{r[2]}.0", *r[3:]] for r in rows[1:])], {}),
     "yes and no": lambda rows: (relabel(rows, "No", "YES"), {}),
     "signs": lambda rows: (relabel(rows, "-1", "1.0"), {}),
-    "dotted dates": lambda rows: (retime(rows, "%d.%m.%Y %H:%M"), {}),
+    "dotted dates": lambda rows: (retime(rows, "%d.%m.%Y %H:%M:%S"), {}),
     "american dates": lambda rows: (retime(rows, "%m/%d/%Y %I:%M:%S %p"), {}),
     "zoned dates": lambda rows: (retime(rows, "%Y-%m-%dT%H:%M:%SZ"), {}),
 }

@@ -1,0 +1,114 @@
+"""The staged rows as splitting sees them, and the work that the ranks share on them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from prectr.pipeline.data import scratch
+from prectr.pipeline.data.encoding.columns import Column
+from prectr.pipeline.data.learnt import Keys, mixed
+from prectr.pipeline.data.prepare.pieces import Piece
+from prectr.pipeline.data.prepare.splits.layout import TRAIN
+from prectr.pipeline.data.values.cells import same_name
+from prectr.pipeline.distributed.group import RankGroup
+from prectr.pipeline.io import storage
+
+R = TypeVar("R")
+Floats = NDArray[np.float64]
+
+PART_ROWS = 1 << 22
+"""A rank groups about this many rows at a time."""
+
+
+@dataclass(frozen=True)
+class Log:
+    pieces: Sequence[Piece]
+    columns: Sequence[Column]
+    """The model's inputs."""
+    folder: str
+    """The shared scratch folder."""
+    ranks: RankGroup
+    threads: int
+
+    @property
+    def training(self) -> list[Piece]:
+        """The pieces of the training files that have rows to split."""
+        return [piece for piece in self.pieces if piece.split == "train" and piece.sizes[TRAIN]]
+
+    @property
+    def rows(self) -> int:
+        return sum(piece.sizes[TRAIN] for piece in self.pieces)
+
+    def each(self, work: Callable[[Piece], R], pieces: Sequence[Piece] | None = None) -> list[R]:
+        """Work on some pieces, or else on the `training` ones."""
+        return self.ranks.map_sharded(
+            work, self.training if pieces is None else pieces, self.threads
+        )
+
+    def changed(self, change: Callable[[Piece], Piece]) -> "Log":
+        return replace(self, pieces=self.each(change, self.pieces))
+
+    def cells(self, piece: Piece) -> dict[str, pa.DictionaryArray]:
+        """Read a piece's inputs and its other columns, by `same_name`."""
+        inputs = zip((column.name for column in self.columns), piece.read().columns, strict=False)
+        return {same_name(name): cells for name, cells in (*inputs, *piece.other_cells().items())}
+
+    def input(self, name: str) -> Column | None:
+        return next((c for c in self.columns if same_name(c.name) == same_name(name)), None)
+
+    def least(
+        self,
+        name: str,
+        read: Callable[[Piece], tuple[Keys, Floats]],
+        take: Callable[[Piece, Floats, NDArray[np.int64]], R],
+    ) -> list[R]:
+        """Group the training rows by the keys that `read` gives with their values.
+
+        `take` gets, for each row, the least value among all rows with its key, and their number.
+        The rows are dealt to parts by their keys, so that no rank holds them all.
+        """
+        pieces, parts = self.training, math.ceil(self.rows / PART_ROWS)
+        numbers = {piece.path: number for number, piece in enumerate(pieces)}
+
+        def ask(piece: Piece) -> None:
+            keys, values = read(piece)
+            owners = (mixed(keys) % np.uint64(parts)).astype(np.int32)
+            batch = pa.record_batch({"key": keys, "value": values, "row": np.arange(len(keys))})
+            _write_runs(f"{piece.path}-{name}", batch.take(owners.argsort()), owners, parts)
+
+        def answer(part: int) -> None:
+            asked = [scratch.read_one(f"{piece.path}-{name}", part) for piece in pieces]
+            rows = pa.concat_batches(asked)
+            groups = rows["key"].dictionary_encode().indices.to_numpy()
+            counts = np.bincount(groups)
+            least = np.full(len(counts), np.inf)
+            np.minimum.at(least, groups, rows["value"].to_numpy())
+            found = {"row": rows["row"], "least": least[groups], "count": counts[groups]}
+            askers = np.arange(len(pieces)).repeat(list(map(len, asked)))
+            _write_runs(answers(part), pa.record_batch(found), askers, len(pieces))
+
+        def answers(part: int) -> str:
+            return storage.join(self.folder, f"{name}-{part}")
+
+        def collect(piece: Piece) -> R:
+            storage.remove(f"{piece.path}-{name}")
+            batches = [scratch.read_one(answers(n), numbers[piece.path]) for n in range(parts)]
+            rows = pa.concat_batches(batches).sort_by("row")
+            return take(piece, rows["least"].to_numpy(), rows["count"].to_numpy())
+
+        self.each(ask)
+        self.ranks.map_sharded(answer, range(parts))
+        return self.each(collect)
+
+
+def _write_runs(path: str, rows: pa.RecordBatch, owners: NDArray[Any], count: int) -> None:
+    """Write a batch for each owner, from rows that are in the order of their owners."""
+    sizes = np.bincount(owners, minlength=count)
+    with scratch.writer(path, rows.schema, compressed=False) as file:
+        for size, end in zip(sizes, sizes.cumsum(), strict=True):
+            file.write_batch(rows.slice(end - size, size))

@@ -1,0 +1,155 @@
+"""The steps from staged rows to their places, which leave out what a model has already learnt."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
+from typing import NamedTuple
+
+import numpy as np
+
+from prectr.pipeline.config.schema import DataSettings
+from prectr.pipeline.data import learnt
+from prectr.pipeline.data.learnt import LEARNT, RowRecord, limit_for
+from prectr.pipeline.data.prepare.header import Header
+from prectr.pipeline.data.prepare.pieces import KEYS, Piece, numbered
+from prectr.pipeline.data.prepare.splits.copies import Copies
+from prectr.pipeline.data.prepare.splits.event_time import TIME_WORDS
+from prectr.pipeline.data.prepare.splits.groups import ID_WORDS, names_an_event
+from prectr.pipeline.data.prepare.splits.keys import row_keys
+from prectr.pipeline.data.prepare.splits.layout import LEFT_OUT, SPLITS, Layout, Numbers
+from prectr.pipeline.data.prepare.splits.log import Log
+from prectr.pipeline.data.prepare.splits.overlap import with_states
+from prectr.pipeline.data.prepare.splits.splitter import Splitter
+from prectr.pipeline.data.prepare.splits.stratifying import stratified
+from prectr.pipeline.data.roles.sample import words_of
+from prectr.pipeline.data.splitting import Splitting
+from prectr.pipeline.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+Arrange = Callable[[Mapping[str, int]], Layout]
+"""Lays out splits that have so many rows before any random cut."""
+
+_HELD_OUT = ("valid", "test")
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What the model that is updated or evaluated has met."""
+
+    record: RowRecord | None = None
+    is_updated: bool = False
+    """Whether its head and statistics go on, and so must not meet a row twice."""
+    left_out: Numbers = field(default_factory=lambda: np.empty(0, np.int64))
+    """The numbers of further rows to leave out, which a model to compare it with has learnt."""
+
+    @property
+    def digest(self) -> str:
+        assert self.record
+        return sha256(self.record.keys.tobytes() + self.record.states.tobytes()).hexdigest()
+
+
+class SplitRows(NamedTuple):
+    pieces: Sequence[Piece]
+    layout: Layout
+    splitting: Splitting
+    record: RowRecord | None
+    """The rows that a run on this data adds to its record, each with its split as its state."""
+    left_out: Numbers
+
+
+def may_tell_structure(name: str) -> bool:
+    """Tell whether a column is worth reading for the split, even if it is no input."""
+    return bool(words_of(name) & (TIME_WORDS | ID_WORDS)) or names_an_event(name)
+
+
+def split_rows(
+    log: Log, header: Header, settings: DataSettings, earlier: Earlier, arrange: Arrange
+) -> SplitRows:
+    """Split the rows, and write their places. Every rank must call this."""
+    trains, record = bool(header.labels and log.training), earlier.record
+    if trains or record:
+        log = log.changed(lambda p: p.store(KEYS, row_keys(log.columns, p.read().columns)))
+    splitting, copies, own = Splitting(), None, None
+    if trains:
+        splitter = Splitter(log, settings, earlier.is_updated)
+        splitter.find_time(header.order, header.role_of_moments)
+        if record:
+            splitter.log = with_states(splitter.log, record, "train")
+            if earlier.is_updated:
+                splitter.log = _without_learnt(splitter.log, "train")
+        splitting = splitter.split()
+        log, copies = splitter.log, splitter.copies
+
+    def lay_out(log: Log) -> tuple[Log, Layout]:
+        pieces, sources = numbered(log.pieces)
+        return replace(log, pieces=pieces), arrange(sources)._replace(shuffled=splitting.refitted)
+
+    log, layout = lay_out(log)
+    layout = stratified(layout, log.pieces, header.labels, log.ranks)
+    log.each(lambda piece: piece.write_places(layout), log.pieces)
+    if trains:
+        own = _record_of(log, layout, copies)
+        if not settings.preset:  # A paper's files are its splits, whatever they share.
+            learnt_now = own.after_training(splitting.refitted)
+            record = RowRecord.joined(filter(None, (record, learnt_now)))
+    given = [split for split in _HELD_OUT if any(piece.split == split for piece in log.pieces)]
+    for split in given:
+        log = with_states(log, record, split) if record else log
+        log = _without_learnt(log, split, earlier.left_out)
+    lacking = [piece for piece in log.pieces if piece.split in given and piece.sizes[LEFT_OUT]]
+    left_out = log.each(lambda piece: piece.rows[piece.splits() == LEFT_OUT], lacking)
+    if lacking:
+        moves, (log, layout) = layout.moves, lay_out(log)
+        layout = layout._replace(moves=moves)
+        log.each(lambda piece: piece.write_places(layout), log.pieces)
+    return SplitRows(
+        log.pieces, layout, splitting, own, np.concatenate([earlier.left_out[:0], *left_out])
+    )
+
+
+def _without_learnt(log: Log, split: str, others: Numbers | Sequence[int] = ()) -> Log:
+    def change(piece: Piece) -> Piece:
+        if piece.split != split:
+            return piece
+        return piece.without((piece.states() == LEARNT) | np.isin(piece.rows, others))
+
+    log = log.changed(change)
+    pieces = [piece for piece in log.pieces if piece.split == split]
+    left_out = sum(piece.sizes[LEFT_OUT] for piece in pieces)
+    kept = sum(piece.sizes[SPLITS.index(split)] for piece in pieces)
+    files = " to ".join(
+        dict.fromkeys((pieces[0].origin.spans[0].file, pieces[-1].origin.spans[-1].file))
+    )
+    if not kept:
+        if split != "train" and log.training:
+            raise UserError(
+                f"{files}: all {left_out:,} rows are training rows too. Give --{split} other rows."
+            )
+        way_out = ", or evaluate the run without files to repeat its figures" * (split != "train")
+        raise UserError(
+            f"{files}: the model has learnt all {left_out:,} rows. Give new rows{way_out}."
+        )
+    if left_out:
+        fate = "are not learnt again" if split == "train" else "count in no metric"
+        logger.warning(
+            f"{files}: {left_out:,} of the {left_out + kept:,} rows are among the model's training"
+            f" rows, and {fate}."
+        )
+    return log
+
+
+def _record_of(log: Log, layout: Layout, copies: Copies | None) -> RowRecord:
+    """Gather the labelled rows of the training files, but for those that are on record already."""
+    pieces = [piece for piece in log.pieces if piece.split == "train"]
+    limit = limit_for(sum(sum(piece.sizes[:3]) for piece in pieces), learnt.MAX_ROWS)
+    chance = copies.twinned / copies.excess if copies else 0.0
+
+    def record(piece: Piece) -> RowRecord:
+        keys, splits = piece.keys(), layout.splits(piece.places())
+        whole = RowRecord(keys, piece.first_labels(), splits, limit, chance)
+        is_new = piece.are_labelled() & (piece.copies() > 0) & (piece.states() != LEARNT)
+        return whole.where(is_new & (keys <= limit))
+
+    return RowRecord.joined(log.each(record, pieces))

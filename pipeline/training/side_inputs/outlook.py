@@ -1,0 +1,70 @@
+"""What the validation rows show of the rows to come, by which the statistics are chosen."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.training.side_inputs.sample import Sample
+
+_DAY = 86_400
+_FEWEST_ROWS = 500
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """The rows of the model that is measured.
+
+    That model must last through its validation and test rows. A refit has learnt those, and meets
+    the next day's, so it goes by the first day of the validation rows.
+    """
+
+    train: Dataset
+    valid: Dataset
+    splits: Mapping[str, Dataset]
+    is_refit: bool
+
+    @cached_property
+    def earlier(self) -> Sample:
+        return Sample.of(self.train)
+
+    @cached_property
+    def later(self) -> list[Sample]:
+        """The samples on one of which a statistic must hold. The last is the likest to come."""
+        if self.train.splitting.is_random:
+            return []
+        return [self._valid, self.soonest] if self.is_refit else [self._valid]
+
+    @cached_property
+    def soonest(self) -> Sample:
+        """The validation rows of their first day, or their earlier half if days are unknown."""
+        sample, splitting = self._valid, self.valid.splitting
+        if sample.moments is None or not splitting.is_timed or np.isnan(sample.moments).any():
+            return sample
+        times = np.sort(sample.moments)
+        day = times.searchsorted(times[0] + _DAY) if splitting.is_calendar else len(times) // 2
+        last = times[min(max(day, _FEWEST_ROWS), len(times)) - 1]
+        return sample.take(np.flatnonzero(sample.moments <= last))
+
+    def sample_of(self, train: Dataset) -> Sample:
+        """Return the rows to count, for the measured model's rows or the refit's."""
+        return Sample.of(train) if self.is_refit else self.earlier
+
+    def without_labels(self) -> list[Sample]:
+        """Return the rows whose label is hidden, and those that have none."""
+        whole, found = (
+            replace(self.splits["train"], order=self.train.order, late=self.train.late),
+            [],
+        )
+        if len(self.train) < len(whole):
+            found.append(Sample.after(whole, len(self.train)))
+        if "unlabelled" in self.splits:
+            rows = replace(self.splits["unlabelled"], late=self.train.late)
+            found.append(Sample.after(rows, 0)._replace(may_be_scored=True))
+        return found
+
+    @cached_property
+    def _valid(self) -> Sample:
+        return Sample.of(self.valid.with_moments())
