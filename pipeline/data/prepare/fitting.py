@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -40,6 +40,8 @@ from prectr.pipeline.io import storage
 logger = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 200_000
+SAMPLE_BYTES = 1 << 24
+"""A column of long cells is sampled in fewer rows, which take about this much."""
 
 
 @dataclass(frozen=True)
@@ -167,10 +169,16 @@ class Fitting:
 
 def _write_sample(piece: Piece, layout: Layout) -> str:
     """Write a batch for each column: how often the piece's sampled rows hold each cell."""
-    path = f"{piece.path}-sample"
-    rows = np.flatnonzero(layout.among_first(piece.placed(layout), SAMPLE_ROWS))
+    path, places = f"{piece.path}-sample", piece.placed(layout)
+
+    @cache
+    def among_first(count: int) -> NDArray[np.intp]:
+        return np.flatnonzero(layout.among_first(places, count))
+
     with scratch.writer(path, COUNTS, compressed=False) as file:
         for cells in piece.read().columns[:-1]:
+            fitting = SAMPLE_BYTES * len(cells) // (cells.dictionary.nbytes + 1)
+            rows = among_first(min(SAMPLE_ROWS, fitting))
             file.write_batch(_counted(cells.dictionary, _occurrences(cells, rows)))
     return path
 

@@ -6,9 +6,12 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pyarrow as pa
 
-from prectr.pipeline.data import held_out, late_values, learnt
+from prectr.pipeline.data import dataset, held_out, late_values, learnt
 from prectr.pipeline.data.dataset import MOMENT, Prepared, Split, stored_columns, write_part
+from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.sequences import SequenceColumn
+from prectr.pipeline.data.encoding.vectors import VectorColumn
 from prectr.pipeline.data.prepare import carryover
 from prectr.pipeline.data.prepare.fitting import Fitting
 from prectr.pipeline.data.prepare.held_out_cells import Holding
@@ -22,6 +25,7 @@ from prectr.pipeline.data.targets import WEIGHT
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.threads import in_threads
 
+_PART_VALUES = 1 << 24
 _FILES = (held_out.FILE, late_values.FILE, learnt.FILE)
 CONTENTS = ("encoder", *SPLITS, *_FILES)
 ENCODER_FILES = ("encoder/encoder.json", "encoder/vocabulary.parquet", carryover.FILE)
@@ -32,6 +36,14 @@ PREPARED_FILES = (
     *(f"{split}/part-{'[0-9]' * 5}.parquet" for split in SPLITS),
 )
 """These patterns match the files that preparing writes."""
+
+
+def rows_of_a_part(columns: Sequence[Column]) -> int:
+    """A part is put in order in memory, so it has fewer row groups where rows are long."""
+    values = sum(c.length for c in columns if isinstance(c, SequenceColumn)) + len(columns)
+    values += sum(len(c.means) for c in columns if isinstance(c, VectorColumn))
+    groups = _PART_VALUES // (values * dataset.GROUP_ROWS)
+    return dataset.GROUP_ROWS * max(1, min(groups, dataset.GROUPS_PER_PART))
 
 
 def write_splits(

@@ -21,7 +21,7 @@ from prectr.pipeline.data.prepare.counting import Limits
 from prectr.pipeline.data.prepare.fitting import Fitting
 from prectr.pipeline.data.prepare.header import Header, Reader
 from prectr.pipeline.data.prepare.leaks import refuse_leaks
-from prectr.pipeline.data.prepare.parts import write_splits
+from prectr.pipeline.data.prepare.parts import rows_of_a_part, write_splits
 from prectr.pipeline.data.prepare.pieces import Piece, numbered
 from prectr.pipeline.data.prepare.skew_check import SkewCheck
 from prectr.pipeline.data.prepare.splits.layout import Numbers, lay_out
@@ -111,7 +111,7 @@ class Preparation:
 
     def write(self, folder: str) -> Numbers:
         """Write the folder, and return the numbers of the rows of held-out files that it lacks."""
-        group, part_rows = self.group, dataset.GROUP_ROWS * dataset.GROUPS_PER_PART
+        group = self.group
         with (
             scratch_database(group.ranks_on_host) as database,
             shared_scratch(storage.join(folder, SCRATCH), group) as scratch,
@@ -127,10 +127,12 @@ class Preparation:
                 lay_out,
                 shares=shares,
                 seed=settings.split_seed,
-                part_rows=part_rows,
+                part_rows=dataset.GROUP_ROWS,
                 path=self._files[0],
             )
             columns = self._columns(fitting, pieces, arrange, header)
+            part_rows = rows_of_a_part(columns)
+            arrange = partial(arrange, part_rows=part_rows)
             log = Log(pieces, columns, scratch, group, threads_of(database))
             rows = split_rows(log, header, settings, self.earlier, arrange)
             encoder, late = self._fit(fitting, rows, columns, header, reader.layouts)

@@ -6,6 +6,7 @@ import struct
 import sys
 import zlib
 from decimal import Decimal
+from unittest.mock import patch
 from urllib.parse import quote
 
 import numpy as np
@@ -16,6 +17,8 @@ from deltalake import DeltaTable, write_deltalake
 from support import read_scores
 from support.logs import NAMES, as_csv, decoded, log_rows
 
+from prectr.pipeline.data import dataset
+from prectr.pipeline.data.prepare import fitting, parts
 from prectr.pipeline.data.readers import dataframes, files
 from prectr.pipeline.data.readers.formats import open_file
 from prectr.pipeline.data.readers.listing import list_files
@@ -313,3 +316,29 @@ def test_rows_in_memory_are_chunked_by_their_bytes(monkeypatch):
     for rows in (table, table.to_pandas(), table.to_pylist()):
         sizes = [len(values) for (values,) in dataframes.chunks(rows, ("seen",))]
         assert (sum(sizes), max(sizes)) == (1000, 82)
+
+
+def test_long_histories_are_sampled_and_ordered_in_fewer_rows(
+    prepare_clicks, tmp_path, monkeypatch
+):
+    draw = random.Random(0)
+    items = [f"i{number}" for number in range(50)]
+    rows = [
+        {
+            "click": draw.randrange(2),
+            "item": draw.choice(items),
+            "item_history": draw.choices(items, k=40),
+        }
+        for _ in range(1000)
+    ]
+    path = write(tmp_path / "a", rows, "parquet")
+    monkeypatch.setattr(dataset, "GROUP_ROWS", 100)
+    whole, _ = prepare_clicks(path)
+    monkeypatch.setattr(fitting, "SAMPLE_BYTES", 16_000)
+    monkeypatch.setattr(parts, "_PART_VALUES", 9000)
+    with patch.object(fitting.Sample, "of", wraps=fitting.Sample.of) as sampled:
+        bounded, _ = prepare_clicks(path)
+    sizes = [call.args[1].nbytes for call in sampled.mock_calls if call.args[0] == "item_history"]
+    assert 8000 < sizes[0] < 20_000
+    assert [len(list(out.glob("train/*"))) for out in (whole, bounded)] == [1, 4]
+    assert pq.read_table(bounded / "train") == pq.read_table(whole / "train")
