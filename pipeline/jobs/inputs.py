@@ -19,6 +19,8 @@ if TYPE_CHECKING:  # Importing torch would add seconds to `prepare`.
 
 logger = logging.getLogger(__name__)
 
+_STRAY_SHARE = 0.1
+
 Paths = Mapping[str, Sequence[str]]
 """Files by split, or one prepared folder as the `train` entry."""
 Splits = Mapping[str, Dataset]
@@ -75,19 +77,22 @@ def check_labelled(data: str) -> None:
         raise UserError(f"{data} has no labels. Give labelled files, and --label.")
 
 
-def warn_if_no_funnel(train: Dataset, config: Config) -> None:
-    """Warn where a sample of the training rows has what ESMM rules out."""
+def check_funnel(train: Dataset, config: Config) -> None:
+    """Refuse labels of which ESMM rules many out, and warn of a few, in a sample of the rows."""
     if config.finetune.head != "esmm":
         return
     labels = next(train.targets()).labels
     for number, (earlier, later) in enumerate(pairwise(map(quoted, train.schema.labels))):
         positive = labels[:, number + 1] == 1
         if (alone := labels[positive, number] == 0).any():
-            logger.warning(
+            fault = (
                 f"{alone.mean():.1%} of the rows with {later} have no {earlier}, though"
                 " finetune.head=esmm takes each label to follow the one before it. Check the order"
                 " of the labels, or choose another head."
             )
+            if alone.mean() > _STRAY_SHARE:
+                raise UserError(fault)
+            logger.warning(fault)
 
 
 def check_label_fraction(train: Dataset, fraction: float) -> None:

@@ -29,13 +29,13 @@ from prectr.pipeline.jobs.choice import as_chosen, choose, stored_choice
 from prectr.pipeline.jobs.inputs import (
     Paths,
     Splits,
+    check_funnel,
     check_label_fraction,
     check_labelled,
     data_settings,
     load_prepared,
     prepared_folder,
     raw_inputs,
-    warn_if_no_funnel,
 )
 from prectr.pipeline.jobs.learnt_rows import check_unlearnt, record_of
 from prectr.pipeline.jobs.resume import begin_run, fixed_stages, kept_defaults, record_settings
@@ -194,7 +194,7 @@ def _check(job: Job, data: str, stages: Sequence[Stage], cluster: Cluster) -> No
         check_label_fraction(train, config.finetune.label_fraction)
         find_grouping(config, train.schema, data)
         find_cuts(train, config.metrics.slice_by or (), config.metrics.time)
-        warn_if_no_funnel(train, config)
+        check_funnel(train, config)
     check_suitable(config, [s for s in stages if not run.finished(s)], train.schema, cluster)
     if not any(map(run.finished, STAGES)):
         Carryover(data).copy_to(run.folder)

@@ -78,17 +78,17 @@ def with_negative_rates(
     return marked
 
 
-def warn_if_corrected_twice(train: Split, settings: DataSettings) -> None:
-    """Warn where the weights alone seem to make up for the dropped negatives."""
+def check_corrected_once(train: Split, settings: DataSettings) -> None:
+    """Refuse weights that by themselves seem to make up for the dropped negatives."""
     rate, negatives = settings.negative_rate, train.rows - train.positives
     if not (settings.weight and rate and negatives) or -math.log(rate) < _SAME_RATIO:
         return
     heavier = train.positives / negatives / _odds(train)
     if abs(math.log(heavier * rate)) < _SAME_RATIO:
-        logger.warning(
+        raise UserError(
             f"By {quoted(settings.weight)}, a negative row weighs {heavier:.3g} times as much as a"
-            f" positive one, and data.negative_rate={rate:g} corrects scores on top of that. If"
-            " these weights already make up for the sampling, leave out one of the two settings."
+            f" positive one, so data.negative_rate={rate:g} would correct scores twice. Leave out"
+            " one of the two settings."
         )
 
 

@@ -163,7 +163,7 @@ class Preparation:
             balance.check_classes(splits, labels, partial(self._way_to_both_classes, splitting))
             splits = balance.with_negative_rates(splits, settings, list(self.paths))
             if trains:
-                balance.warn_if_corrected_twice(splits["train"], settings)
+                balance.check_corrected_once(splits["train"], settings)
         if labels and trains:
             rows = Dataset.of(folder, encoder.schema, splits["train"])
             with_role = [*settings.columns, *self.preset.roles]
