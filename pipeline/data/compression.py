@@ -1,4 +1,4 @@
-"""These are the compressions that Arrow reads and writes, under the names that it gives them."""
+"""The compressions that Arrow reads and writes, under the names that it gives them."""
 
 import os
 import re

@@ -1,1 +1,1 @@
-"""This package adds each user's earlier rows to the rows of an event log, out of core."""
+"""Adding each user's earlier rows to the rows of an event log, out of core."""

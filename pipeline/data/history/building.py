@@ -162,18 +162,19 @@ def _order(
     database: Database, files: Sequence[StagedInput], name: str, role: str | None
 ) -> tuple[str, str]:
     """Return the SQL for the keys by which events sort, and for their rows, if all have a place."""
+    scales = [] if role else placeholders.scales_of(database)
+    units = placeholders.epoch_units(scales)
+    plain = f" If the column holds plain numbers, set data.columns.{name}=number."
 
     def refuse(event: placeholders.Event | None) -> None:
         if event:
             raise UserError(
                 f"{_place(files, event[0])}: {quoted(event[1])} in column {quoted(name)} is no time"
                 " like the others, so --order cannot place the row. Give its true time, or remove"
-                f" the row. If the column holds plain numbers, set data.columns.{name}=number."
+                f" the row.{plain * (len(units) < 2)}"
             )
 
-    scales = [] if role else placeholders.scales_of(database)
     refuse(placeholders.off_scale(database, scales))
-    units = placeholders.epoch_units(scales)
     is_epoch = bool(units) and all(scale.clock for scale in scales)
     order = order_column(database, name, role, is_epoch and len(units) > 1)
     rows = _with_keys(database, files, order) if order else "events"
