@@ -23,7 +23,7 @@ from prectr.benchmarks.throughput import Figures, summary
 from prectr.benchmarks.workload import Workload, terabyte_shape, write_rows
 from prectr.modules.fields.counts import is_large
 from prectr.modules.layers.dropout import Dropout
-from prectr.modules.objective import Model
+from prectr.modules.objective import TrainingModel
 from prectr.modules.pretraining.sampling import FeatureSampler
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.distributed.context import DistributedContext
@@ -54,7 +54,7 @@ def _placement(table: ParameterSharding, cluster: Cluster) -> Any:
     return getattr(sharding_plan, table.sharding_type)()
 
 
-def _layout(work: Workload, small: Model, cluster: Cluster) -> Parallelism:
+def _layout(work: Workload, small: TrainingModel, cluster: Cluster) -> Parallelism:
     """Plan the whole model for the GPUs, and lay the small one out in the same way."""
     schema, settings = terabyte_shape(), work.config.tables
     with torch.device("meta"):

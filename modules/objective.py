@@ -77,7 +77,7 @@ class Uncorrupted(nn.Module):
         return batch
 
 
-class Model(nn.Module):
+class TrainingModel(nn.Module):
     """Compute one step's forward pass. DistributedModelParallel wraps this module."""
 
     def __init__(

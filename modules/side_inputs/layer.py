@@ -12,7 +12,7 @@ STATISTICS, RANKS = "statistics", "ranks"
 
 
 class SideInputs(nn.Module):
-    """This layer has the side inputs that a state holds, whose shapes follow from the data."""
+    """The side inputs that a state holds, whose shapes follow from the data."""
 
     def __init__(self, state: State, schema: Schema, width: int, members: int) -> None:
         super().__init__()

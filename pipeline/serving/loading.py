@@ -38,7 +38,7 @@ TENSORS = "model.safetensors"
 
 
 class Export(Manifest):
-    """This is the manifest of an exported model."""
+    """The manifest of an exported model."""
 
     FILE: ClassVar[str] = "export.json"
     VERSION: ClassVar[int] = 3
@@ -76,7 +76,7 @@ def new_interaction(config: Config, schema: Schema) -> Interaction:
 
 
 class RunTensors:
-    """This class reads a run's finetuned weights, under the names that `InferenceModel` uses."""
+    """Read a run's finetuned weights, under the names that `InferenceModel` uses."""
 
     def __init__(self, folder: str, config: Config, schema: Schema) -> None:
         self.folder, self.schema = RunDir(folder).model_path, schema

@@ -12,7 +12,7 @@ from torchrec.distributed.model_parallel import (
 from torchrec.distributed.types import ShardingPlan
 
 from prectr.modules.embedding.tables import dense_parameters, named_tables
-from prectr.modules.objective import Model
+from prectr.modules.objective import TrainingModel
 from prectr.modules.pretraining.sampling import derive_seed, take_shares
 from prectr.modules.schema import Schema
 from prectr.pipeline.checkpoint.local_shards import drop_cached_rows, local_shards
@@ -41,7 +41,7 @@ class Parallelism(NamedTuple):
 
 
 def plan_layout(
-    model: Model,
+    model: TrainingModel,
     schema: Schema,
     settings: TableSettings,
     batch_size: int,
@@ -57,7 +57,7 @@ def plan_layout(
 
 
 def shard(
-    model: Model,
+    model: TrainingModel,
     layout: Parallelism,
     settings: TableSettings,
     batch_size: int,

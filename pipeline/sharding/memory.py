@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from prectr.modules.embedding.tables import named_tables
 from prectr.modules.fields.counts import stays_stored
-from prectr.modules.objective import Model
+from prectr.modules.objective import TrainingModel
 from prectr.modules.pretraining.sampling import sampler_bytes
 from prectr.modules.schema import Schema
 
@@ -30,7 +30,7 @@ class MemoryEstimate(NamedTuple):
 
     @classmethod
     def of(
-        cls, model: Model, schema: Schema, rows: int, ranks: int, activations: int
+        cls, model: TrainingModel, schema: Schema, rows: int, ranks: int, activations: int
     ) -> "MemoryEstimate":
         """Estimate the memory of a rank that takes `rows` rows in a step."""
         in_tables = sum(

@@ -28,7 +28,7 @@ from torchrec.distributed.types import CacheParams, ShardingPlan
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 from prectr.modules.embedding.tables import named_tables
-from prectr.modules.objective import Model
+from prectr.modules.objective import TrainingModel
 from prectr.modules.schema import Schema
 from prectr.pipeline.config.schema import TableSettings
 from prectr.pipeline.data.values.cells import same_name
@@ -190,7 +190,7 @@ def _declaring_optimizer(model: nn.Module, rule: str) -> Iterator[None]:
 
 
 def plan_tables(
-    model: Model,
+    model: TrainingModel,
     schema: Schema,
     settings: TableSettings,
     batch_size: int,

@@ -77,16 +77,16 @@ _STUDY = outputs.FolderKind(
 
 
 class Score(Manifest):
-    """A score is what stays of a trial when its weights are gone."""
+    """What stays of a trial when its weights are gone."""
 
     FILE: ClassVar[str] = "score.json"
     run: str
-    """This is the name of the trial's run folder."""
+    """The name of the trial's run folder."""
     auc: float | None
     """The AUC is the best epoch's, on validation rows. It is None if the loss was not finite."""
     logloss: float | None
     seconds: float
-    """Finetuning took this many seconds."""
+    """The seconds that finetuning took."""
 
 
 class Study(ExitStack):

@@ -11,7 +11,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from prectr.modules.batch import Batch, BatchPosition
 from prectr.modules.embedding.tables import named_tables
-from prectr.modules.objective import Model
+from prectr.modules.objective import TrainingModel
 from prectr.modules.pretraining.bags import single_valued
 from prectr.modules.schema import FIRST_VALUE, Schema
 from prectr.pipeline.config.schema import Config
@@ -89,7 +89,7 @@ class _Zeros(nn.Module):
         return KeyedTensor(self.keys, [self.width] * len(self.keys), rows)
 
 
-def without_tables(model: Model) -> Model:
+def without_tables(model: TrainingModel) -> TrainingModel:
     """Make a model run as it is, unsharded, by replacing its tables."""
     for tables in named_tables(model).values():
         tables.bags = _Zeros(tables.readout.keys, tables.padded_width)
@@ -108,7 +108,7 @@ def blank_batch(schema: Schema, rows: int) -> Batch:
     )
 
 
-def _bytes_per_row(model: Model, schema: Schema, rows: int, bf16: bool) -> int:
+def _bytes_per_row(model: TrainingModel, schema: Schema, rows: int, bf16: bool) -> int:
     def step(rows: int) -> None:
         with torch.set_grad_enabled(model.training):
             _step(model, blank_batch(schema, rows), bf16)
@@ -117,7 +117,7 @@ def _bytes_per_row(model: Model, schema: Schema, rows: int, bf16: bool) -> int:
     return bytes_per_row(step, rows)
 
 
-def _step(model: Model, batch: Batch, bf16: bool) -> None:
+def _step(model: TrainingModel, batch: Batch, bf16: bool) -> None:
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
         loss = torch.stack(list(model(batch).losses.values())).sum()
     if model.training:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from prectr.modules.errors import Unsuitable
-from prectr.modules.objective import Model, Sizes
+from prectr.modules.objective import Sizes, TrainingModel
 from prectr.modules.objectives import OBJECTIVES
 from prectr.modules.pretraining.sampling import derive_seed
 from prectr.modules.schema import Schema
@@ -21,7 +21,9 @@ from prectr.pipeline.config.stage import Stage
 from prectr.pipeline.errors import UserError
 
 
-def build_model(config: Config, stage: Stage, schema: Schema, side: State | None = None) -> Model:
+def build_model(
+    config: Config, stage: Stage, schema: Schema, side: State | None = None
+) -> TrainingModel:
     """Build a stage's model. Its tables are declared, but hold nothing yet."""
     torch.manual_seed(derive_seed(config.seed, stage.name, "dense"))
     settings, interaction = config.stage(stage), build_interaction(config, schema, stage)
@@ -39,7 +41,9 @@ def build_model(config: Config, stage: Stage, schema: Schema, side: State | None
         ) from reason
     shared, embedder = bool(config.tables.shared), build_embedder(config, schema)
     side_inputs = build_side_inputs(config, schema, side)
-    model = Model(schema, sizes.width, interaction, objective, shared, embedder, side_inputs)
+    model = TrainingModel(
+        schema, sizes.width, interaction, objective, shared, embedder, side_inputs
+    )
     if settings.freezes("embeddings"):
         model.backbone.freeze_embeddings()
     if settings.freezes("interaction"):

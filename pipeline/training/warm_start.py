@@ -25,6 +25,7 @@ from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.config.schema import HEAD_SETTINGS, Config, OnWarmStart
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
 from prectr.pipeline.config.validation import make_config
+from prectr.pipeline.data.encoding.encoder import load_columns
 from prectr.pipeline.data.encoding.id_map import IdMap
 from prectr.pipeline.data.prepare.labels import clicks_meant
 from prectr.pipeline.data.values.cells import same_name
@@ -131,6 +132,10 @@ def inherited_settings(source: WarmStart, overrides: Mapping[str, Any], out: str
         {key: value for key, value in flat.items() if on_warm_start(key) not in free}
         for flat in (base, resolve(merged).config.flat())
     )
+    # Giving a column the role that it has changes nothing, and says that it is no leak.
+    for column in load_columns(source.run.folder):
+        if after.get(key := f"data.columns.{column.name}") == column.role:
+            before.setdefault(key, column.role)
     if changed := first_difference(before, after):
         raise UserError(f"{source.run.folder} fixes this setting: {changed}.")
     _check_negative_rate(source, merged, overrides)

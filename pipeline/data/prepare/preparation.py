@@ -191,8 +191,7 @@ class Preparation:
                 f"{name}: {split.rows:,} rows, {unused if name == 'unlabelled' else clicks}"
             )
         if not self.encoder:
-            train = Dataset.of(folder, encoder.schema, splits["train"])
-            for doubt in group.on_rank0(lambda: list(review.doubts(encoder, train))):
+            for doubt in group.on_rank0(lambda: list(review.useless_columns(encoder))):
                 logger.warning(f"column {doubt} data.drop leaves it out.")
 
     @property

@@ -4,20 +4,15 @@ import logging
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
 from prectr.modules.fields.counts import summary_of
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
-from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.encoder import Encoder, owners
-from prectr.pipeline.data.targets import label_matrix
 from prectr.pipeline.errors import quoted
-from prectr.pipeline.metrics.auc import auc
 from prectr.pipeline.observability.console import format_table
 
 logger = logging.getLogger(__name__)
 
-LEAK_AUC = 0.97
 _UNIQUE_SHARE = 0.95
 
 
@@ -42,40 +37,15 @@ def describe(encoder: Encoder, roles: Mapping[str, str | None]) -> None:
     logger.info(f"{len(fields)} fields, {encoder.schema.features:,} features")
 
 
-def doubts(encoder: Encoder, train: Dataset) -> Iterator[str]:
-    """Yield warnings about columns. Leaks are sought in the first row group, a random sample."""
-    rows = train.read(train.groups[0], extra_targets=True)
-    ids, labels = rows.columns, label_matrix(rows).T
-    fields = zip(encoder.schema.fields, ids, strict=False)
-    for column in encoder.columns:
-        parts = [next(fields) for _ in column.field_names]
-        counts, name = parts[0][0].counts, quoted(column.name)
+def useless_columns(encoder: Encoder) -> Iterator[str]:
+    """Yield a warning about each column that teaches nothing."""
+    for column, vocabularies in zip(encoder.columns, encoder.by_column, strict=True):
+        counts, name = vocabularies[0].counts, quoted(column.name)
         total, _, once = summary_of(counts)
         alone = counts[UNKNOWN] + once - np.count_nonzero(counts[:FIRST_VALUE] == 1)
         if column.role == "vector":  # Its one id only tells that it is present.
             continue
         if alone >= _UNIQUE_SHARE * total:
             yield f"{name} has a value of its own in nearly every row, and teaches nothing."
-        elif all(summary_of(field.counts).seen == 1 for field, _ in parts):
+        elif all(summary_of(vocabulary.counts).seen == 1 for vocabulary in vocabularies):
             yield f"{name} is the same in every training row, and teaches nothing."
-        elif not parts[0][0].is_jagged:
-            found = max(
-                _auc_alone(values.to_numpy()[label >= 0], label[label >= 0] > 0)
-                for _, values in parts
-                for label in labels
-            )
-            if found >= LEAK_AUC:
-                yield (
-                    f"{name} alone has an AUC of {found:.3f}. If it is known only after the click,"
-                    " it gives the label away."
-                )
-
-
-def _auc_alone(ids: NDArray[np.int32], clicked: NDArray[np.bool_]) -> float:
-    """Return the AUC of each value's click rate in one half of the rows, on the other half."""
-    if not len(ids):
-        return 0.0
-    values, which = np.unique(ids, return_inverse=True)
-    clicks = np.bincount(which[::2], clicked[::2], len(values))
-    rates = (clicks + clicked.mean()) / (np.bincount(which[::2], minlength=len(values)) + 1)
-    return auc(rates[which[1::2]], clicked[1::2]) or 0.0

@@ -36,7 +36,7 @@ class Cuts(NamedTuple):
     fields: dict[int, bool]
     """The fields to slice by, each with whether the user asked for it."""
     columns: list[str]
-    """These columns are sliced by their text."""
+    """The columns that are sliced by their text."""
     time: str | None
 
 

@@ -135,7 +135,10 @@ def test_an_update_is_refused_once_an_old_column_leaks(prectr, refused, tmp_path
         )
     prectr("fit", tmp_path / "0.csv", "--label", "click", "--out", tmp_path / "old", *BRIEF)
     update = "fit", tmp_path / "1.csv", "--init-from", tmp_path / "old", "--out", tmp_path / "new"
-    assert named(refused(*update)) == {"visits"}
+    reason = refused(*update)
+    assert named(reason) == {"visits"}
+    assert "fixes this setting" in refused(*update, "data.columns.visits=bag")
+    prectr(*update, reason.split()[-1])
 
 
 def test_every_rank_is_refused(tmp_path):
