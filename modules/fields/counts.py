@@ -35,13 +35,13 @@ class Summary(NamedTuple):
 
     total: int
     seen: int
-    """This many ids occur at all."""
+    """The number of ids that occur at all."""
     once: int
-    """This many ids occur exactly once."""
+    """The number of ids that occur exactly once."""
 
 
 class StoredCounts(ABC):
-    """These counts stay in a file. They are indexed as an array is, and each use reads blocks."""
+    """Counts that stay in a file. They are indexed as an array is, and each use reads blocks."""
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -10,6 +10,7 @@ from itertools import combinations
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
+import pyarrow as pa
 from pydantic import Discriminator, Tag
 
 from prectr.modules.schema import UNKNOWN
@@ -87,6 +88,10 @@ class Version1Column(Column, frozen=True):
         if isinstance(values, list):
             values = [self._as_in_training(value, vocabulary) for value in values]
         return super().cells_of(values, vocabulary, place)
+
+    def reads_typed(self, kind: pa.DataType) -> bool:
+        """An edge may lie between a float32's text and the double that it widens to."""
+        return kind != pa.float32() and super().reads_typed(kind)
 
     def _as_in_training(self, value: Any, vocabulary: Vocabulary) -> Any:
         """Restore the type that the edges or the vocabulary show the training files to have had.

@@ -110,7 +110,7 @@ class ChunkEncoder:
 def _at(values: Values, rows: list[int]) -> list[Any]:
     if isinstance(values, list):
         return [values[row] for row in rows]
-    return values_of(values.take(rows))
+    return values_of(values, rows)
 
 
 def _are_numbers(values: Values) -> bool:

@@ -96,7 +96,8 @@ class FileScorer:
             except NoRows as error:
                 self.empty[path] = str(error)
                 return
-            chunks = file.chunks(self._database, encoder.names, list(map(file.index, keep)), turn)
+            indices, inputs = list(map(file.index, keep)), encoder.names
+            chunks = file.chunks(self._database, inputs, indices, turn, typed=len(inputs))
             done = 0
             for number, columns in enumerate(chunks, turn[0]):
                 cells, kept = columns[: len(encoder.names)], columns[len(encoder.names) :]

@@ -1,13 +1,14 @@
-"""A column's rules turn one cell into the tokens of its fields. They are stored with a model."""
+"""A column's rules, which turn one cell into the tokens of its fields and are stored with it."""
 
 import math
 from bisect import bisect_right
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from hashlib import md5
-from typing import Any, Final, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
+import pyarrow as pa
 from pydantic import BaseModel
 
 from prectr.modules.fields.base import Field
@@ -17,6 +18,7 @@ from prectr.modules.fields.number import NumberField
 from prectr.pipeline.data.encoding.digests import digest_of
 from prectr.pipeline.data.encoding.vocabulary import Vocabulary
 from prectr.pipeline.data.values import numbers, spellings, times
+from prectr.pipeline.data.values.arrays import is_moment, is_number
 from prectr.pipeline.data.values.cells import SPACES, Cells, cells_of
 from prectr.pipeline.data.values.text import LIST_MARK, NULL_MARK
 from prectr.pipeline.data.values.times import DAY, TimeReader
@@ -26,12 +28,11 @@ Role = Literal["category", "bag", "number", "log", "time", "sequence", "vector"]
 Token = str | None
 """None is the token of a missing value."""
 
-VERSION: Final = 2
 MAX_BAG = 4096
 AROUND_ITEMS = SPACES + NULL_MARK
-"""These characters are trimmed from each value of a list."""
+"""What is trimmed from each value of a list."""
 UNREADABLE = "?"
-"""This is the token of text that is not the number or time that its column should hold."""
+"""The token of text that is not the number or time that its column should hold."""
 BLANKS = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n")
 """In a number or time column, these words mean a missing value, in any case."""
 
@@ -49,7 +50,7 @@ class BadCell(Exception):
 
 
 class Column(BaseModel, frozen=True):
-    """A column has a role, and whatever the training rows showed of how its values are written."""
+    """A column's role, and whatever the training rows showed of how its values are written."""
 
     name: str
     role: Role
@@ -60,9 +61,9 @@ class Column(BaseModel, frozen=True):
     """Whether a count is read in another unit than the format's, if that makes it a recent time."""
     decimal_comma: bool = False
     thousands: str = ""
-    """This mark separates thousands in a spelling such as 1,250, which could go either way."""
+    """The mark that separates thousands in a spelling such as 1,250, which could go either way."""
     words: tuple[str, ...] = ()
-    """These texts are no numbers or times, but training rows had them, so each is a token."""
+    """Texts that recurred among training's numbers or times, and so are tokens."""
     salt: str = ""
     """In an export, the `words` are digests under this salt, and their tokens are their places."""
     separator: str = "|"
@@ -75,7 +76,7 @@ class Column(BaseModel, frozen=True):
     width: int = 0
     """Training rows padded their digits with zeros to this width, so shorter ones lost some."""
     flag: tuple[str, ...] = ()
-    """If the column is a flag, these are its tokens for no and yes, however those are spelt."""
+    """A flag's tokens for no and yes, however those are spelt."""
     second: "Column | None" = None
     """Another view of the same cells, with fields of its own, where the role was not certain."""
     suffix: str = ""
@@ -86,6 +87,8 @@ class Column(BaseModel, frozen=True):
     low: float | None = None
     high: float | None = None
     """Nearly all the sampled training values lie from `low` to `high`. Times are in seconds."""
+    null_text: str = ""
+    """A text that is a missing value, alone or in a bag."""
     holds_maps: bool = False
     """Whether an empty list is a value, since that is how Python gets an empty map from Arrow."""
     holds_lists: bool = False
@@ -93,7 +96,7 @@ class Column(BaseModel, frozen=True):
 
     def rules(self) -> dict[str, Any]:
         """Return what decides the ids, without defaults, so that a new option changes nothing."""
-        notes = {"inferred", "low", "high", "holds_maps", "holds_lists"}
+        notes = {"inferred", "low", "high", "null_text", "holds_maps", "holds_lists"}
         rules = self.model_dump(exclude_defaults=True, exclude=notes) | {"version": self.version}
         return rules | {"second": self.second.rules()} if self.second else rules
 
@@ -111,7 +114,24 @@ class Column(BaseModel, frozen=True):
 
     def cells_of(self, values: Any, vocabulary: Vocabulary, place: str) -> Cells:
         """Return the cells of values in memory: a list of Python's, or an Arrow array."""
-        return cells_of(values, self.name, place)
+        return cells_of(values, self.name, place, self._as_float if self.is_parsed else None)
+
+    def _as_float(self, value: Any) -> float | None:
+        is_finite = type(value) in (float, int) and abs(value) < 1e300
+        if self.role != "time":
+            return float(value) if is_finite and self.thousands != "." else None
+        if is_finite and self.time_format in times.COUNTED:
+            return None if math.isnan(seconds := float(self.from_count(float(value)))) else seconds
+        return times.from_datetime(value) if type(value) is datetime else None
+
+    def reads_typed(self, kind: pa.DataType) -> bool:
+        """Tell whether an Arrow type gives the number or the time without its text.
+
+        pandas reads the text 1.196 as a float, also where its point marks thousands.
+        """
+        if self.role == "time":
+            return is_moment(kind) or (is_number(kind) and self.time_format in times.COUNTED)
+        return is_number(kind) and self.thousands != "."
 
     @property
     def field_names(self) -> list[str]:
@@ -137,7 +157,7 @@ class Column(BaseModel, frozen=True):
 
     @property
     def fixed_tokens(self) -> list[str]:
-        """These tokens are in the vocabulary however rare they are, so that their ids are known."""
+        """The tokens that join the vocabulary however rare they are, so their ids are known."""
         return list(map(self._bucket_token, range(len(self.edges) + 1))) if self.piecewise else []
 
     def _bucket_token(self, bucket: int) -> str:
@@ -162,7 +182,7 @@ class Column(BaseModel, frozen=True):
 
     def category(self, cell: str | None) -> Token:
         """Return the token of a category's cell."""
-        if cell is None:
+        if cell is None or cell == self.null_text:
             return None
         return self.hashed(self.spelt(self.single(cell) if cell[0] == LIST_MARK else cell))
 
@@ -208,15 +228,15 @@ class Column(BaseModel, frozen=True):
         items = [
             text
             for item in (self.items(cell) if cell else ())
-            if (text := item.strip(AROUND_ITEMS))
+            if (text := item.strip(AROUND_ITEMS)) and text != self.null_text
         ]
         check_bag(len(items))
         return [*sorted(self.hashed(self.spelt(item)) for item in items)] or [None]
 
-    def parse(self, cell: str | None) -> float:
+    def parse(self, cell: str | float | None) -> float:
         """Return the cell's number, or its time in seconds, or NaN."""
-        if cell is None:
-            return math.nan
+        if not isinstance(cell, str):
+            return math.nan if cell is None else cell
         if cell[0] == LIST_MARK:
             self.single(cell)
         return self.read_time(cell) if self.role == "time" else self.read_number(cell)

@@ -49,7 +49,7 @@ class _Manifest(Manifest):
     layouts: list[list[str]]
     sizes: list[int]
     rows: int
-    """This is the number of training rows."""
+    """The number of training rows."""
     profile: Profile | None = None
 
 
@@ -82,17 +82,17 @@ def _schema(
 
 
 class Encoded(NamedTuple):
-    """An encoded chunk has its ids, and what was noticed on the way, by the column's position."""
+    """A chunk's ids, and what was noticed on the way, by the column's position."""
 
     ids: Ids
     parsed: dict[int, list[float] | Numbers]
-    """Each number or time column has each row's value here, or NaN."""
+    """Each row's value in a number or time column, or NaN."""
     unreadable: dict[int, NDArray[np.bool_]]
-    """If some of a column's cells are not the numbers or times that they should be, these are."""
+    """Which cells are not the numbers or times that they should be, if any are not."""
     unknown: dict[int, list[str]]
-    """If a category or a bag has tokens that are out of vocabulary, these are some of them."""
+    """Some of a category's or a bag's tokens that are out of vocabulary, if it has any."""
     counts: dict[int, Sequence[int] | NDArray[np.int64]]
-    """Each sequence has each row's count of items here, before any were cut."""
+    """Each row's count of items in a sequence, before any were cut."""
 
     @classmethod
     def empty(cls) -> "Encoded":
@@ -104,7 +104,7 @@ def bad_cell(place: str, name: str, error: BadCell) -> UserError:
 
 
 class Encoder:
-    """An encoder is the rules of each column, and the vocabulary of each of their fields."""
+    """The rules of each column, and the vocabulary of each of their fields."""
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ class Encoder:
     def _take(self, vocabularies: Sequence[Vocabulary]) -> None:
         self.vocabularies, remaining = list(vocabularies), iter(vocabularies)
         self.by_column = [[next(remaining) for _ in column.field_names] for column in self.columns]
-        """Each column's fields have these vocabularies."""
+        """The vocabularies of each column's fields."""
 
     def with_vocabularies(self, vocabularies: Sequence[Vocabulary]) -> "Encoder":
         """Return this encoder with other forms of the same vocabularies."""

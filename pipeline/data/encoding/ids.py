@@ -11,7 +11,7 @@ from prectr.modules.schema import Schema
 
 
 class Bags(NamedTuple):
-    """A multi-hot field has the ids of all rows in turn, and each row's count of them."""
+    """A multi-hot field's ids of all rows in turn, and each row's count of them."""
 
     ids: NDArray[np.int32]
     lengths: NDArray[np.integer]
@@ -24,13 +24,13 @@ class Bags(NamedTuple):
 
 
 class Ids(NamedTuple):
-    """These are the ids of some rows, with fields of each kind in the schema's order."""
+    """The ids of some rows, with fields of each kind in the schema's order."""
 
     single: NDArray[np.int32]
-    """The fields that have one value in a row have their ids here, as [fields, rows]."""
+    """The ids of the fields that have one value in a row, as [fields, rows]."""
     bags: list[Bags]
     dense: NDArray[np.float32] | None = None
-    """The floats of the fields that have any are here, as [rows, floats]."""
+    """The floats of the fields that have any, as [rows, floats]."""
 
     @property
     def rows(self) -> int:

@@ -13,7 +13,15 @@ from prectr.modules.fields.counts import Counts
 from prectr.modules.fields.sequence import SequenceField
 from prectr.pipeline.data.encoding.columns import AROUND_ITEMS, BLANKS, Column, Token
 from prectr.pipeline.data.encoding.tokens import Tokens, tokenise
-from prectr.pipeline.data.values.arrays import TEXT, as_mask, replaced
+from prectr.pipeline.data.values.arrays import (
+    TEXT,
+    are_float_lists,
+    as_mask,
+    distinct,
+    lengths_of,
+    replaced,
+    texts_of,
+)
 from prectr.pipeline.data.values.text import LIST_MARK
 from prectr.pipeline.errors import quoted
 
@@ -67,7 +75,9 @@ class SequenceColumn(Column, frozen=True):
 
     def split(self, cells: pa.Array) -> tuple[pa.Array, NDArray[np.int64]]:
         """Return `all_items` of each cell in turn, and each cell's count of them."""
-        cells = cells.fill_null(LIST_MARK)
+        if are_float_lists(cells.type):
+            return cells.flatten(), lengths_of(cells)
+        cells = texts_of(cells).fill_null(LIST_MARK)
         as_is = as_mask(pc.starts_with(cells, LIST_MARK))
         if self.separator != " ":
             plain = ~as_is & ~as_mask(pc.starts_with(cells, "["))
@@ -89,16 +99,17 @@ class SequenceColumn(Column, frozen=True):
     def tokens(self, cells: pa.Array) -> Tokens:
         """Return `newest` of each cell."""
         items, counts = self.split(cells)
-        items = items.dictionary_encode()
-        texts = pc.utf8_trim(items.dictionary, AROUND_ITEMS)
-        blank = pc.is_in(pc.ascii_lower(texts), pa.array(["", *BLANKS], TEXT))
-        texts = pa.concat_arrays([pc.if_else(blank, None, texts), pa.nulls(1, TEXT)])
-        distinct = tokenise(self.item, texts)
+        indices, values = distinct(items)
+        if values.type == TEXT:
+            values = pc.utf8_trim(values, AROUND_ITEMS)
+            blank = pc.is_in(pc.ascii_lower(values), pa.array(["", *BLANKS], TEXT))
+            values = pc.if_else(blank, None, values)
+        found = tokenise(self.item, pa.concat_arrays([values, pa.nulls(1, values.type)]))
         lengths = counts.clip(1, self.length)
         places = np.arange(lengths.sum()) + (counts.cumsum() - lengths.cumsum()).repeat(lengths)
         places[(counts == 0).repeat(lengths)] = -1
-        indices = np.append(items.indices.to_numpy(), len(texts) - 1)[places]
-        return Tokens(distinct.fields, distinct.places[indices], lengths, counts=counts)
+        indices = np.append(indices.to_numpy(), len(values))[places]
+        return Tokens(found.fields, found.places[indices], lengths, counts=counts)
 
 
 def first_unequal(

@@ -1,4 +1,4 @@
-"""A column's rules are applied to many cells at once here.
+"""A column's rules, applied to many cells at once.
 
 Each step only finds the cells whose result is plain, or those that must share one. The rules in
 `Column` decide all others.
@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 
 from prectr.pipeline.data.encoding.columns import AROUND_ITEMS, UNREADABLE, Column, check_bag
 from prectr.pipeline.data.values import numbers, spellings, times
-from prectr.pipeline.data.values.arrays import TEXT, as_mask, matching, replaced
+from prectr.pipeline.data.values.arrays import (
+    TEXT,
+    as_mask,
+    is_moment,
+    matching,
+    replaced,
+    texts_of,
+)
 from prectr.pipeline.data.values.numbers import Numbers
 from prectr.pipeline.data.values.text import LIST_MARK
 
@@ -25,18 +32,18 @@ _HARMLESS_BYTES = bytes(set(range(256)).difference(spellings.VARIANT_BYTES))
 
 
 class Tokens(NamedTuple):
-    """These are the tokens of some cells, without most of their repeats."""
+    """The tokens of some cells, without most of their repeats."""
 
     fields: list[pa.Array]
-    """Each field has an array of tokens, and all are equally long."""
+    """An array of tokens for each field, all equally long."""
     places: Indices
-    """Each cell, or each value of each bag in turn, has its tokens at this place in the arrays."""
+    """The place in those arrays of each cell, or of each value of each bag in turn."""
     lengths: Indices | None = None
-    """Each bag has this many values."""
+    """Each bag's number of values."""
     parsed: Numbers | None = None
-    """Each cell has this number or time, or NaN."""
+    """Each cell's number or time, or NaN."""
     counts: NDArray[np.int64] | None = None
-    """Each sequence had this many items, before any were cut."""
+    """Each sequence's number of items, before any were cut."""
     has_unreadable: bool = False
     """Whether some cells are unreadable although none is parsed as one number."""
 
@@ -55,7 +62,11 @@ def tokenise(column: Column, cells: pa.Array) -> Tokens:
         return _parsed_tokens(column, cells)
     if column.role == "bag":
         return _bag_tokens(column, cells)
-    if LIST_MARK.encode() in _content(cells):
+    cells = texts_of(cells)
+    content = _content(cells)
+    if b"\\" in content and column.null_text:
+        cells = pc.if_else(pc.equal(cells, column.null_text), None, cells)
+    if LIST_MARK.encode() in content:
         cells = replaced(cells, as_mask(pc.starts_with(cells, LIST_MARK)), column.single)
     return Tokens([_hashed(column, spelt_all(column, cells))], np.arange(len(cells)))
 
@@ -66,6 +77,7 @@ def _content(texts: pa.Array) -> bytes:
 
 def spelt_all(column: Column, texts: pa.Array) -> pa.Array:
     """Return `Column.spelt` of each text."""
+    texts = texts_of(texts)
     if column.flag:
         return replaced(texts, as_mask(texts.is_valid()), column.spelt)
     variant = as_mask(pc.is_in(texts, _BOOLEANS))
@@ -89,7 +101,7 @@ def _hashed(column: Column, texts: pa.Array) -> pa.Array:
 
 def split_all(column: Column, cells: pa.Array) -> pa.Array:
     """Return `Column.items` of each cell."""
-    cells = cells.fill_null(LIST_MARK)
+    cells = texts_of(cells).fill_null(LIST_MARK)
     cells = replaced(cells, as_mask(pc.starts_with(cells, "[")), column.unbracketed)
     marked = as_mask(pc.starts_with(cells, LIST_MARK))
     lists = pa.concat_arrays(
@@ -107,7 +119,7 @@ def _bag_tokens(column: Column, cells: pa.Array) -> Tokens:
     items = lists.flatten().dictionary_encode()
     texts = pc.utf8_trim(items.dictionary, AROUND_ITEMS)
     places, bags = items.indices.to_numpy(), pc.list_parent_indices(lists).to_numpy()
-    filled = as_mask(pc.not_equal(texts, ""))[places]
+    filled = ~as_mask(pc.is_in(texts, pa.array(["", column.null_text], TEXT)))[places]
     places, bags = places[filled], bags[filled]
     lengths = np.bincount(bags, minlength=len(cells))
     check_bag(lengths.max(initial=0))
@@ -126,14 +138,17 @@ def _bag_tokens(column: Column, cells: pa.Array) -> Tokens:
 
 def parse_all(column: Column, cells: pa.Array) -> Numbers:
     """Return `Column.parse` of each cell."""
-    if column.role != "time":
+    cells = cells if column.reads_typed(cells.type) else texts_of(cells)
+    if is_moment(cells.type):
+        parsed = times.from_typed(cells)
+    elif column.role != "time":
         parsed = numbers.read_plain(cells, "," if column.decimal_comma else ".")
     elif column.time_format in times.COUNTED:
         parsed = column.from_count(numbers.read_plain(cells))
     else:
         parsed = column.time_reader.read_alike(cells)
     rest = np.flatnonzero(np.isnan(parsed))
-    parsed[rest] = list(map(column.parse, cells.take(rest).to_pylist()))
+    parsed[rest] = list(map(column.parse, texts_of(cells.take(rest)).to_pylist()))
     return parsed
 
 
@@ -157,6 +172,7 @@ def _parsed_tokens(column: Column, cells: pa.Array) -> Tokens:
     places[alone] = len(groups.dictionary) + np.arange(alone.sum())
     chosen = np.empty(len(groups.dictionary) + alone.sum(), np.int64)
     chosen[places] = np.arange(len(cells))
-    found = list(map(column.parsed_tokens, cells.take(chosen).to_pylist(), parsed[chosen].tolist()))
+    texts = texts_of(cells.take(pa.array(chosen, mask=~np.isnan(parsed[chosen])))).to_pylist()
+    found = list(map(column.parsed_tokens, texts, parsed[chosen].tolist()))
     fields = [pa.array([row[i] for row in found], TEXT) for i in range(len(column.own_fields))]
     return Tokens(fields, places, parsed=parsed)

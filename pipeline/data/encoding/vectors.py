@@ -1,7 +1,7 @@
 """The rules of a vector column: floats of a fixed length, which are standardised."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +13,17 @@ from prectr.modules.fields.counts import Counts
 from prectr.modules.fields.vector import VectorField
 from prectr.pipeline.data.encoding.columns import BLANKS, UNREADABLE, Column
 from prectr.pipeline.data.encoding.tokens import Tokens, parse_all, split_all
-from prectr.pipeline.data.values.arrays import TEXT, as_mask
-from prectr.pipeline.data.values.cells import SPACES
-from prectr.pipeline.data.values.numbers import Numbers
+from prectr.pipeline.data.encoding.vocabulary import Vocabulary
+from prectr.pipeline.data.values.arrays import TEXT, are_float_lists, as_mask, lengths_of
+from prectr.pipeline.data.values.cells import SPACES, Cells, cells_of
+from prectr.pipeline.data.values.numbers import Numbers, read_plain
 from prectr.pipeline.data.values.text import LIST_MARK, NULL_MARK
 from prectr.pipeline.errors import quoted
 
 PRESENT = "present"
 MAX_VECTOR = 4096
+_LARGEST = np.finfo(np.float32).max
+_MISSING = pa.array([*BLANKS, NULL_MARK], TEXT)
 _FARTHEST = 100
 """Standardised values are cut off here, so that one outlier cannot overflow a layer."""
 
@@ -41,6 +44,9 @@ class VectorColumn(Column, frozen=True):
     @property
     def fixed_tokens(self) -> list[str]:
         return [PRESENT]
+
+    def cells_of(self, values: Any, vocabulary: Vocabulary, place: str) -> Cells:
+        return cells_of(values, self.name, place, few_rows=0)
 
     def complaint(self, text: str) -> str:
         return (
@@ -66,15 +72,19 @@ def read_floats(
     column: Column, cells: pa.Array
 ) -> tuple[Numbers, NDArray[np.int64], NDArray[np.bool_]]:
     """Return the floats of each cell in turn, their count, and whether any is no finite number."""
-    lists = split_all(column, cells)
-    items = pc.utf8_trim(lists.flatten(), SPACES + LIST_MARK)
-    filled = as_mask(pc.not_equal(items, ""))
-    items, owners = items.filter(filled), pc.list_parent_indices(lists).to_numpy()[filled]
-    floats = parse_all(Column(name=column.name, role="number"), items)
-    bad = ~(np.abs(floats) <= np.finfo(np.float32).max)
-    bad[bad] = ~as_mask(
-        pc.is_in(pc.ascii_lower(items.filter(bad)), pa.array([*BLANKS, NULL_MARK], TEXT))
-    )
+    if are_float_lists(cells.type):
+        counts, floats = lengths_of(cells), read_plain(cells.flatten())
+        bad = np.abs(floats) > _LARGEST
+    else:
+        lists = split_all(column, cells)
+        items = pc.utf8_trim(lists.flatten(), SPACES + LIST_MARK)
+        filled = as_mask(pc.not_equal(items, ""))
+        counts = np.bincount(pc.list_parent_indices(lists).to_numpy()[filled], minlength=len(cells))
+        items = items.filter(filled)
+        floats = parse_all(Column(name=column.name, role="number"), items)
+        bad = ~(np.abs(floats) <= _LARGEST)
+        bad[bad] = ~as_mask(pc.is_in(pc.ascii_lower(items.filter(bad)), _MISSING))
     floats[bad] = np.nan
-    broken = np.bincount(owners[bad], minlength=len(cells)) > 0
-    return floats, np.bincount(owners, minlength=len(cells)), broken
+    broken = np.zeros(len(cells), bool)
+    broken[counts.cumsum().searchsorted(np.flatnonzero(bad), "right")] = True
+    return floats, counts, broken

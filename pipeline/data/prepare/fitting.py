@@ -33,6 +33,7 @@ from prectr.pipeline.data.roles.fitting import decide_all
 from prectr.pipeline.data.roles.sample import Sample
 from prectr.pipeline.data.skew.ambiguity import Unreadable
 from prectr.pipeline.data.sql import Database, own_connection, threads_of
+from prectr.pipeline.data.values.arrays import are_float_lists, texts_of
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
@@ -42,6 +43,8 @@ logger = logging.getLogger(__name__)
 SAMPLE_ROWS = 200_000
 SAMPLE_BYTES = 1 << 24
 """A column of long cells is sampled in fewer rows, which take about this much."""
+_FLOAT_TEXT_COST = 8
+"""Typed vectors give so much less to the sample, which writes each of their floats as text."""
 
 
 @dataclass(frozen=True)
@@ -178,8 +181,11 @@ def _write_sample(piece: Piece, layout: Layout) -> str:
     with scratch.writer(path, COUNTS, compressed=False) as file:
         for cells in piece.read().columns[:-1]:
             fitting = SAMPLE_BYTES * len(cells) // (cells.dictionary.nbytes + 1)
-            rows = among_first(min(SAMPLE_ROWS, fitting))
-            file.write_batch(_counted(cells.dictionary, _occurrences(cells, rows)))
+            if are_float_lists(cells.type.value_type):
+                fitting //= _FLOAT_TEXT_COST
+            counts = _occurrences(cells, among_first(min(SAMPLE_ROWS, fitting)))
+            texts = texts_of(cells.dictionary.filter(counts > 0))
+            file.write_batch(pa.record_batch([texts, counts[counts > 0]], schema=COUNTS))
     return path
 
 

@@ -13,6 +13,7 @@ from prectr.pipeline.data.encoding.encoder import Encoder, owners
 from prectr.pipeline.data.held_out import CELLS, HeldOut
 from prectr.pipeline.data.prepare.pieces import Piece
 from prectr.pipeline.data.prepare.splits.layout import Layout
+from prectr.pipeline.data.values.arrays import texts_of
 from prectr.pipeline.data.values.cells import same_name
 
 _GROUP_ROWS = 1 << 18
@@ -48,7 +49,7 @@ class Holding:
         held, names = np.flatnonzero(splits >= 0), [*self._encoder.names, *others]
         chosen = [self._rows_to_keep(name, held, ids) for name in names]
         pairs = zip((*cells, *others.values()), chosen, strict=True)
-        texts = pa.concat_arrays([column.take(rows).dictionary_decode() for column, rows in pairs])
+        texts = pa.concat_arrays([texts_of(column.take(rows)) for column, rows in pairs])
         rows, columns = np.concatenate(chosen), np.arange(len(names)).repeat(list(map(len, chosen)))
         order = rows.argsort(kind="stable")
         order = order[np.asarray(texts.is_valid())[order]]

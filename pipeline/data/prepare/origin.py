@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
+from prectr.pipeline.data.values.arrays import texts_of
 from prectr.pipeline.errors import UserError
 
 T = TypeVar("T")
@@ -56,4 +57,4 @@ def _alone(column: pa.Array) -> pa.Array:
     """Leave out of a dictionary the values that none of its rows has."""
     if not isinstance(column, pa.DictionaryArray):
         return column
-    return column.dictionary_decode().dictionary_encode(null_encoding="encode")
+    return texts_of(column).dictionary_encode(null_encoding="encode")

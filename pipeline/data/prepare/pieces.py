@@ -1,6 +1,6 @@
 """A piece is a run of rows of a bounded size in the scratch folder, which any rank can take up.
 
-It holds each column's text as a dictionary, so later steps parse only its distinct values.
+It holds each column's cells as a dictionary, so later steps parse only its distinct values.
 """
 
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ class Piece(NamedTuple):
         return np.arange(self.origin.size) + self.first_row
 
     def read(self) -> pa.RecordBatch:
-        """Read the columns' text, named c0, c1 and so on, and then `label`."""
+        """Read the columns' cells, named c0, c1 and so on, and then `label`."""
         (batch,) = scratch.read(self.path)
         return batch
 

@@ -19,6 +19,7 @@ from prectr.pipeline.data.readers.diagnosis import NoRows, warn_of_empty
 from prectr.pipeline.data.readers.files import RawFile, is_full
 from prectr.pipeline.data.sql import Database, threads_of
 from prectr.pipeline.data.targets import LABEL, NO_LABEL, label_matrix
+from prectr.pipeline.data.values.arrays import TEXT
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
@@ -134,7 +135,7 @@ class Staging(NamedTuple):
                     files.append(StagedFile(path, bundle.split, why_empty=str(error)))
                     return
                 done, wanted = 0, self._wanted(file, bundle.split)
-                work = partial(_cells, file, wanted.names) if is_alone else _values
+                work = partial(_cells, file, wanted) if is_alone else _values
                 threads = threads_of(self.database) if is_alone else 1
                 for columns in file.mapped(work, self.database, wanted.names, threads):
                     rows = range(done, done := done + len(columns[0]))
@@ -159,7 +160,7 @@ class Staging(NamedTuple):
         parsed = self.targets.parse(dict(zip(targets, chunk[len(inputs) :], strict=False)), origin)
         scratch.write(f"{path}-targets", parsed)
         columns = {f"c{i}": _narrowed(cells) for i, cells in enumerate(chunk[: len(self.names)])}
-        texts = [cells.dictionary for cells in columns.values()]
+        texts = [cells.dictionary for cells in columns.values() if cells.type.value_type == TEXT]
         is_long = sum(text.nbytes for text in texts) > _LONG_TEXT_BYTES * sum(map(len, texts))
         scratch.write(path, pa.record_batch(columns | {LABEL: parsed[LABEL]}), compressed=is_long)
         labels, splits = label_matrix(parsed), np.full(origin.size, SPLITS.index(split), np.int8)
@@ -194,8 +195,8 @@ def _bundles(split: str, paths: Sequence[str]) -> Iterator[_Bundle]:
     yield _Bundle(split, waiting)
 
 
-def _cells(file: RawFile, names: Sequence[str], table: pa.Table) -> list[pa.Array]:
-    return file.cells(table.columns, names, file.path)
+def _cells(file: RawFile, wanted: _Wanted, table: pa.Table) -> list[pa.Array]:
+    return file.cells(table.columns, wanted.names, file.path, len(wanted.inputs))
 
 
 def _values(table: pa.Table) -> list[pa.Array]:
@@ -214,7 +215,8 @@ def _joined(chunks: Iterable[_Chunk]) -> Iterator[tuple[Origin, _Wanted, Sequenc
             pa.chunked_array([array for part in parts for array in part.chunks])
             for parts in zip(*(chunk.columns for chunk in run), strict=True)
         ]
-        cells = origin.blaming(lambda found, place: file.cells(found, wanted.names, place), columns)
+        names, typed = wanted.names, len(wanted.inputs)
+        cells = origin.blaming(lambda found, place: file.cells(found, names, place, typed), columns)
         return origin, wanted, cells
 
     for _, alike in groupby(chunks, kind):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from operator import length_hint
 from typing import Any, TypeAlias
 
@@ -9,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prectr.pipeline.data.readers import files
-from prectr.pipeline.data.values.arrays import TEXT
-from prectr.pipeline.data.values.cells import cells_of, find, lacks, same_name
+from prectr.pipeline.data.values.arrays import TEXT, texts_of
+from prectr.pipeline.data.values.cells import cells_of, find, lacks, same_name, stays_typed
 from prectr.pipeline.errors import UserError
 
 PLACE = "rows"
@@ -58,14 +59,25 @@ def chunks(rows: Any, names: tuple[str, ...]) -> Iterator[list[Values]]:
 
 
 def write_parquet(rows: Any, path: str) -> None:
-    """Write the rows as text. A list keeps its marks, by which it is known again."""
+    """Write typed numbers, times and vectors as they are, and all else as text.
+
+    A list keeps its marks, by which it is known again.
+    """
     names = tuple(names_of(rows))
-    text = pa.schema(dict.fromkeys(names, TEXT))
-    with pq.ParquetWriter(path, text) as file:
-        for columns in chunks(rows, names):
-            cells = (cells_of(*named, PLACE) for named in zip(columns, names, strict=True))
-            arrays = [c if isinstance(c, list) else c.dictionary_decode() for c in cells]
-            file.write_table(pa.table(arrays, schema=text))
+    tables = (
+        pa.table(list(map(_stored, columns, names)), names) for columns in chunks(rows, names)
+    )
+    first = next(tables, pa.schema(dict.fromkeys(names, TEXT)).empty_table())
+    with pq.ParquetWriter(path, first.schema) as file:
+        for table in chain([first], tables):
+            file.write_table(table)
+
+
+def _stored(values: Values, name: str) -> Values:
+    if not isinstance(values, list) and stays_typed(values.type):
+        return values
+    cells = cells_of(values, name, PLACE)
+    return pa.array(cells, TEXT) if isinstance(cells, list) else texts_of(cells)
 
 
 def _chunk_rows(rows: Any) -> int:
@@ -76,12 +88,12 @@ def _chunk_rows(rows: Any) -> int:
         size = rows.nbytes // len(rows)
     else:
         step = len(rows) // _PROBED_ROWS + 1
-        probed = (
-            rows.iloc[::step].itertuples()
-            if hasattr(rows, "iloc")
-            else (row.values() for row in rows[::step])
-        )
-        size = max(
+        if hasattr(rows, "iloc"):  # Some of Arrow's types cannot be sliced in steps.
+            size = int(rows.memory_usage().sum()) // len(rows)
+            probed = rows.loc[:, [dtype == "O" for dtype in rows.dtypes]].iloc[::step].itertuples()
+        else:
+            size, probed = 0, (row.values() for row in rows[::step])
+        size += max(
             sum(length_hint(v) * (1 if type(v) is str else 8) for v in row) for row in probed
         )
     return min(_CHUNK_ROWS, files.CHUNK_BYTES // (size + 1) + 1)

@@ -73,15 +73,16 @@ class RawFile:
         names: Sequence[str],
         kept: Sequence[int] = (),
         turn: tuple[int, int] = (0, 1),
+        typed: int = 0,
     ) -> Iterator[list[pa.Array]]:
-        """Yield the named columns' text as dictionaries, and then the values at the `kept` indices.
+        """Yield the named columns' `cells`, and then the values at the `kept` indices.
 
         Rows are in the file's order. With a `turn` of (k, n), it is every n-th chunk from the k-th.
         """
 
         def split(chunk: pa.Table) -> list[pa.Array]:
             copied = map(self._copied, chunk.columns[len(names) :])
-            return [*self.cells(chunk.columns, names, self.path), *copied]
+            return [*self.cells(chunk.columns, names, self.path, typed), *copied]
 
         indices, threads = [*map(self.index, names), *kept], threads_of(database)
         tables = self._mapped_at(lambda table: table, database, indices, threads)
@@ -97,10 +98,13 @@ class RawFile:
         return self._mapped_at(work, database, list(map(self.index, names)), threads)
 
     def cells(
-        self, columns: Sequence[pa.ChunkedArray], names: Sequence[str], place: str
+        self, columns: Sequence[pa.ChunkedArray], names: Sequence[str], place: str, typed: int = 0
     ) -> list[pa.DictionaryArray]:
-        """Return the text of the named columns, which are the first ones."""
-        return [as_dictionary(*pair, place) for pair in zip(columns, names, strict=False)]
+        """Return the text of the named columns, which are the first ones, as dictionaries.
+
+        In the first `typed` of them, numbers, times and vectors keep their types.
+        """
+        return [as_dictionary(columns[i], name, place, i < typed) for i, name in enumerate(names)]
 
     def _copied(self, values: pa.ChunkedArray) -> pa.Array:
         return values.combine_chunks()

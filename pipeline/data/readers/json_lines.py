@@ -34,7 +34,7 @@ class JsonFile(RawFile):
     source: Source
 
     def cells(
-        self, columns: Sequence[pa.ChunkedArray], names: Sequence[str], place: str
+        self, columns: Sequence[pa.ChunkedArray], names: Sequence[str], place: str, typed: int = 0
     ) -> list[pa.DictionaryArray]:
         found = super().cells(columns, names, place)
         return [_parsed(*pair, place) for pair in zip(found, names, strict=True)]

@@ -1,4 +1,4 @@
-"""The edges of a number column's buckets are chosen here, from its sampled values."""
+"""Choosing the edges of a number column's buckets from its sampled values."""
 
 import math
 from itertools import pairwise

@@ -166,7 +166,7 @@ class _Table:
     def _lengths(self, sequence: SequenceColumn) -> NDArray[np.int64]:
         return np.concatenate(
             [
-                sequence.split(texts_of(cells.dictionary))[1][cells.indices.to_numpy()]
+                sequence.split(cells.dictionary)[1][cells.indices.to_numpy()]
                 for cells in self.rows_of(sequence.name)
             ]
         )

@@ -38,6 +38,7 @@ def decide(sample: Sample, role: str | None, hash_size: int | None, bucket_count
             " bag can be hashed."
         )
     common: dict[str, object] = {"hash_size": hash_size, "inferred": role is None}
+    common["null_text"] = "\\N"  # Hive, MySQL and PostgreSQL write this.
     if role is None and views[0].role != "bag":
         listed = sample.cells.filter(pc.starts_with(sample.cells, LIST_MARK)).to_pylist()
         is_empty_map = listed == [LIST_MARK] and len(sample.having(r"^\{"))

@@ -62,7 +62,9 @@ def are_lists(sample: Sample) -> bool:
 
 def bag_separator(sample: Sample) -> str | None:
     """Return the separator of cells that list tags, ids or words."""
-    for separator in _SEPARATORS if len(sample) > FEW_VALUES else ():
+    if len(sample) <= FEW_VALUES or sample.mostly(r"\{.*"):  # A record is one value.
+        return None
+    for separator in _SEPARATORS:
         marks = pc.count_substring(sample.cells, separator).to_numpy()
         is_joined = np.count_nonzero(marks) >= _JOINED_SHARE * len(sample)
         # A pair such as "Smith, John" or origin,destination has an order.

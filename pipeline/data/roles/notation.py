@@ -98,7 +98,11 @@ def time_format_of(sample: Sample, is_time: bool) -> str | None:
         return _format_of_digits(sample, is_time)
     if sample.mostly(_EXCEL):
         seconds = _seconds(sample, times.EXCEL)
-        if is_time and sample.are_most(_within(seconds, _EXCEL_YEARS)):
+        if (
+            is_time
+            and sample.hint != "quantity"
+            and sample.are_most(_within(seconds, _EXCEL_YEARS))
+        ):
             return times.EXCEL
         is_clock = may_be_excel_days(sample) and _are_on_a_clock(numbers.read_plain(sample.cells))
         return times.EXCEL if is_clock else None

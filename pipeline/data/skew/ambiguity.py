@@ -11,6 +11,7 @@ from prectr.modules.schema import UNKNOWN
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.encoder import Encoded, Encoder
 from prectr.pipeline.data.values import spellings
+from prectr.pipeline.data.values.arrays import texts_of
 from prectr.pipeline.data.values.cells import Cells
 from prectr.pipeline.errors import UserError, quoted
 
@@ -39,7 +40,7 @@ class Unreadable(NamedTuple):
         if isinstance(cells, list):
             text, filled = cells[row], len(cells) - cells.count(None)
         else:
-            text = cells[row].as_py()
+            text = texts_of(cells[row : row + 1])[0].as_py()
             filled = cells.dictionary.is_valid().take(cells.indices).true_count
         are_most = count * repeats >= _FEWEST_TO_REFUSE and 2 * count > filled
         return cls(column, row, column.complaint(quoted(text or "")), are_most)
@@ -126,5 +127,5 @@ _LOST_ZEROS = f"seems to have lost the leading zeros that it had in training. {_
 
 
 def _first(cells: Cells) -> list[str]:
-    texts = cells[:_PROBED] if isinstance(cells, list) else cells.dictionary[:_PROBED].to_pylist()
-    return [text for text in texts if text]
+    first = cells if isinstance(cells, list) else texts_of(cells.dictionary[:_PROBED]).to_pylist()
+    return [text for text in first[:_PROBED] if text]

@@ -14,7 +14,9 @@ from prectr.pipeline.data.encoding.profile import ColumnProfile, count_ids
 from prectr.pipeline.data.encoding.vectors import VectorColumn
 from prectr.pipeline.data.skew import magnitudes
 from prectr.pipeline.data.values import numbers
+from prectr.pipeline.data.values.arrays import TEXT, texts_of
 from prectr.pipeline.data.values.cells import Cells
+from prectr.pipeline.data.values.text import text_of
 
 _MOSTLY = 0.9
 
@@ -115,7 +117,7 @@ class Tally:
             found.counts.update(rows=rows, empty=int(np.count_nonzero(empty)))
             found.counts["unreadable"] = int(np.count_nonzero(encoded.unreadable.get(index, 0)))
             distinct, places = _distinct(cells[index])
-            found.cells = {distinct[int(place)].as_py() for place in (places.min(), places.max())}
+            found.cells = set(texts_of(distinct.take([places.min(), places.max()])).to_pylist())
             if index in encoded.parsed:
                 values = np.asarray(encoded.parsed[index])
                 found.add_numbers(values)
@@ -139,5 +141,5 @@ class Tally:
 
 def _distinct(cells: Cells) -> tuple[pa.Array, NDArray[np.integer]]:
     if isinstance(cells, list):
-        cells = pa.array(cells, pa.large_string()).dictionary_encode(null_encoding="encode")
+        cells = pa.array(map(text_of, cells), TEXT).dictionary_encode(null_encoding="encode")
     return cells.dictionary, cells.indices.to_numpy()

@@ -36,17 +36,31 @@ def replaced(texts: pa.Array, chosen: NDArray[np.bool_], rule: Callable[[str], A
     return pc.replace_with_mask(texts, chosen, results)
 
 
-def distinct_texts(values: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, pa.Array]:
-    """Return each row's index among some texts, and those texts, of which some may be null."""
-    kind = values.type
-    if not (pa.types.is_large_string(kind) or pa.types.is_integer(kind)):
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def is_moment(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
+
+
+def are_float_lists(kind: pa.DataType) -> bool:
+    return isinstance(kind, _LISTS) and pa.types.is_floating(kind.value_type)
+
+
+def distinct(values: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, pa.Array]:
+    """Return each row's index among some values, and those values, of which some may be null."""
+    if not (values.type == TEXT or pa.types.is_integer(values.type)):
         values = _plain(values)
-        kind = values.type
-        if not (pa.types.is_floating(kind) or pa.types.is_temporal(kind) or kind == pa.bool_()):
+        if not (is_number(kind := values.type) or pa.types.is_temporal(kind) or kind == pa.bool_()):
             values = texts_of(values)
     encoded = values.dictionary_encode(null_encoding="encode")
     encoded = encoded.combine_chunks() if isinstance(encoded, pa.ChunkedArray) else encoded
-    return encoded.indices, texts_of(encoded.dictionary)
+    return encoded.indices, encoded.dictionary
+
+
+def lengths_of(lists: pa.Array) -> NDArray[np.int64]:
+    return np.asarray(lists.value_lengths().fill_null(0), np.int64)
 
 
 def texts_of(values: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -73,7 +87,7 @@ def texts_of(values: pa.Array | pa.ChunkedArray) -> pa.Array:
         encoded = array.dictionary_encode()
         return _one_by_one(encoded.dictionary).take(encoded.indices)
     items = texts_of(array.flatten()).fill_null(text.NULL_MARK)
-    ends = np.r_[0, array.value_lengths().fill_null(0).to_numpy().cumsum()]
+    ends = np.r_[0, lengths_of(array).cumsum()]
     lists = pa.LargeListArray.from_arrays(ends, items, mask=array.is_null())
     return _joined(text.LIST_MARK, pc.binary_join(lists, pa.scalar(text.LIST_MARK, TEXT)))
 
@@ -122,7 +136,7 @@ def _plain(array: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(kind, pa.BaseExtensionType):
         return _plain(array.storage)
     if isinstance(kind, _LIST_VIEWS):
-        ends = np.r_[0, array.value_lengths().fill_null(0).to_numpy().cumsum()]
+        ends = np.r_[0, lengths_of(array).cumsum()]
         return pa.LargeListArray.from_arrays(ends, array.flatten(), mask=array.is_null())
     if pa.types.is_decimal(kind):
         if kind.precision > _MOST_DECIMAL_DIGITS:
@@ -143,9 +157,9 @@ _WIDER = {
 }
 
 
-def values_of(values: pa.Array | pa.ChunkedArray) -> list[Any]:
+def values_of(values: pa.Array | pa.ChunkedArray, rows: list[int] | None = None) -> list[Any]:
     """Return Python values for `text_of`. `to_pylist` would lose widths, units and far dates."""
-    array = _plain(values)
+    array = _plain(values) if rows is None else _plain(values).take(rows)
     kind, found = array.type, list[Any]()
     if kind == pa.float32():
         found = list(array.to_numpy(zero_copy_only=False))
@@ -155,8 +169,8 @@ def values_of(values: pa.Array | pa.ChunkedArray) -> list[Any]:
         found = list(map(_without_zero, array.to_pylist()))
     elif isinstance(kind, pa.StructType):
         fields = [values_of(field) for field in array.flatten()]
-        rows = zip(*fields, strict=True) if fields else [()] * len(array)
-        found = [dict(zip(kind.names, row, strict=True)) for row in rows]
+        records = zip(*fields, strict=True) if fields else [()] * len(array)
+        found = [dict(zip(kind.names, row, strict=True)) for row in records]
     elif isinstance(kind, pa.MapType):
         offsets = array.offsets.to_numpy()
         entries = array.values[offsets[0] : offsets[-1]].flatten()
@@ -164,7 +178,7 @@ def values_of(values: pa.Array | pa.ChunkedArray) -> list[Any]:
         found = [text.Pairs(islice(pairs, length)) for length in np.diff(offsets)]
     elif isinstance(kind, _LISTS):
         items = iter(values_of(array.flatten()))
-        found = [list(islice(items, length or 0)) for length in array.value_lengths().to_pylist()]
+        found = [list(islice(items, length)) for length in lengths_of(array)]
     else:
         return array.to_pylist()  # type: ignore[no-any-return]
     valid = array.is_valid().to_pylist()

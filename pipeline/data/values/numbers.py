@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from prectr.pipeline.data.values.arrays import matching
+from prectr.pipeline.data.values.arrays import is_number, matching, texts_of
 from prectr.pipeline.data.values.text import DURATION, PER_SECOND, shortest
 
 Numbers = NDArray[np.float64]
@@ -89,11 +89,14 @@ def span_seconds(text: str) -> float:
     return (whole * 10**9 + int((found[5] or "").ljust(9, "0"))) / 10**9
 
 
-def read_plain(texts: pa.Array, mark: str = ".") -> Numbers:
-    """Read at once the texts that are only digits and the decimal `mark`, and leave NaN elsewhere.
+def read_plain(cells: pa.Array, mark: str = ".") -> Numbers:
+    """Read typed numbers, or the texts of digits and the decimal `mark`, and leave NaN elsewhere.
 
     Arrow and Python both round such a text to the nearest double.
     """
+    if is_number(cells.type):
+        return np.array(cells.to_numpy(zero_copy_only=False), np.float64)
+    texts = texts_of(cells)
     plain = matching(texts, rf"^-?[0-9]+([{mark}][0-9]+)?$")
     chosen = texts if plain.all() else texts.filter(plain)
     if mark != ".":

@@ -18,7 +18,7 @@ from prectr.pipeline.data.values.text import (
 )
 
 BOOLEANS = ("True", "TRUE", "False", "FALSE")
-"""Python and spreadsheets so write what Parquet reads as true and false."""
+"""How Python and spreadsheets write true and false."""
 FLAG_PAIRS = (("0", "1"), ("false", "true"), ("no", "yes"), ("off", "on"), ("n", "y"), ("f", "t"))
 FLAGS = {word: state for pair in FLAG_PAIRS for state, word in enumerate(pair)}
 

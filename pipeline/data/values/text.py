@@ -12,11 +12,11 @@ from typing import Any, cast
 import numpy as np
 
 LIST_MARK = "\x1f"
-"""In the text of a list, this stands before each value."""
+"""What stands before each value in the text of a list."""
 NULL_MARK = "\x1d"
-"""In the text of a list, this keeps the place of a missing value."""
+"""A missing value in the text of a list."""
 UNIT_MARK = "\x1e"
-"""In the text of a duration, this stands between the count and its unit."""
+"""What stands between the count and its unit in the text of a duration."""
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 _LARGEST_WHOLE = 1e30

@@ -282,3 +282,18 @@ def from_excel(days: Any) -> Any:
         minutes = 60 * np.rint(seconds / 60)
         is_rounded = (np.round(days, 4) == days) & (np.abs(seconds - minutes) < EXCEL_ROUNDING)
         return from_epoch(np.where(is_rounded, minutes, np.rint(seconds)), 1)
+
+
+def from_typed(moments: pa.Array) -> Numbers:
+    """Return the seconds of Arrow's timestamps or dates."""
+    moments = moments.cast(pa.timestamp("s")) if pa.types.is_date(moments.type) else moments
+    ticks = PER_SECOND[moments.type.unit]
+    whole, rest = np.divmod(moments.view(pa.int64()).fill_null(0).to_numpy(), ticks)
+    is_valid = np.asarray(moments.is_valid()) & (whole >= CALENDAR[0]) & (whole < CALENDAR[1] - DAY)
+    return np.where(is_valid, joined(whole, rest / ticks), nan)
+
+
+def from_datetime(moment: datetime) -> float:
+    """Return the seconds of a moment, which is in UTC unless it has a zone."""
+    since = moment.replace(tzinfo=None) - EPOCH - (moment.utcoffset() or timedelta())
+    return float(joined(since.days * DAY + since.seconds, since.microseconds / 1e6))

@@ -9,13 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from prectr.pipeline.data.encoding.columns import VERSION, BadCell, Column
+from prectr.pipeline.data.encoding.columns import BadCell, Column
 from prectr.pipeline.data.encoding.tokens import parse_all
 from prectr.pipeline.data.prepare.splits.excerpt import Excerpt
 from prectr.pipeline.data.prepare.splits.groups import names_an_event
 from prectr.pipeline.data.prepare.splits.log import Floats, Log
 from prectr.pipeline.data.roles.inference import decide
 from prectr.pipeline.data.roles.sample import Sample, words_of
+from prectr.pipeline.data.values.arrays import texts_of
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import UserError, quoted
 
@@ -57,7 +58,7 @@ def order_rule(cells: pa.Array, name: str, role: str | None) -> Column:
             column = decide(sample, role if is_time else None, None, 2)
             if column.is_parsed:
                 return column
-    return Column(name=name, role="number", version=VERSION)
+    return Column(name=name, role="number")
 
 
 def rule_of(log: Log, excerpt: Excerpt, name: str, role: str | None) -> Column:
@@ -173,14 +174,14 @@ def _fleeting_column(
 def _direction(log: Log, excerpt: Excerpt, name: str) -> int:
     """Tell which end of the files is the newer: the one that held-out files share values with, or
     the one with the higher ids."""
-    values, codes = excerpt.cells[name].dictionary, excerpt.codes[name]
+    values, codes = texts_of(excerpt.cells[name].dictionary), excerpt.codes[name]
     for split in {"valid", "test"} & {piece.split for piece in log.pieces}:
-        later = Excerpt.of(log, split).cells[name].dictionary.cast(values.type)
+        later = texts_of(Excerpt.of(log, split).cells[name].dictionary)
         recurs = np.asarray(pc.is_in(values, later))[codes]
         first, *_, last = (part.mean() for part in np.array_split(recurs, 4))
         if abs(last - first) > 0.05:
             return 1 if last > first else -1
-    texts = values.cast(pa.large_string()).fill_null("")
+    texts = values.fill_null("")
     by_size = pa.table({"size": pc.binary_length(texts), "text": texts})
     order = pc.sort_indices(by_size, [("size", "ascending"), ("text", "ascending")])
     trend = np.corrcoef(order.to_numpy().argsort()[codes], np.arange(len(codes)))[0, 1]

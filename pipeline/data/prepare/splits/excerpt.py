@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from prectr.pipeline.data.prepare.pieces import Piece
 from prectr.pipeline.data.prepare.splits.layout import TRAIN
 from prectr.pipeline.data.prepare.splits.log import Log
+from prectr.pipeline.data.values.arrays import texts_of
 from prectr.pipeline.data.values.cells import same_name
 
 _MAX_ROWS, _MAX_CELLS = 1 << 16, 1 << 22
@@ -60,7 +61,7 @@ def collision(codes: NDArray[np.integer]) -> float:
 
 def _joined(parts: list[pa.Array]) -> pa.DictionaryArray:
     if len({part.type for part in parts}) > 1:
-        parts = [part.cast(pa.large_string()) for part in parts]
+        parts = list(map(texts_of, parts))
     return pa.concat_arrays(parts).dictionary_encode(null_encoding="encode")
 
 

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from prectr.pipeline.data.encoding.columns import BadCell, Column
 from prectr.pipeline.data.encoding.tokens import parse_all, spelt_all
+from prectr.pipeline.data.encoding.vectors import read_floats
 from prectr.pipeline.data.learnt import Keys, mixed
+from prectr.pipeline.data.values.arrays import texts_of
 from prectr.pipeline.data.values.cells import same_name
 
 _MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
@@ -20,10 +22,14 @@ _MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
 
 def text_keys(texts: pa.Array) -> Keys:
     """Hash each text, eight bytes at a time. A null or empty one has the key 0."""
-    texts = texts.cast(pa.large_string()).fill_null("")
+    texts = texts_of(texts).fill_null("")
     _, offsets, content = texts.buffers()
     bounds = np.frombuffer(offsets, np.int64)[texts.offset :][: len(texts) + 1]
-    padded = bytes(content or b"") + bytes(8)
+    return _byte_keys(bytes(content or b""), bounds)
+
+
+def _byte_keys(content: bytes, bounds: NDArray[np.int64]) -> Keys:
+    padded = content + bytes(8)
     words = np.ndarray(len(padded) - 7, "<u8", padded, strides=1)
     starts, lengths = bounds[:-1], np.diff(bounds)
     keys = mixed(words[starts] & _MASKS[np.minimum(lengths, 8)])
@@ -47,6 +53,11 @@ def value_keys(column: Column, cells: pa.Array) -> Keys:
                 rounded = parsed if column.role == "time" else parsed.astype(np.float32)
             bits = (rounded.astype(np.float64) + 0.0).view(np.uint64)
             keys = np.where(np.isnan(parsed), np.uint64(0), ~bits)
+        elif column.role == "vector":
+            floats, counts, _ = read_floats(column, cells)
+            content = np.nan_to_num(floats.astype(np.float32)) + np.float32(0)
+            bounds = 4 * np.r_[0, counts.cumsum()]
+            keys = _byte_keys(content.tobytes(), bounds)
         else:
             keys = text_keys(spelt_all(column, cells) if column.role == "category" else cells)
     except BadCell:  # Encoding refuses the cell, and names its place.

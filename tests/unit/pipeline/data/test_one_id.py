@@ -39,7 +39,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:rows. ")
 
 def prepared(path, out, encoder=None, grows=False, **settings):
     chosen = DataSettings(min_count=1, **settings)
-    Preparation({"train": [str(path)]}, chosen, False, encoder, grows=grows).write(str(out))
+    # The stored encoder's counts are not those of its rows.
+    files = {"train": [str(path)]}
+    Preparation(files, chosen, False, encoder, grows=grows, allow_skew=grows).write(str(out))
     return out
 
 
@@ -53,7 +55,8 @@ def by_name(encoder, columns):
 def ids_of_file(folder, path):
     encoder = Encoder.load(str(folder))
     with scratch_database() as database:
-        (cells,) = open_file(database, str(path), encoder.names).chunks(database, encoder.names)
+        file = open_file(database, str(path), encoder.names)
+        (cells,) = file.chunks(database, encoder.names, typed=len(encoder.names))
     return by_name(encoder, encoder.encode(cells, "file").ids.to_columns(encoder.schema))
 
 
@@ -184,6 +187,8 @@ def all_columns():
         for role in ("category", "bag"):
             rules += [{"role": role}, {"role": role, "hash_size": 50}, {"role": role, "width": 4}]
         rules += [{"role": "category", "flag": ("No", "Yes")}, {"role": "bag", "separator": " "}]
+        rules += [{"role": role, "null_text": "\\N"} for role in ("category", "bag")]
+        rules += [{"role": "time", "time_format": "excel"}] * (kind is Column)
         yield from (kind(name="c", **rule) for rule in rules)
 
 

@@ -90,6 +90,7 @@ def kinds(random):
         "three tags": (rows(lambda: ",".join(letters(3, 40))), "bag"),
         "rare ids": (rows(lambda: " ".join(words(random.integers(1, 9), "", 10**6))), "bag"),
         "free text": (rows(lambda: " ".join(letters(random.integers(5, 20), 500))), "bag"),
+        "records": (rows(lambda: dict(zip("abcde", words(5), strict=True))), "category"),
         "titles": (random.choice(titles, ROWS), "category"),
         "names": (rows(lambda: ", ".join(letters(2, 50))), "category"),
         "addresses": (rows(lambda: ", ".join(words(1, p, 15)[0] for p in "abc")), "category"),
