@@ -143,7 +143,7 @@ def test_histories_are_split_by_their_order(fit, prectr, tmp_path):
         )
         run = fit(out / "past.parquet", "data.drop=step")
         assert '"step" orders the histories' in result(run)["split"]
-        found.append(figures(run, pd.read_parquet(out / "later.parquet")))
+        found.append(figures(run, pd.read_parquet(out / "later.parquet").astype({"click": int})))
     mean = Figures(*np.mean(found, 0))
     assert 0.65 < mean.reported <= mean.fresh + 0.03
 

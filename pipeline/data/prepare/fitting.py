@@ -106,8 +106,7 @@ class Fitting:
         tables = tables_of(columns)
 
         def parts_of(number: int, is_held_out: bool) -> Iterator[pa.RecordBatch]:
-            paths = (path for path, _ in counted if refitted or not is_held_out)
-            return (scratch.read_one(path, 2 * number + is_held_out) for path in paths)
+            return (scratch.read_one(path, 2 * number + is_held_out) for path, _ in counted)
 
         def merge(numbers: list[int]) -> tuple[VocabularyFile, Bits | None]:
             """Choose one table's tokens by the counts of all fields that share it."""
@@ -128,7 +127,7 @@ class Fitting:
                         file.write_batch(batch)
                 with storage.writing(path, durable=False) as draft:
                     sizes = write_vocabularies(draft, map(table.blocks, members))
-                return VocabularyFile(path, sizes), table.late()
+                return VocabularyFile(path, sizes), table.late() if refitted else None
 
         merged = list(zip(tables, self.group.map_sharded(merge, tables, threads), strict=True))
         places = {
@@ -199,7 +198,7 @@ def _count(
     """Write two batches for each field: how often each token is in the piece's rows that will be
     learnt, and in those of them that are first held out. No row counts twice."""
     path, warnings, splits = f"{piece.path}-counts", dict[str, str](), layout.splits(piece.places())
-    counts_now = (piece.copies() > 0) & (piece.states() < COUNTED)
+    counts_now = ~piece.are_copies() & (piece.states() < COUNTED)
     held_out = np.flatnonzero(counts_now & np.isin(splits, list(map(SPLITS.index, refitted))))
     learnt = np.r_[np.flatnonzero(counts_now & np.isin(splits, (TRAIN, UNLABELLED))), held_out]
     with scratch.writer(path, COUNTS, compressed=False) as file:

@@ -74,7 +74,7 @@ def write_splits(
         for name in extra_targets:
             rows = rows.append_column(name, targets[name])
         if splitting.weighs_copies:
-            rows = rows.append_column(WEIGHT, pa.array(1 / np.abs(piece.copies())))
+            rows = rows.append_column(WEIGHT, pa.array(1.0 - piece.are_copies()))
         if splitting.has_moments:
             rows = rows.append_column(MOMENT, pa.array(piece.moments()))
         storage.remove(piece.path)

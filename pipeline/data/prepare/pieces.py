@@ -95,9 +95,9 @@ class Piece(NamedTuple):
         """Return what the run to start from has done with each row."""
         return self._load_or(STATES, np.int8(NEW))
 
-    def copies(self) -> NDArray[np.int32]:
-        """Return how often each row stands in the log, which is negative after its first time."""
-        return self._load_or(COPIES, np.int32(1))
+    def are_copies(self) -> NDArray[np.bool_]:
+        """Tell which rows repeat an earlier one."""
+        return self._load_or(COPIES, np.False_)
 
     def moments(self) -> NDArray[np.float64]:
         return self._load_or(MOMENTS, np.float64("nan"))

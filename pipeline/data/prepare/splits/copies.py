@@ -6,11 +6,11 @@ alike rows clearly outnumber what every column, and the label, would explain.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.learnt import Keys, limit_for, mixed
@@ -22,7 +22,7 @@ from prectr.pipeline.data.targets import label_matrix
 from prectr.pipeline.data.values.cells import same_name
 
 _SAMPLE_ROWS = 1 << 17
-_MOST_COLUMNS = 12
+_MOST_COLUMNS, _COLUMNS_AT_ONCE = 96, 6
 _FEWEST_TWINS, _LEAST_SHARE = 20, 0.002
 _FEWEST_DISTINCT = 100
 _CLEARLY_MORE = 1.5
@@ -85,16 +85,20 @@ def _tested(
         return None
     chances = {column.name: excerpt.collision(same_name(column.name)) for column in columns}
     # A column with a few even values tells most exactly what chance does.
-    telling = sorted(columns, key=lambda column: abs(chances[column.name] - 0.3))[:_MOST_COLUMNS]
+    telling = sorted(columns, key=lambda column: abs(chances[column.name] - 0.5))[:_MOST_COLUMNS]
 
-    def by_column(piece: Piece) -> list[pa.Table]:
+    def by_column(some: Sequence[Column], piece: Piece) -> list[pa.Table]:
         keys, cells, trains = copies.keys(log, piece), log.cells(piece), piece.trains()
-        owns = (cell_keys(column, cells[same_name(column.name)])[trains] for column in telling)
+        owns = (cell_keys(column, cells[same_name(column.name)])[trains] for column in some)
         return [sampled(keys - own, own) for own in owns]
 
     excess = of_label.excess(collision(excerpt.labels + 1))
-    if excess >= _CLEARLY_MORE:
-        for column, tables in zip(telling, zip(*log.each(by_column), strict=True), strict=True):
+    for start in range(0, len(telling), _COLUMNS_AT_ONCE):
+        if excess < _CLEARLY_MORE:
+            break
+        some = telling[start : start + _COLUMNS_AT_ONCE]
+        by_piece = log.each(partial(by_column, some))
+        for column, tables in zip(some, zip(*by_piece, strict=True), strict=True):
             excess = min(excess, _Alike.of(tables).excess(chances[column.name]))
     return Copies(ignored, twinned, excess) if excess >= _CLEARLY_MORE else None
 
@@ -129,8 +133,8 @@ class _Alike(NamedTuple):
         return self.same / max(by_chance, 1e-9)
 
 
-def count_copies(log: Log, copies: Copies) -> tuple[Log, int]:
-    """Store each row's number of copies, which is negative in all but the first. Count those."""
+def mark_copies(log: Log, copies: Copies) -> tuple[Log, int]:
+    """Mark the rows that repeat an earlier one, and count them."""
 
     def read(piece: Piece) -> tuple[Keys, Floats]:
         keys = copies.keys(log, piece)
@@ -138,11 +142,11 @@ def count_copies(log: Log, copies: Copies) -> tuple[Log, int]:
             keys = mixed(keys) + labels.astype(np.uint64)
         return keys, piece.rows[piece.trains()].astype(np.float64)
 
-    def take(piece: Piece, first: Floats, counts: NDArray[np.int64]) -> int:
-        signed, trains = np.ones(piece.origin.size, np.int32), piece.trains()
-        signed[trains] = np.where(first == piece.rows[trains], counts, -counts)
-        piece.store(COPIES, signed)
-        return int((signed < 0).sum())
+    def take(piece: Piece, first: Floats) -> int:
+        repeats, trains = np.zeros(piece.origin.size, np.bool_), piece.trains()
+        repeats[trains] = first < piece.rows[trains]
+        piece.store(COPIES, repeats)
+        return int(repeats.sum())
 
     later, counted = sum(log.least("copying", read, take)), {piece.path for piece in log.training}
     return log.changed(lambda p: p.having(COPIES) if p.path in counted else p), later

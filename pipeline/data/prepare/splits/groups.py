@@ -177,7 +177,7 @@ def _by_column(log: Log, excerpt: Excerpt) -> dict[str, _Dependence]:
 
     def count(piece: Piece) -> list[NDArray[np.uint64]]:
         cells, labels = log.cells(piece), piece.first_labels()
-        counts, found = piece.trains() & (piece.copies() > 0) & (labels >= 0), []
+        counts, found = piece.trains() & ~piece.are_copies() & (labels >= 0), []
         for name in names:
             if name not in cells:
                 found.append(np.empty((3, 0), np.uint64))

@@ -65,11 +65,11 @@ class Log:
         self,
         name: str,
         read: Callable[[Piece], tuple[Keys, Floats]],
-        take: Callable[[Piece, Floats, NDArray[np.int64]], R],
+        take: Callable[[Piece, Floats], R],
     ) -> list[R]:
         """Group the training rows by the keys that `read` gives with their values.
 
-        `take` gets, for each row, the least value among all rows with its key, and their number.
+        `take` gets, for each row, the least value among all rows with its key.
         The rows are dealt to parts by their keys, so that no rank holds them all.
         """
         pieces, parts = self.training, math.ceil(self.rows / PART_ROWS)
@@ -85,10 +85,9 @@ class Log:
             asked = [scratch.read_one(f"{piece.path}-{name}", part) for piece in pieces]
             rows = pa.concat_batches(asked)
             groups = rows["key"].dictionary_encode().indices.to_numpy()
-            counts = np.bincount(groups)
-            least = np.full(len(counts), np.inf)
+            least = np.full(len(groups), np.inf)
             np.minimum.at(least, groups, rows["value"].to_numpy())
-            found = {"row": rows["row"], "least": least[groups], "count": counts[groups]}
+            found = {"row": rows["row"], "least": least[groups]}
             askers = np.arange(len(pieces)).repeat(list(map(len, asked)))
             _write_runs(answers(part), pa.record_batch(found), askers, len(pieces))
 
@@ -99,7 +98,7 @@ class Log:
             storage.remove(f"{piece.path}-{name}")
             batches = [scratch.read_one(answers(n), numbers[piece.path]) for n in range(parts)]
             rows = pa.concat_batches(batches).sort_by("row")
-            return take(piece, rows["least"].to_numpy(), rows["count"].to_numpy())
+            return take(piece, rows["least"].to_numpy())
 
         self.each(ask)
         self.ranks.map_sharded(answer, range(parts))

@@ -149,7 +149,7 @@ def _record_of(log: Log, layout: Layout, copies: Copies | None) -> RowRecord:
     def record(piece: Piece) -> RowRecord:
         keys, splits = piece.keys(), layout.splits(piece.places())
         whole = RowRecord(keys, piece.first_labels(), splits, limit, chance)
-        is_new = piece.are_labelled() & (piece.copies() > 0) & (piece.states() != LEARNT)
+        is_new = piece.are_labelled() & ~piece.are_copies() & (piece.states() != LEARNT)
         return whole.where(is_new & (keys <= limit))
 
     return RowRecord.joined(log.each(record, pieces))

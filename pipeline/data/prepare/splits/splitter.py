@@ -12,7 +12,7 @@ from prectr.pipeline.data.encoding.columns import BadCell
 from prectr.pipeline.data.encoding.encoder import bad_cell
 from prectr.pipeline.data.learnt import LEARNT, Keys
 from prectr.pipeline.data.prepare.pieces import COPIES, MOMENTS, TIMES, Piece
-from prectr.pipeline.data.prepare.splits.copies import Copies, count_copies, find_copies
+from prectr.pipeline.data.prepare.splits.copies import Copies, find_copies, mark_copies
 from prectr.pipeline.data.prepare.splits.cutting import Cuts, sample_of
 from prectr.pipeline.data.prepare.splits.event_time import (
     Timeline,
@@ -160,9 +160,9 @@ class Splitter:
             return
         # Weights or a rate that the user gave may already make up for the copies.
         if copies.are_certain and not (self.settings.weight or self.settings.negative_rate):
-            self.log, later = count_copies(self.log, copies)
+            self.log, later = mark_copies(self.log, copies)
             self._notes.append(
-                f"{later:,} rows are copies, which stay together and weigh as one row."
+                f"{later:,} rows are copies, which stay with their first and weigh nothing."
             )
         else:
             self._notes.append("Many rows are copies, so rows with the same inputs stay together.")
@@ -316,7 +316,7 @@ class Splitter:
         self.log.least(
             f"by-{name}",
             lambda piece: (keys(piece), values(piece)),
-            lambda piece, least, _: piece.store(stored, least),
+            lambda piece, least: piece.store(stored, least),
         )
         return lambda piece: piece.load(stored)
 
