@@ -3,13 +3,19 @@
 import json
 import re
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
-from support import QUICK, ROOT
+from support import QUICK, ROOT, on_ranks
 
 import prectr as library
+from prectr.pipeline.config.schema import DataSettings
+from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.prepare.preparation import Preparation
+from prectr.pipeline.serving.file_scorer import Request
+from prectr.pipeline.serving.predict import predict
 
 
 def draw(rows, seed):
@@ -142,3 +148,31 @@ def test_one_special_file_among_many_is_scored(prectr, fitted, tmp_path):
         rows.to_csv(folder / f"{number}.csv", index=False)
     prectr("predict", fitted, folder, "--out", tmp_path / "scores.csv")
     prectr("evaluate", fitted, folder)
+
+
+def refusals(context, run, inputs, out):
+    """Return what predict, and preparing for the run, say of each input."""
+    encoder, settings, said = Encoder.load(run), DataSettings(label="click"), []
+    for paths in inputs:
+        preparation = Preparation({"test": paths}, settings, True, encoder, context)
+        for work in (
+            partial(predict, Request(run, paths, f"{out}/scores.csv"), context),
+            partial(preparation.write, f"{out}/data"),
+        ):
+            try:
+                work()
+                said.append(None)
+            except library.UserError as error:
+                said.append(str(error))
+    return said
+
+
+def test_ranks_judge_their_rows_together(fitted, tmp_path):
+    files = {"usual": draw(600, 1), "special": draw(100, 2).assign(site=None)}
+    files |= {f"few{n}": draw(20, 3 + n).assign(site=None) for n in range(2)}
+    for name, rows in files.items():
+        rows.to_csv(tmp_path / f"{name}.csv", index=False)
+    paths = [f"{tmp_path}/{name}.csv" for name in files]
+    for said in on_ranks(2, refusals, fitted, [paths[:2], paths[2:]], str(tmp_path)):
+        assert said[:2] == [None, None]
+        assert all('"site" has gone empty' in reason for reason in said[2:])
