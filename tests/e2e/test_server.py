@@ -449,6 +449,13 @@ def test_a_client_s_gaps_in_a_bytes_tensor_are_missing(server, client, binary, g
     np.testing.assert_allclose(found, client.post({"rows": rows})[1]["scores"], atol=1e-6)
 
 
+def test_a_count_since_1970_is_a_time_whatever_its_digits_spell(client):
+    times = (1704070800, "2024-01-01 01:00:00", 1704070799, "2024-01-01 00:59:59")
+    answer = client.post({"rows": [GOOD | {"time": time} for time in times]})[1]
+    assert "warnings" not in answer
+    assert answer["scores"][::2] == pytest.approx(answer["scores"][1::2], abs=1e-6)
+
+
 def test_a_large_request_is_scored_in_blocks_as_a_small_one_is(client, expected):
     rows = ROWS[()] * 30
     scores = client.post({"rows": rows})[1]["scores"]

@@ -255,9 +255,9 @@ class Column(BaseModel, frozen=True):
         for time_format in (self.time_format, *(() if cell.isdigit() else _CERTAIN_DATES)):
             if not math.isnan(seconds := TimeReader.of(time_format).read(cell)):
                 return seconds
-        # A count since 1970 is certain, unless its digits could as well be a date and an hour.
+        # A count since 1970 is certain, unless its digits could be a recent date and an hour.
         ticks = times.certain_unit(count := numbers.read(cell))
-        if not ticks or not math.isnan(TimeReader.of("%Y%m%d%H").read(cell)):
+        if not ticks or times.certain_unit(TimeReader.of("%Y%m%d%H").read(cell)):
             return math.nan
         return float(times.from_epoch(count, ticks))
 
