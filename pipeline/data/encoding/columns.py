@@ -114,7 +114,8 @@ class Column(BaseModel, frozen=True):
 
     def cells_of(self, values: Any, vocabulary: Vocabulary, place: str) -> Cells:
         """Return the cells of values in memory: a list of Python's, or an Arrow array."""
-        return cells_of(values, self.name, place, self._as_float if self.is_parsed else None)
+        stays_typed = self.is_parsed and not self.second  # Each view reads a value its own way.
+        return cells_of(values, self.name, place, self._as_float if stays_typed else None)
 
     def _as_float(self, value: Any) -> float | None:
         is_finite = type(value) in (float, int) and abs(value) < 1e300
