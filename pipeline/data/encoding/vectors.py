@@ -14,7 +14,14 @@ from prectr.modules.fields.vector import VectorField
 from prectr.pipeline.data.encoding.columns import BLANKS, UNREADABLE, Column
 from prectr.pipeline.data.encoding.tokens import Tokens, parse_all, split_all
 from prectr.pipeline.data.encoding.vocabulary import Vocabulary
-from prectr.pipeline.data.values.arrays import TEXT, are_float_lists, as_mask, lengths_of
+from prectr.pipeline.data.values.arrays import (
+    TEXT,
+    are_float_lists,
+    as_mask,
+    lengths_of,
+    texts_of,
+    with_nulls,
+)
 from prectr.pipeline.data.values.cells import SPACES, Cells, cells_of
 from prectr.pipeline.data.values.numbers import Numbers, read_plain
 from prectr.pipeline.data.values.text import LIST_MARK, NULL_MARK
@@ -76,7 +83,7 @@ def read_floats(
         counts, floats = lengths_of(cells), read_plain(cells.flatten())
         bad = np.abs(floats) > _LARGEST
     else:
-        lists = split_all(column, cells)
+        lists = split_all(column, with_nulls(texts_of(cells)))
         items = pc.utf8_trim(lists.flatten(), SPACES + LIST_MARK)
         filled = as_mask(pc.not_equal(items, ""))
         counts = np.bincount(pc.list_parent_indices(lists).to_numpy()[filled], minlength=len(cells))

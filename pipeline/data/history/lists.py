@@ -10,9 +10,9 @@ from prectr.pipeline.data.history.order import sample_of
 from prectr.pipeline.data.roles.inference import decide
 from prectr.pipeline.data.sql import Database
 from prectr.pipeline.data.values.arrays import TEXT, as_mask, matching
-from prectr.pipeline.data.values.text import LIST_MARK, NULL_MARK
+from prectr.pipeline.data.values.text import LIST_MARK, NULL_MARK, NULL_TEXT
 
-_MISSING = pa.array(["", NULL_MARK, "\\N"], TEXT)
+_MISSING = pa.array(["", NULL_MARK, NULL_TEXT], TEXT)
 
 
 def missing_as_null(texts: pa.Array) -> pa.Array:

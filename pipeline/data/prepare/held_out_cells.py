@@ -13,7 +13,7 @@ from prectr.pipeline.data.encoding.encoder import Encoder, owners
 from prectr.pipeline.data.held_out import CELLS, HeldOut
 from prectr.pipeline.data.prepare.pieces import Piece
 from prectr.pipeline.data.prepare.splits.layout import Layout
-from prectr.pipeline.data.values.arrays import texts_of
+from prectr.pipeline.data.values.arrays import texts_of, with_nulls
 from prectr.pipeline.data.values.cells import same_name
 
 _GROUP_ROWS = 1 << 18
@@ -52,7 +52,7 @@ class Holding:
         texts = pa.concat_arrays([texts_of(column.take(rows)) for column, rows in pairs])
         rows, columns = np.concatenate(chosen), np.arange(len(names)).repeat(list(map(len, chosen)))
         order = rows.argsort(kind="stable")
-        order = order[np.asarray(texts.is_valid())[order]]
+        order = order[np.asarray(with_nulls(texts).is_valid())[order]]
         found = {
             "column": pa.DictionaryArray.from_arrays(columns[order].astype(np.int16), names),
             "split": pa.DictionaryArray.from_arrays(splits[rows[order]], _SPLITS),

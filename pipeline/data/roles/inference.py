@@ -11,7 +11,7 @@ from prectr.pipeline.data.roles import buckets, integers, lists, notation
 from prectr.pipeline.data.roles.sample import FEW_VALUES, Sample
 from prectr.pipeline.data.values import numbers, times
 from prectr.pipeline.data.values.arrays import as_mask
-from prectr.pipeline.data.values.text import LIST_MARK, UNIT_MARK
+from prectr.pipeline.data.values.text import LIST_MARK, NULL_TEXT, UNIT_MARK
 from prectr.pipeline.errors import UserError, quoted
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def decide(sample: Sample, role: str | None, hash_size: int | None, bucket_count
             " bag can be hashed."
         )
     common: dict[str, object] = {"hash_size": hash_size, "inferred": role is None}
-    common["null_text"] = "\\N"  # Hive, MySQL and PostgreSQL write this.
+    common["null_text"] = NULL_TEXT
     if role is None and views[0].role != "bag":
         listed = sample.cells.filter(pc.starts_with(sample.cells, LIST_MARK)).to_pylist()
         is_empty_map = listed == [LIST_MARK] and len(sample.having(r"^\{"))

@@ -28,6 +28,12 @@ def as_mask(flags: pa.Array) -> NDArray[np.bool_]:
     return np.asarray(flags.fill_null(False) if flags.null_count else flags)
 
 
+def with_nulls(texts: pa.Array) -> pa.Array:
+    """Turn each `NULL_TEXT` into a null."""
+    is_null = pc.equal(texts, text.NULL_TEXT)
+    return pc.if_else(is_null, None, texts) if is_null.true_count else texts
+
+
 def replaced(texts: pa.Array, chosen: NDArray[np.bool_], rule: Callable[[str], Any]) -> pa.Array:
     """Apply a rule to the chosen texts, and keep the others."""
     if not chosen.any():

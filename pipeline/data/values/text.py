@@ -15,6 +15,8 @@ LIST_MARK = "\x1f"
 """What stands before each value in the text of a list."""
 NULL_MARK = "\x1d"
 """A missing value in the text of a list."""
+NULL_TEXT = "\\N"
+"""How Hive, MySQL and PostgreSQL write a missing value."""
 UNIT_MARK = "\x1e"
 """What stands between the count and its unit in the text of a duration."""
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}

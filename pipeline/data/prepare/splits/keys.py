@@ -14,7 +14,7 @@ from prectr.pipeline.data.encoding.columns import BadCell, Column
 from prectr.pipeline.data.encoding.tokens import parse_all, spelt_all
 from prectr.pipeline.data.encoding.vectors import read_floats
 from prectr.pipeline.data.learnt import Keys, mixed
-from prectr.pipeline.data.values.arrays import texts_of
+from prectr.pipeline.data.values.arrays import texts_of, with_nulls
 from prectr.pipeline.data.values.cells import same_name
 
 _MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
@@ -22,7 +22,7 @@ _MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
 
 def text_keys(texts: pa.Array) -> Keys:
     """Hash each text, eight bytes at a time. A null or empty one has the key 0."""
-    texts = texts_of(texts).fill_null("")
+    texts = with_nulls(texts_of(texts)).fill_null("")
     _, offsets, content = texts.buffers()
     bounds = np.frombuffer(offsets, np.int64)[texts.offset :][: len(texts) + 1]
     return _byte_keys(bytes(content or b""), bounds)

@@ -128,6 +128,32 @@ def test_the_same_rows_have_the_same_ids_however_they_are_laid_out(prepare_click
     assert ids(delta_with_rewrites(tmp_path / "delta", rows, draw)) == expected
 
 
+def test_hive_s_null_is_an_empty_cell_in_every_role(prepare_clicks, tmp_path):
+    draw = random.Random(0)
+
+    def or_none(value):
+        return None if draw.random() < 0.2 else value
+
+    rows = [
+        row
+        | {
+            "click": or_none(row["click"]),
+            "session": or_none(f"s{number // 3}"),
+            "tags": or_none("|".join(draw.sample("abcde", 2))),
+            "vector": or_none(str([draw.random(), draw.random()])),
+            "site_history": or_none("|".join(draw.choices(["news", "50%"], k=3))),
+        }
+        for number, row in enumerate(events(draw))
+    ]
+    found = []
+    for name, missing in (("empty", ""), ("hive", "\\N")):
+        path = write(tmp_path / name, rows, "csv", missing)
+        out, _ = prepare_clicks(path, "data.split_group=session", "data.drop=key")
+        found.append({file.relative_to(out): file.read_bytes() for file in out.rglob("*.parquet")})
+    assert [name for name in found[0] if found[0][name] != found[1][name]] == []
+    assert decoded(out)["site"] == [row["site"] for row in rows]
+
+
 def test_any_part_of_a_delta_table_has_only_live_rows(refuse_clicks, tmp_path):
     folder = tmp_path / "a table #é"
     write_deltalake(folder, pa.table({"day": [1, 2], "a": ["x", "x"]}), partition_by="day")
