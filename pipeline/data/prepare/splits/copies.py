@@ -79,9 +79,10 @@ def _tested(
         return sampled(copies.keys(log, piece), labels.astype(np.uint64))
 
     of_label = _Alike.of(log.each(by_label))
-    twinned = of_label.same / max(1, of_label.rows)
+    twins = of_label.same + of_label.different
+    twinned = twins / max(1, of_label.rows)
     is_dense = of_label.distinct < max(_FEWEST_DISTINCT, of_label.rows / 20)
-    if is_dense or of_label.same < _FEWEST_TWINS or twinned < _LEAST_SHARE:
+    if is_dense or twins < _FEWEST_TWINS or twinned < _LEAST_SHARE:
         return None
     chances = {column.name: excerpt.collision(same_name(column.name)) for column in columns}
     # A column with a few even values tells most exactly what chance does.
@@ -92,7 +93,11 @@ def _tested(
         owns = (cell_keys(column, cells[same_name(column.name)])[trains] for column in some)
         return [sampled(keys - own, own) for own in owns]
 
-    excess = of_label.excess(collision(excerpt.labels + 1))
+    by_chance = collision(excerpt.labels + 1)
+    excess = of_label.excess(by_chance)
+    # Some logs write a click as a second row, so that alike rows differ in their label.
+    if of_label.same < twins * by_chance / 2:
+        excess = _CLEARLY_MORE
     for start in range(0, len(telling), _COLUMNS_AT_ONCE):
         if excess < _CLEARLY_MORE:
             break

@@ -33,6 +33,8 @@ _OTHER_DATES = {
     *("expires", "expiration", "due", "last", "first", "prev", "previous"),
 }
 _MOST_MISSING = 0.2
+_EARLIEST_LOG = 946_684_800
+"""Dates that mostly lie before 2000 are those of births."""
 _FEWEST_RETURNS = 5
 _SHORT_LIFE = 0.3
 """By chance, five rows lie within this share of a log 3% of the time."""
@@ -106,7 +108,8 @@ def _candidates(
         steps = np.sign(np.diff(known))
         is_sorted = abs(steps.sum()) > 0.9 * np.count_nonzero(steps)
         if column.role == "time":
-            is_event = is_named or is_sorted or not _is_attribute(excerpt, key)
+            is_recent = np.median(known) > _EARLIEST_LOG
+            is_event = is_named or is_sorted or (is_recent and not _is_attribute(excerpt, key))
         else:  # A bare number may as well be a duration, or the day of a month.
             is_event = is_named and (
                 bool(words & {"ts", "timestamp"})

@@ -57,7 +57,7 @@ def has_usual_shares(rows):
 
 def birthdays(log):
     days = log["visitor"].str[1:].astype(int) * 7919 % 9000
-    return (pd.Timestamp("1970-01-01") + pd.to_timedelta(days, "D")).dt.date
+    return (pd.Timestamp("2000-06-01") + pd.to_timedelta(days, "D")).dt.date
 
 
 @pytest.mark.parametrize("arrange", [lambda log: log, lambda log: log[::-1], shuffled])
@@ -132,6 +132,12 @@ def test_copies_stay_together_and_weigh_as_one(split, copied):
     assert stay_together(rows, ["visitor", "ad", "slot"])
     assert rows["weight"].sum() == pytest.approx(len(log))
     assert has_usual_shares(rows)
+
+
+def test_a_click_that_is_logged_as_a_second_row_stays_with_the_first(split):
+    log = independent(0, 5000)
+    rows, _ = split(shuffled(pd.concat([log.assign(click=0), log[log["click"] == 1]])))
+    assert stay_together(rows, ["visitor", "ad", "slot"])
 
 
 @pytest.mark.parametrize("seed", range(8))
