@@ -89,12 +89,15 @@ def _chunk_rows(rows: Any) -> int:
     else:
         step = len(rows) // _PROBED_ROWS + 1
         if hasattr(rows, "iloc"):  # Some of Arrow's types cannot be sliced in steps.
-            size = int(rows.memory_usage().sum()) // len(rows)
-            probed = rows.loc[:, [dtype == "O" for dtype in rows.dtypes]].iloc[::step].itertuples()
+            arrays = [series.array for _, series in rows.items()]
+            size = sum(array.nbytes for array in arrays) // len(rows)
+            objects = (array[::step] for array in arrays if array.dtype.name == "object")
+            probed: Iterable[Any] = zip(*objects, strict=True)
         else:
             size, probed = 0, (row.values() for row in rows[::step])
         size += max(
-            sum(length_hint(v) * (1 if type(v) is str else 8) for v in row) for row in probed
+            (sum(length_hint(v) * (1 if type(v) is str else 8) for v in row) for row in probed),
+            default=0,
         )
     return min(_CHUNK_ROWS, files.CHUNK_BYTES // (size + 1) + 1)
 
