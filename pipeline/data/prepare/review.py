@@ -45,7 +45,7 @@ def useless_columns(encoder: Encoder) -> Iterator[str]:
         alone = counts[UNKNOWN] + once - np.count_nonzero(counts[:FIRST_VALUE] == 1)
         if column.role == "vector":  # Its one id only tells that it is present.
             continue
-        if alone >= _UNIQUE_SHARE * total:
+        if alone >= _UNIQUE_SHARE * total and not column.second:
             yield f"{name} has a value of its own in nearly every row, and teaches nothing."
         elif all(summary_of(vocabulary.counts).seen == 1 for vocabulary in vocabularies):
             yield f"{name} is the same in every training row, and teaches nothing."

@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from prectr.pipeline.data.encoding.columns import Column, Role
 from prectr.pipeline.data.encoding.tokens import parse_all
@@ -21,7 +22,7 @@ _LONGEST_WORD = 64
 _DURATION = rf"-?[0-9]+{UNIT_MARK}[mun]?s|{numbers.SPAN}"
 _WHOLE = r"[-+]?[0-9]+(\.0)?([eE][0-9]+)?"
 """17.0 is an integer from a column with gaps, and 1e23 may be a hexadecimal hash."""
-_CODE = r"[A-Za-z]{1,3}-?[0-9][\w.-]*|0[0-9]+\.[0-9]+"
+_CODE = r"[A-Za-z]{1,3}-?[0-9][\w.-]*"
 
 
 def decide(sample: Sample, role: str | None, hash_size: int | None, bucket_count: int) -> Column:
@@ -81,43 +82,40 @@ def _inferred(sample: Sample) -> list[Column]:
     if may_be_time and (time_format := notation.time_format_of(sample, sample.is_named_time)):
         return [notation.time_column(sample, time_format)]
     category = Column(name=sample.name, role="category")
-    if sample.is_named("id", "ids") or not (number := _as_number(sample)):
+    if sample.is_named("id", "ids") or not (found := _as_number(sample)):
         separator = lists.bag_separator(sample)
         return [
             Column(name=sample.name, role="bag", separator=separator) if separator else category
         ]
-    views = [number if role == "number" else category for role in _number_roles(sample)]
+    number, is_read = found
+    views = [number if role == "number" else category for role in _number_roles(sample, is_read)]
     if sample.hint != "code" and notation.may_be_excel_days(sample):
         return [views[0], notation.time_column(sample, times.EXCEL)]
     return views
 
 
-def _as_number(sample: Sample) -> Column | None:
-    """Return the rules of a number, if nearly all cells are numbers."""
-    is_written = sample.matches(f"{numbers.WRITTEN}|{_DURATION}").copy()
-    if not sample.are_most(is_written):
+def _as_number(sample: Sample) -> tuple[Column, NDArray[np.bool_]] | None:
+    """Return the rules of a number and which cells they read, if that is nearly all."""
+    is_read = sample.matches(f"{numbers.WRITTEN}|{_DURATION}").copy()
+    if not sample.are_most(is_read):
         return None
-    written = sample.where(is_written)
+    written = sample.where(is_read)
     # A list such as 101,205,333 reads as a number, but amounts do not all start with 3 digits.
     grouped = written.like("[0-9]{1,3}([ ,.][0-9]{3}){2,}")
     if len(grouped) > FEW_VALUES and len(grouped.having("^[0-9]{3}")) > 0.7 * len(grouped):
         return None
     column = notation.number_column(written, "number")
-    is_written[is_written] = ~np.isnan(parse_all(column, written.cells))
-    return column if sample.are_most(is_written) else None
+    is_read[is_read] = ~np.isnan(parse_all(column, written.cells))
+    return (column, is_read) if sample.are_most(is_read) else None
 
 
-def _number_roles(sample: Sample) -> tuple[Role, ...]:
+def _number_roles(sample: Sample, is_read: NDArray[np.bool_]) -> tuple[Role, ...]:
     is_whole = sample.matches(_WHOLE)
-    others = sample.where(~is_whole)
-    is_fraction = ~is_whole
-    is_fraction[~is_whole] = others.matches(f"{numbers.WRITTEN}|{_DURATION}")
-    if sample.are_stray(is_fraction):
+    if sample.are_stray(is_read & ~is_whole):
         return integers.views_of(sample.where(is_whole))
-    if others.mostly(_DURATION):
+    if sample.mostly(_DURATION):
         return ("number",) if len(sample) > FEW_VALUES else ("category",)
-    codes = others.like(_CODE)
-    has_codes = codes.rows - codes.like("[A-Za-z].*").like(numbers.WRITTEN).rows > 1
+    has_codes = sample.where(~is_read).like(_CODE).rows + sample.like(r"0[0-9]+\.[0-9]+").rows > 1
     if sample.is_named_code or (has_codes and sample.hint != "quantity"):
         return ("category", "number") if integers.has_unseen_values(sample) else ("category",)
     return ("number",)

@@ -49,10 +49,9 @@ def number_column(sample: Sample, role: Role, point: str = "", is_set: bool = Fa
 
 def _marks(sample: Sample, is_set: bool) -> tuple[str, str]:
     """Return the decimal mark, and the mark that separates thousands in 1,250 or 1.250, if any."""
-    marked = sample.having("[.,]")
     either, decimal, grouping = {}, {}, {}
     for mark in ".,":
-        having = marked.where(as_mask(pc.match_substring(marked.cells, mark)))
+        having = sample.where(as_mask(pc.match_substring(sample.cells, mark)))
         either[mark] = having.like(f"{_NO_DIGIT}[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}{_NO_DIGIT}")
         last = having.like(f"[^{mark}]*[{mark}][0-9]+(?:[eE][-+]?[0-9]+)?{_NO_DIGIT}")
         decimal[mark] = len(last) - len(either[mark])

@@ -109,7 +109,9 @@ class Sample:
         return bool(chosen.any() and (chosen.sum() >= MOST * len(self) or self.are_stray(~chosen)))
 
     def mostly(self, pattern: str) -> bool:
-        return self.are_most(self.matches(pattern))
+        head = self.cells[: len(self) // 9]  # Most patterns fail on all cells, which this shows.
+        misses = np.count_nonzero(~matching(head, f"^(?:{pattern})$"))
+        return int(misses) <= max(3, len(self) // 10 + 1) and self.are_most(self.matches(pattern))
 
     def has_some(self, pattern: str) -> bool:
         """Tell whether more than stray cells hold a match of the pattern."""

@@ -8,13 +8,17 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from sklearn.metrics import roc_auc_score
+from support import SMALL
 
 import prectr as library
 from prectr.pipeline.config.schema import DataSettings
+from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.roles.fitting import decide_all
 from prectr.pipeline.data.roles.sample import Sample
 from prectr.pipeline.data.values.cells import as_dictionary
 from prectr.pipeline.data.values.text import text_of
+from prectr.pipeline.serving.server.candidates import Candidates
+from prectr.pipeline.serving.server.request_encoder import RequestEncoder
 
 ROWS = 3000
 START = datetime(2025, 1, 6)
@@ -199,3 +203,29 @@ def test_the_default_model_learns_what_the_column_tells(prectr, tmp_path, kind):
     scores = model.predict(fresh)
     assert roc_auc_score(fresh["click"], scores) > roc_auc_score(fresh["click"], logits) - 0.04
     np.testing.assert_allclose(model.predict(fresh[:9].to_dict("records")), scores[:9], atol=1e-5)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_second_views_survive_an_update_an_export_and_a_request(prectr, tmp_path):
+    def log(seed):
+        rows, random = log_of("code or count", seed)[0], np.random.default_rng(seed)
+        days = random.integers(45_000, 45_060, ROWS)
+        return rows.assign(store_num=random.integers(200, size=ROWS), y=days)
+
+    for seed, name in enumerate(("old", "new")):
+        log(seed).to_parquet(tmp_path / f"{name}.parquet")
+        more = ["--init-from", tmp_path / "old"] if seed else ["--label", "click", *SMALL]
+        command = "fit", tmp_path / f"{name}.parquet", "--out", tmp_path / name
+        assert "teaches nothing" not in prectr(*command, *more, "finetune.epochs=1").err
+    prectr("export", tmp_path / "new", "--out", tmp_path / "export")
+    rows, encoder = log(2)[:200], Encoder.load(str(tmp_path / "export"))
+    assert [roles_of(column) for column in encoder.columns] == [
+        *("category+number", "category", "number+category", "category+time")
+    ]
+    scores = [library.load(tmp_path / name).predict(rows) for name in ("new", "export")]
+    np.testing.assert_allclose(*scores, atol=1e-6)
+    expected = library.load_encoder(tmp_path / "new").encode(rows)
+    columns = {number: rows[name].tolist() for number, name in enumerate(encoder.names)}
+    found = RequestEncoder(encoder).encode(Candidates(len(rows), columns, {}))
+    np.testing.assert_array_equal(found.single, expected["ids"])
+    np.testing.assert_allclose(found.dense, expected["dense"], atol=1e-6)
