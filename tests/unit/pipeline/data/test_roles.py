@@ -225,7 +225,8 @@ def test_second_views_survive_an_update_an_export_and_a_request(prectr, tmp_path
     scores = [library.load(tmp_path / name).predict(rows) for name in ("new", "export")]
     np.testing.assert_allclose(*scores, atol=1e-6)
     expected = library.load_encoder(tmp_path / "new").encode(rows)
-    columns = {number: rows[name].tolist() for number, name in enumerate(encoder.names)}
-    found = RequestEncoder(encoder).encode(Candidates(len(rows), columns, {}))
-    np.testing.assert_array_equal(found.single, expected["ids"])
-    np.testing.assert_allclose(found.dense, expected["dense"], atol=1e-6)
+    for count in (9, len(rows)):
+        columns = {number: rows[name][:count].tolist() for number, name in enumerate(encoder.names)}
+        found = RequestEncoder(encoder).encode(Candidates(count, columns, {}), {})
+        np.testing.assert_array_equal(found.single.T, expected["ids"][:count])
+        np.testing.assert_allclose(found.dense, expected["dense"][:count], atol=1e-6)
