@@ -80,9 +80,6 @@ class Piece(NamedTuple):
 
     def store(self, name: str, values: NDArray[Any]) -> "Piece":
         scratch.write(f"{self.path}-{name}", pa.record_batch({name: values}), compressed=False)
-        return self.having(name)
-
-    def having(self, name: str) -> "Piece":
         return self._replace(stored=self.stored | {name})
 
     def load(self, name: str) -> NDArray[Any]:

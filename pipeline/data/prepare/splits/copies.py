@@ -17,7 +17,7 @@ from prectr.pipeline.data.learnt import Keys, limit_for, mixed
 from prectr.pipeline.data.prepare.pieces import COPIES, Piece
 from prectr.pipeline.data.prepare.splits.excerpt import Excerpt, collision
 from prectr.pipeline.data.prepare.splits.keys import cell_keys
-from prectr.pipeline.data.prepare.splits.log import Floats, Log
+from prectr.pipeline.data.prepare.splits.log import Log
 from prectr.pipeline.data.targets import label_matrix
 from prectr.pipeline.data.values.cells import same_name
 
@@ -141,17 +141,19 @@ class _Alike(NamedTuple):
 def mark_copies(log: Log, copies: Copies) -> tuple[Log, int]:
     """Mark the rows that repeat an earlier one, and count them."""
 
-    def read(piece: Piece) -> tuple[Keys, Floats]:
+    def keys_of(piece: Piece) -> Keys:
         keys = copies.keys(log, piece)
         for labels in label_matrix(piece.targets())[piece.trains()].T:
             keys = mixed(keys) + labels.astype(np.uint64)
-        return keys, piece.rows[piece.trains()].astype(np.float64)
+        return keys
 
-    def take(piece: Piece, first: Floats) -> int:
+    firsts = log.least("row", keys_of, lambda piece: np.asarray(piece.rows[piece.trains()], float))
+
+    def mark(piece: Piece) -> Piece:
         repeats, trains = np.zeros(piece.origin.size, np.bool_), piece.trains()
-        repeats[trains] = first < piece.rows[trains]
-        piece.store(COPIES, repeats)
-        return int(repeats.sum())
+        if trains.any():
+            repeats[trains] = firsts(piece) < piece.rows[trains]
+        return piece.store(COPIES, repeats)
 
-    later, counted = sum(log.least("copying", read, take)), {piece.path for piece in log.training}
-    return log.changed(lambda p: p.having(COPIES) if p.path in counted else p), later
+    marked = log.changed(mark)
+    return marked, sum(marked.each(lambda piece: int(piece.are_copies().sum())))

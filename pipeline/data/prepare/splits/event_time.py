@@ -1,6 +1,6 @@
 """Finding what tells when each row was logged: a column, or else the order of the files."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from prectr.pipeline.data.encoding.columns import BadCell, Column
 from prectr.pipeline.data.encoding.tokens import parse_all
 from prectr.pipeline.data.prepare.splits.excerpt import Excerpt
 from prectr.pipeline.data.prepare.splits.groups import names_an_event
-from prectr.pipeline.data.prepare.splits.log import Floats, Log
+from prectr.pipeline.data.prepare.splits.log import Log
 from prectr.pipeline.data.roles.inference import decide
 from prectr.pipeline.data.roles.sample import Sample, words_of
 from prectr.pipeline.data.values.arrays import texts_of
@@ -72,33 +72,28 @@ def rule_of(log: Log, excerpt: Excerpt, name: str, role: str | None) -> Column:
     return order_rule(excerpt.cells[same_name(name)].dictionary_decode(), name, role)
 
 
-def find_timeline(log: Log, excerpt: Excerpt, names: Mapping[str, str]) -> Timeline | None:
-    """Choose the column that most looks like the time of an event, or else test the rows' order.
-
-    `names` has each column's name as it is written, by `same_name`.
-    """
-    candidates = list(_candidates(log, excerpt, names))
+def find_timeline(log: Log, excerpt: Excerpt) -> Timeline | None:
+    """Choose the column that most looks like the time of an event, or else test the order."""
+    candidates = list(_candidates(log, excerpt))
     if candidates:
         column = max(candidates, key=lambda candidate: candidate[0])[1]
         return Timeline(column, f"{quoted(column.name)} tells when each row was logged")
     if name := _fleeting_column(log, excerpt, np.arange(len(excerpt))):
-        reason = f"the values of {quoted(names[name])} come and go along the files, as in time"
+        reason = f"the values of {quoted(log.names[name])} come and go along the files, as in time"
         return Timeline(None, reason, _direction(log, excerpt, name))
     return None
 
 
-def _candidates(
-    log: Log, excerpt: Excerpt, names: Mapping[str, str]
-) -> Iterator[tuple[tuple[float, ...], Column]]:
+def _candidates(log: Log, excerpt: Excerpt) -> Iterator[tuple[tuple[float, ...], Column]]:
     """Yield each column that may be the event time, after its claim to be."""
     for key, cells in excerpt.cells.items():
-        words, own = words_of(names[key]), log.input(key)
+        words, own = words_of(log.names[key]), log.input(key)
         is_named = bool(words & TIME_WORDS) and words <= _EVENT_WORDS
         is_time = own.role == "time" if own else bool(words & TIME_WORDS)
         if words & _OTHER_DATES or not (is_time or is_named):
             continue
         try:
-            column = rule_of(log, excerpt, names[key], None)
+            column = rule_of(log, excerpt, log.names[key], None)
             times = parse_all(column, cells.dictionary)[excerpt.codes[key]]
         except (UserError, BadCell):
             continue
@@ -189,9 +184,3 @@ def _direction(log: Log, excerpt: Excerpt, name: str) -> int:
     order = pc.sort_indices(by_size, [("size", "ascending"), ("text", "ascending")])
     trend = np.corrcoef(order.to_numpy().argsort()[codes], np.arange(len(codes)))[0, 1]
     return int(np.sign(trend)) if abs(trend) > 0.7 else 0
-
-
-def times_of(column: Column, cells: pa.DictionaryArray) -> Floats:
-    """Return each row's time or number, or NaN where it holds none."""
-    times: Floats = parse_all(column, cells.dictionary)[cells.indices.to_numpy()]
-    return times

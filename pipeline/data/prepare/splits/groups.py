@@ -4,7 +4,7 @@ The rows of an impression share one click, so each tells of the others' labels i
 an order share one label. Neither holds for a row of tomorrow, which is of another impression.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,14 +131,12 @@ class _Dependence(NamedTuple):
         )
 
 
-def find_groups(
-    log: Log, excerpt: Excerpt, names: Mapping[str, str]
-) -> tuple[Groups | None, list[str]]:
+def find_groups(log: Log, excerpt: Excerpt) -> tuple[Groups | None, list[str]]:
     """Return the groups, and the inputs whose values each have a fixed share of clicks.
 
     Those are the users of whole impressions, or values that got their negatives by sampling.
     """
-    found = _by_column(log, excerpt)
+    found, names = _by_column(log, excerpt), log.names
     balanced = [names[name] for name, own in found.items() if own.is_reversed and log.input(name)]
     events = [
         n for n, own in found.items() if names_an_event(names[n]) and own.size < _LARGEST_EVENT
@@ -162,7 +160,7 @@ def find_groups(
             shown = " and ".join(quoted(names[name]) for name in in_runs[:3])
             text = f"Neighbouring rows with the same {shown} stay together, {reason}."
             return Groups(in_runs, True, text), balanced
-    return _by_history(log, names), balanced
+    return _by_history(log), balanced
 
 
 def _by_column(log: Log, excerpt: Excerpt) -> dict[str, _Dependence]:
@@ -208,7 +206,7 @@ def _is_contiguous(excerpt: Excerpt, name: str) -> bool:
     return bool(np.count_nonzero(np.diff(excerpt.codes[name])) < 1.1 * excerpt.distinct(name))
 
 
-def _by_history(log: Log, names: Mapping[str, str]) -> Groups | None:
+def _by_history(log: Log) -> Groups | None:
     """Find the column whose rows hold each other's outcomes in their histories."""
     if not (sequences := [column for column in log.columns if column.role == "sequence"]):
         return None
@@ -233,7 +231,7 @@ def _by_history(log: Log, names: Mapping[str, str]) -> Groups | None:
 
     name = log.ranks.on_rank0(user)
     reason = "since their histories hold each other's outcomes"
-    return groups_of(names[name], reason) if name else None
+    return groups_of(log.names[name], reason) if name else None
 
 
 def _least_items(piece: Piece, column: Column, cells: pa.DictionaryArray) -> Keys:

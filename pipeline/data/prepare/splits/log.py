@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +21,8 @@ from prectr.pipeline.io import storage
 
 R = TypeVar("R")
 Floats = NDArray[np.float64]
+PerRow = Callable[[Piece], Floats]
+"""Gives a number to each of a piece's training rows."""
 
 PART_ROWS = 1 << 22
 """A rank groups about this many rows at a time."""
@@ -38,11 +41,22 @@ class Log:
     @property
     def training(self) -> list[Piece]:
         """The pieces of the training files that have rows to split."""
-        return [piece for piece in self.pieces if piece.split == "train" and piece.sizes[TRAIN]]
+        return [piece for piece in self.pieces if piece.sizes[TRAIN]]
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return sum(piece.sizes[TRAIN] for piece in self.pieces)
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """Each column's name as it is written, by `same_name`."""
+        others = {name for piece in self.pieces for name in piece.others}
+        return {same_name(name): name for name in (*others, *(c.name for c in self.columns))}
+
+    @property
+    def cut(self) -> list[str]:
+        """The held-out splits that have no files."""
+        return [s for s in ("valid", "test") if all(piece.split != s for piece in self.pieces)]
 
     def each(self, work: Callable[[Piece], R], pieces: Sequence[Piece] | None = None) -> list[R]:
         """Work on some pieces, or else on the `training` ones."""
@@ -61,22 +75,16 @@ class Log:
     def input(self, name: str) -> Column | None:
         return next((c for c in self.columns if same_name(c.name) == same_name(name)), None)
 
-    def least(
-        self,
-        name: str,
-        read: Callable[[Piece], tuple[Keys, Floats]],
-        take: Callable[[Piece, Floats], R],
-    ) -> list[R]:
-        """Group the training rows by the keys that `read` gives with their values.
+    def least(self, name: str, keys_of: Callable[[Piece], Keys], values_of: PerRow) -> PerRow:
+        """Find for each training row the least value among all rows with its key.
 
-        `take` gets, for each row, the least value among all rows with its key.
         The rows are dealt to parts by their keys, so that no rank holds them all.
         """
         pieces, parts = self.training, math.ceil(self.rows / PART_ROWS)
         numbers = {piece.path: number for number, piece in enumerate(pieces)}
 
         def ask(piece: Piece) -> None:
-            keys, values = read(piece)
+            keys, values = keys_of(piece), values_of(piece)
             owners = (mixed(keys) % np.uint64(parts)).astype(np.int32)
             batch = pa.record_batch({"key": keys, "value": values, "row": np.arange(len(keys))})
             _write_runs(f"{piece.path}-{name}", batch.take(owners.argsort()), owners, parts)
@@ -94,15 +102,16 @@ class Log:
         def answers(part: int) -> str:
             return storage.join(self.folder, f"{name}-{part}")
 
-        def collect(piece: Piece) -> R:
+        def collect(piece: Piece) -> None:
             storage.remove(f"{piece.path}-{name}")
             batches = [scratch.read_one(answers(n), numbers[piece.path]) for n in range(parts)]
             rows = pa.concat_batches(batches).sort_by("row")
-            return take(piece, rows["least"].to_numpy())
+            piece.store(f"least-{name}", rows["least"].to_numpy())
 
         self.each(ask)
         self.ranks.map_sharded(answer, range(parts))
-        return self.each(collect)
+        self.each(collect)
+        return lambda piece: piece.load(f"least-{name}")
 
 
 def _write_runs(path: str, rows: pa.RecordBatch, owners: NDArray[Any], count: int) -> None:

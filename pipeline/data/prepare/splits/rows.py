@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -15,13 +16,16 @@ from prectr.pipeline.data.prepare.header import Header
 from prectr.pipeline.data.prepare.pieces import KEYS, Piece, numbered
 from prectr.pipeline.data.prepare.splits.copies import Copies
 from prectr.pipeline.data.prepare.splits.event_time import TIME_WORDS
+from prectr.pipeline.data.prepare.splits.excerpt import Excerpt
 from prectr.pipeline.data.prepare.splits.groups import ID_WORDS, names_an_event
 from prectr.pipeline.data.prepare.splits.keys import row_keys
 from prectr.pipeline.data.prepare.splits.layout import LEFT_OUT, SPLITS, Layout, Numbers
 from prectr.pipeline.data.prepare.splits.log import Log
 from prectr.pipeline.data.prepare.splits.overlap import with_states
+from prectr.pipeline.data.prepare.splits.sharing import find_sharing
 from prectr.pipeline.data.prepare.splits.splitter import Splitter
 from prectr.pipeline.data.prepare.splits.stratifying import stratified
+from prectr.pipeline.data.prepare.splits.timing import choose_timeline, with_times
 from prectr.pipeline.data.roles.sample import words_of
 from prectr.pipeline.data.splitting import Splitting
 from prectr.pipeline.errors import UserError
@@ -73,14 +77,7 @@ def split_rows(
         log = log.changed(lambda p: p.store(KEYS, row_keys(log.columns, p.read().columns)))
     splitting, copies, own = Splitting(), None, None
     if trains:
-        splitter = Splitter(log, settings, earlier.is_updated)
-        splitter.find_time(header.order, header.role_of_moments)
-        if record:
-            splitter.log = with_states(splitter.log, record, "train")
-            if earlier.is_updated:
-                splitter.log = _without_learnt(splitter.log, "train")
-        splitting = splitter.split()
-        log, copies = splitter.log, splitter.copies
+        log, splitting, copies = _split(log, header, settings, earlier)
 
     def lay_out(log: Log) -> tuple[Log, Layout]:
         pieces, sources = numbered(log.pieces)
@@ -94,7 +91,7 @@ def split_rows(
         if not settings.preset:  # A paper's files are its splits, whatever they share.
             learnt_now = own.after_training(splitting.refitted)
             record = RowRecord.joined(filter(None, (record, learnt_now)))
-    given = [split for split in _HELD_OUT if any(piece.split == split for piece in log.pieces)]
+    given = [split for split in _HELD_OUT if split not in log.cut]
     for split in given:
         log = with_states(log, record, split) if record else log
         log = _without_learnt(log, split, earlier.left_out)
@@ -107,6 +104,26 @@ def split_rows(
     return SplitRows(
         log.pieces, layout, splitting, own, np.concatenate([earlier.left_out[:0], *left_out])
     )
+
+
+def _split(
+    log: Log, header: Header, settings: DataSettings, earlier: Earlier
+) -> tuple[Log, Splitting, Copies | None]:
+    def excerpt_of(log: Log) -> Excerpt | None:
+        return None if settings.preset else log.ranks.on_rank0(lambda: Excerpt.of(log))
+
+    excerpt, rows = excerpt_of(log), log.rows
+    timeline = log.ranks.on_rank0(partial(choose_timeline, log, settings, header, excerpt))
+    if timeline:
+        log = with_times(log, timeline, needs_all=bool(settings.split_by))
+    if earlier.record:
+        log = with_states(log, earlier.record, "train")
+        if earlier.is_updated:
+            log = _without_learnt(log, "train")
+    log, sharing = find_sharing(log, settings, excerpt if log.rows == rows else excerpt_of(log))
+    splitter = Splitter(log, settings, timeline, sharing, earlier.is_updated)
+    splitting = splitter.split()
+    return splitter.log, splitting, sharing.copies
 
 
 def _without_learnt(log: Log, split: str, others: Numbers | Sequence[int] = ()) -> Log:

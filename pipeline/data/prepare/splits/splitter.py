@@ -1,110 +1,54 @@
-"""Deciding each row's split, from what the log shows of its structure."""
-
-import logging
-from collections.abc import Callable
-from dataclasses import dataclass, field
+"""Deciding each row's split from its moment, and saying how."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import DataSettings
-from prectr.pipeline.data.encoding.columns import BadCell
-from prectr.pipeline.data.encoding.encoder import bad_cell
-from prectr.pipeline.data.learnt import LEARNT, Keys
+from prectr.pipeline.data.learnt import LEARNT
 from prectr.pipeline.data.prepare.pieces import COPIES, MOMENTS, TIMES, Piece
-from prectr.pipeline.data.prepare.splits.copies import Copies, find_copies, mark_copies
 from prectr.pipeline.data.prepare.splits.cutting import Cuts, sample_of
 from prectr.pipeline.data.prepare.splits.event_time import (
     Timeline,
-    find_timeline,
-    rule_of,
-    times_of,
 )
-from prectr.pipeline.data.prepare.splits.excerpt import Excerpt
-from prectr.pipeline.data.prepare.splits.groups import Groups, find_groups, groups_of
 from prectr.pipeline.data.prepare.splits.keys import as_fraction
-from prectr.pipeline.data.prepare.splits.log import Floats, Log
+from prectr.pipeline.data.prepare.splits.layout import TRAIN
+from prectr.pipeline.data.prepare.splits.log import Floats, Log, PerRow
+from prectr.pipeline.data.prepare.splits.sharing import Sharing
+from prectr.pipeline.data.prepare.splits.timing import finite_times
 from prectr.pipeline.data.splitting import Splitting
-from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import UserError, quoted
-
-logger = logging.getLogger(__name__)
 
 _FEW_OF_A_CLASS = 100
 """With fewer rows of a class, chance may keep it out of the newest rows."""
 _LASTING_GROUPS = 0.5
 """Groups are no events if they would pull this share of the latest rows into training."""
 
-PerRow = Callable[[Piece], Floats]
 
-
-@dataclass
 class Splitter:
-    """Splits one labelled log. Every rank makes the same calls."""
+    """Cuts one labelled log, which is `log` afterwards. Every rank makes the same calls."""
 
-    log: Log
-    settings: DataSettings
-    is_update: bool
-    timeline: Timeline | None = None
-    copies: Copies | None = None
-    _notes: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        log = self.log
-        self._cut = [s for s in ("valid", "test") if all(piece.split != s for piece in log.pieces)]
-        self._searches = not self.settings.preset
-        names = [*(n for piece in log.pieces for n in piece.others), *(c.name for c in log.columns)]
-        self._names = {same_name(name): name for name in names}
-
-    def find_time(self, history_order: str | None, role: str | None) -> None:
-        """Store each row's time, if anything tells it. `role` was set for `data.split_by`."""
-        log, asked = self.log, self.settings.split_by
-        if asked == "" or not (asked or self._searches):
-            return
-
-        def find() -> Timeline | None:
-            excerpt = Excerpt.of(log)
-            if asked:
-                return Timeline(
-                    rule_of(log, excerpt, asked, role), f"data.split_by is {quoted(asked)}"
-                )
-            if history_order and same_name(history_order) in excerpt.cells:
-                reason = f"{quoted(history_order)} orders the histories"
-                return Timeline(rule_of(log, excerpt, history_order, None), reason)
-            return find_timeline(log, excerpt, self._names)
-
-        self.timeline = log.ranks.on_rank0(find)
-        if self.timeline:
-            self.log = log.changed(self._with_times)
-
-    def _with_times(self, piece: Piece) -> Piece:
-        assert self.timeline
-        column, _, direction = self.timeline
-        if column is None:
-            return piece.store(TIMES, piece.rows * float(direction or 1))
-        if (cells := self.log.cells(piece).get(same_name(column.name))) is None:
-            return piece.store(TIMES, np.full(piece.origin.size, np.nan))
-        try:
-            times = times_of(column, cells)
-        except BadCell as error:
-            raise bad_cell(piece.origin.files, column.name, error) from None
-        if self.settings.split_by and len(bad := np.flatnonzero(np.isnan(times) & piece.trains())):
-            place, cell = piece.origin.place_of(bad[0]), quoted(str(cells[bad[0]].as_py() or ""))
-            raise UserError(
-                f"{place}: {cell} in column {quoted(column.name)} is no time or number,"
-                " so data.split_by cannot place it."
-            )
-        return piece.store(TIMES, times)
+    def __init__(
+        self,
+        log: Log,
+        settings: DataSettings,
+        timeline: Timeline | None,
+        sharing: Sharing,
+        is_update: bool,
+    ) -> None:
+        self.log, self.settings, self.is_update = log, settings, is_update
+        self.timeline, self._sharing = timeline, sharing
+        self._cut, self._notes = log.cut, list(sharing.notes)
 
     def split(self) -> Splitting:
         """Move the rows to the splits that have no files, or leave that to a random layout."""
-        group_numbers, balanced = self._find_groups()
-        times = self._times()
+        group_numbers, balanced = self._sharing.numbers, self._sharing.balanced
+        times = finite_times(self.log) if self.timeline else None
         moments, cuts = times, None
         if times:
             moments, cuts = self._by_time(times, group_numbers)
         by_time = cuts is not None or (times is not None and not self._cut)
-        must_train = any(self.log.each(lambda piece: LEARNT in piece.states()[piece.trains()]))
+        must_train = any(self.log.each(lambda piece: _are_learnt(piece).any()))
         if not by_time:
             moments = group_numbers
             cuts = self._at_random(group_numbers) if group_numbers or must_train else None
@@ -127,66 +71,12 @@ class Splitter:
             refitted=self._cut if by_time or self.is_update else [],
         )
 
-    def _find_groups(self) -> tuple[PerRow | None, list[str]]:
-        """Return what gives each row its group's random number, and the balanced inputs."""
-        log, asked = self.log, self.settings.split_group
-        groups: Groups | None = groups_of(asked, "as data.split_group asks") if asked else None
-        balanced: list[str] = []
-        if self._searches and asked != "":
-            excerpt = log.ranks.on_rank0(lambda: Excerpt.of(log))
-            self._find_copies(excerpt)
-            if not asked:
-                groups, balanced = find_groups(self.log, excerpt, self._names)
-        copies, seed = self.copies, self.settings.split_seed
-        if not groups:
-            return copies and (
-                lambda piece: as_fraction(copies.keys(self.log, piece), seed)
-            ), balanced
-        self._notes.append(groups.text)
-        keys_of = groups.reader(self.log)
-
-        def numbers(piece: Piece) -> Floats:
-            return as_fraction(keys_of(piece), seed)
-
-        if copies:
-            return self._least(
-                "groups", lambda piece: copies.keys(self.log, piece), numbers
-            ), balanced
-        return numbers, balanced
-
-    def _find_copies(self, excerpt: Excerpt) -> None:
-        self.copies = copies = find_copies(self.log, excerpt)
-        if not copies:
-            return
-        # Weights or a rate that the user gave may already make up for the copies.
-        if copies.are_certain and not (self.settings.weight or self.settings.negative_rate):
-            self.log, later = mark_copies(self.log, copies)
-            self._notes.append(
-                f"{later:,} rows are copies, which stay with their first and weigh nothing."
-            )
-        else:
-            self._notes.append("Many rows are copies, so rows with the same inputs stay together.")
-
-    def _times(self) -> PerRow | None:
-        """Return what gives each row a finite time. A row without one counts as the earliest."""
-        if not self.timeline:
-            return None
-        sampled = sample_of(self.log, lambda piece: piece.load(TIMES)[piece.trains()])
-        finite = sampled[np.isfinite(sampled)].tolist() or [0.0]
-        first, last = min(finite), max(finite)
-
-        def times(piece: Piece) -> Floats:
-            stored: Floats = piece.load(TIMES)[piece.trains()]
-            return np.nan_to_num(stored, nan=first, neginf=first, posinf=last)
-
-        return times
-
     def _by_time(self, times: PerRow, group_numbers: PerRow | None) -> tuple[PerRow, Cuts | None]:
         """Return each row's moment, which is the earliest time of its group, and the cuts."""
         moments, sampled = times, sample_of(self.log, self._unless_learnt(times))
         if group_numbers:
             numbers = group_numbers
-            moments = self._least("times", lambda piece: numbers(piece).view(np.uint64), times)
+            moments = self.log.least("time", lambda piece: numbers(piece).view(np.uint64), times)
             grouped = sample_of(self.log, self._unless_learnt(moments))
             latest = sampled >= np.quantile(sampled, 0.8, method="lower")
             lasting = (grouped[latest] < sampled[latest].min()).mean() > _LASTING_GROUPS
@@ -249,13 +139,12 @@ class Splitter:
         """Store the moments by which training cuts its folds. Groups that tie are set apart."""
         gaps = np.diff(np.unique(sample_of(self.log, moments))) if group_numbers else ()
         nudge = min(gaps, default=1) / 1000
-        training = {piece.path for piece in self.log.training}
 
         def store(piece: Piece) -> Piece:
             stored = np.full(piece.origin.size, np.nan)
             if TIMES in piece.stored:
                 stored[:] = piece.load(TIMES)
-            if piece.path in training:
+            if piece.sizes[TRAIN]:
                 stored[piece.trains()] = moments(piece)
                 if group_numbers:
                     stored[piece.trains()] += nudge * group_numbers(piece)
@@ -264,10 +153,10 @@ class Splitter:
         self.log = self.log.changed(store)
 
     def _apply(self, cuts: Cuts, moments: PerRow, group_numbers: PerRow | None) -> None:
-        training, placed = {piece.path for piece in self.log.training}, self._unless_learnt(moments)
+        placed = self._unless_learnt(moments)
 
         def apply(piece: Piece) -> Piece:
-            if piece.path not in training:
+            if not piece.sizes[TRAIN]:
                 return piece
             if len(cuts.splits) == len(self._cut):
                 return cuts.apply(piece, placed(piece))
@@ -283,7 +172,7 @@ class Splitter:
         if not by_time:
             reasons = {
                 "data.split_by= asks for it": self.settings.split_by == "",
-                "the preset keeps its paper's split": not self._searches and not self.timeline,
+                "the preset keeps its paper's split": self.settings.preset and not self.timeline,
                 "no column tells when they were logged": not self.timeline,
             }
             reason = next((f", since {text}" for text, holds in reasons.items() if holds), "")
@@ -306,19 +195,11 @@ class Splitter:
 
     def _unless_learnt(self, moments: PerRow) -> PerRow:
         """Put the rows that the run to start from has learnt before all others."""
-        return lambda piece: np.where(
-            piece.states()[piece.trains()] == LEARNT, -np.inf, moments(piece)
-        )
+        return lambda piece: np.where(_are_learnt(piece), -np.inf, moments(piece))
 
-    def _least(self, name: str, keys: Callable[[Piece], Keys], values: PerRow) -> PerRow:
-        """Return what gives each row the least value among the rows with its key."""
-        stored = f"least-{name}"
-        self.log.least(
-            f"by-{name}",
-            lambda piece: (keys(piece), values(piece)),
-            lambda piece, least: piece.store(stored, least),
-        )
-        return lambda piece: piece.load(stored)
+
+def _are_learnt(piece: Piece) -> NDArray[np.bool_]:
+    return np.asarray(piece.states()[piece.trains()] == LEARNT)
 
 
 def _shown(role: str, moment: float) -> str:
