@@ -6,7 +6,6 @@ or order the rows by. An empty cell is left out.
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,12 +15,12 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from prectr.pipeline.data.values.cells import same_name
-from prectr.pipeline.errors import Damaged
 from prectr.pipeline.io import storage
-from prectr.pipeline.migrations.manifests import check_version
+from prectr.pipeline.io.versioned_parquet import opened, stamps
 
 FILE = "held-out.parquet"
 VERSION = 1
+_FAULT = "is damaged. Prepare the data again."
 CELLS = pa.schema(
     {"column": pa.string(), "split": pa.string(), "number": pa.int64(), "text": pa.large_string()}
 )
@@ -40,12 +39,12 @@ class HeldOut:
 
     def write(self, tables: Iterable[pa.Table], whole: Sequence[str]) -> None:
         """Write the cells, among which are all those of the `whole` columns."""
-        stamps = {"format_version": str(VERSION), "whole": json.dumps(list(whole))}
+        schema = CELLS.with_metadata(stamps(VERSION, whole=json.dumps(list(whole))))
         with (
             storage.writing(self._path) as draft,
             pq.ParquetWriter(
                 draft,
-                CELLS.with_metadata(stamps),
+                schema,
                 compression="zstd",
                 use_dictionary=["column", "split"],
                 column_encoding={"number": "DELTA_BINARY_PACKED"},
@@ -59,7 +58,7 @@ class HeldOut:
         """Return the column's name as it is stored, if all of its cells are kept."""
         if not storage.exists(self._path):
             return None
-        with self._opened() as file:
+        with opened(self._path, VERSION, _FAULT) as file:
             whole: list[str] = json.loads(file.schema_arrow.metadata[b"whole"])
         return next((kept for kept in whole if same_name(kept) == same_name(name)), None)
 
@@ -67,7 +66,7 @@ class HeldOut:
         """Yield the `number` and the `text` of one column's cells in one split."""
         if not storage.exists(self._path):
             return
-        with self._opened() as file:
+        with opened(self._path, VERSION, _FAULT) as file:
             for batch in file.iter_batches(use_threads=False):
                 wanted = pc.and_(pc.equal(batch["column"], column), pc.equal(batch["split"], split))
                 yield batch.select(["number", "text"]).filter(wanted)
@@ -80,13 +79,3 @@ class HeldOut:
             pa.schema(map(CELLS.field, ("number", "text"))),
         )
         return found["text"].take(pc.index_in(wanted, found["number"])).combine_chunks()
-
-    @contextmanager
-    def _opened(self) -> Iterator[pq.ParquetFile]:
-        try:
-            with storage.open_binary(self._path) as source, pq.ParquetFile(source) as file:
-                stamps = file.schema_arrow.metadata or {}
-                check_version(self._path, int(stamps[b"format_version"]), VERSION)
-                yield file
-        except (pa.ArrowException, OSError, KeyError, ValueError) as error:
-            raise Damaged(f"{self._path} is damaged. Prepare the data again.") from error

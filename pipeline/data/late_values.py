@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 
 from prectr.modules.fields.counts import Counts, StoredCounts, spans
 from prectr.modules.schema import UNKNOWN, Schema
-from prectr.pipeline.errors import Damaged
 from prectr.pipeline.io import storage
-from prectr.pipeline.migrations.manifests import check_version
+from prectr.pipeline.io.versioned_parquet import opened, stamps
 
 FILE = "late-values.parquet"
 VERSION = 1
@@ -64,19 +63,15 @@ class LateValues:
         bits = pa.array((own.tobytes() for own in self.bits.values()), pa.large_binary())
         columns = {"field": pa.array(self.bits, pa.int32()), "bits": bits}
         with storage.writing(storage.join(folder, FILE)) as draft:
-            table = pa.table(columns, metadata={"format_version": str(VERSION)})
+            table = pa.table(columns, metadata=stamps(VERSION))
             pq.write_table(table, draft, write_statistics=False, write_page_checksum=True)
 
     @classmethod
     def load(cls, folder: str) -> "LateValues":
         path = storage.join(folder, FILE)
-        try:
-            with storage.open_binary(path) as source:
-                table = pq.ParquetFile(source, page_checksum_verification=True).read()
-            check_version(path, int((table.schema.metadata or {})[b"format_version"]), VERSION)
-            return cls({r["field"]: np.frombuffer(r["bits"], np.uint8) for r in table.to_pylist()})
-        except (pa.ArrowException, OSError, KeyError, ValueError) as error:
-            raise Damaged(f"{path} is damaged. Prepare the data again.") from error
+        with opened(path, VERSION, "is damaged. Prepare the data again.") as file:
+            rows = file.read().to_pylist()
+            return cls({row["field"]: np.frombuffer(row["bits"], np.uint8) for row in rows})
 
 
 @dataclass(frozen=True, eq=False)

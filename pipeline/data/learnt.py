@@ -16,9 +16,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from prectr.pipeline.data.splitting import SPLITS
-from prectr.pipeline.errors import Damaged
 from prectr.pipeline.io import storage
-from prectr.pipeline.migrations.manifests import check_version
+from prectr.pipeline.io.versioned_parquet import opened, stamps
 
 Keys = NDArray[np.uint64]
 Codes = NDArray[np.int8]
@@ -149,9 +148,9 @@ class RowRecord:
         return np.sort(self.keys + self.labels.astype(np.uint64))
 
     def save(self, folder: str) -> None:
-        stamps = {"format_version": VERSION, "limit": self.limit, "chance": self.least_chance}
+        metadata = stamps(VERSION, limit=self.limit, chance=self.least_chance)
         columns = {"key": self.keys, "label": self.labels, "state": self.states}
-        table = pa.table(columns, metadata={key: str(value) for key, value in stamps.items()})
+        table = pa.table(columns, metadata=metadata)
         with storage.writing(storage.join(folder, FILE)) as draft:
             pq.write_table(
                 table, draft, use_dictionary=["label", "state"], write_page_checksum=True
@@ -162,12 +161,7 @@ class RowRecord:
         """Read the record of a stage or a prepared folder, if it has one."""
         if not storage.exists(path := storage.join(folder, FILE)):
             return None
-        try:
-            with storage.open_binary(path) as source:
-                table = pq.ParquetFile(source, page_checksum_verification=True).read()
-            stamps = table.schema.metadata or {}
-            check_version(path, int(stamps[b"format_version"]), VERSION)
+        with opened(path, VERSION) as file:
+            table, metadata = file.read(), file.schema_arrow.metadata
             keys, labels, states = (table[name].to_numpy() for name in ("key", "label", "state"))
-            return cls(keys, labels, states, int(stamps[b"limit"]), float(stamps[b"chance"]))
-        except (pa.ArrowException, OSError, KeyError, ValueError) as error:
-            raise Damaged(f"{path} is damaged, or was not written by prectr.") from error
+            return cls(keys, labels, states, int(metadata[b"limit"]), float(metadata[b"chance"]))

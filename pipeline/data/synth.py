@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from prectr.pipeline.data.learnt import mixed
 from prectr.pipeline.data.table_writer import check_format, table_writer
 from prectr.pipeline.errors import UserError
 
@@ -55,12 +56,10 @@ class _Log:
         return {"user": rest - rest // 3, "item": rest // 3, **small}
 
     def trait(self, name: str, ids: Ints) -> Floats:
-        """Return a uniform number that is fixed for each id (SplitMix64's mixing steps)."""
+        """Return a uniform number that is fixed for each id (SplitMix64)."""
         salt = np.random.SeedSequence([self.seed, *name.encode()]).generate_state(1, np.uint64)
         x = ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + salt
-        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        uniform: Floats = ((x ^ (x >> np.uint64(31))) >> np.uint64(11)) / 2.0**53
+        uniform: Floats = (mixed(x) >> np.uint64(11)) / 2.0**53
         return uniform
 
     def effect(self, name: str, ids: Ints) -> Floats:

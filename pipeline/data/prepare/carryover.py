@@ -14,12 +14,16 @@ import pyarrow.parquet as pq
 
 from prectr.pipeline.errors import Damaged
 from prectr.pipeline.io import storage
-from prectr.pipeline.migrations.manifests import check_version
+from prectr.pipeline.io.versioned_parquet import opened, stamps
 
 FILE = "encoder/carryover.parquet"
 VERSION = 1
 CARRIED = pa.schema({"value": pa.large_string(), "count": pa.int64(), "age": pa.int32()})
 _STORED = CARRIED.insert(0, pa.field("field", pa.int32()))
+_FAULT = (
+    "is damaged, or belongs to other data. Without that file, an update starts the counts of rare"
+    " values again."
+)
 
 
 @dataclass(frozen=True)
@@ -39,34 +43,21 @@ class Carryover:
         """Yield the rows of one field's table, which must belong to this vocabulary."""
         if not storage.exists(self._path):
             return
-        damaged = Damaged(
-            f"{self._path} is damaged, or belongs to other data. Without that file, an update"
-            " starts the counts of rare values again."
-        )
-        try:
-            with (
-                storage.open_binary(self._path) as source,
-                pq.ParquetFile(source, page_checksum_verification=True) as file,
-            ):
-                stamps = file.schema_arrow.metadata or {}
-                check_version(self._path, int(stamps[b"format_version"]), VERSION)
-                if stamps[b"fingerprint"] != fingerprint.encode():
-                    raise damaged
-                for number in range(file.num_row_groups):
-                    if file.metadata.row_group(number).column(0).statistics.min == field:
-                        rows = file.read_row_group(number, CARRIED.names, use_threads=False)
-                        yield from rows.to_batches()
-        except (pa.ArrowException, OSError, KeyError, ValueError) as error:
-            raise damaged from error
+        with opened(self._path, VERSION, _FAULT) as file:
+            if file.schema_arrow.metadata[b"fingerprint"] != fingerprint.encode():
+                raise Damaged(f"{self._path} {_FAULT}")
+            for number in range(file.num_row_groups):
+                if file.metadata.row_group(number).column(0).statistics.min == field:
+                    rows = file.read_row_group(number, CARRIED.names, use_threads=False)
+                    yield from rows.to_batches()
 
     def write(self, batches: Iterable[tuple[int, pa.RecordBatch]], fingerprint: str) -> None:
         """Write batches with their fields' numbers. A row group holds one field's rows."""
-        stamps = {"format_version": str(VERSION), "fingerprint": fingerprint}
         with (
             storage.writing(self._path) as draft,
             pq.ParquetWriter(
                 draft,
-                _STORED.with_metadata(stamps),
+                _STORED.with_metadata(stamps(VERSION, fingerprint=fingerprint)),
                 compression="zstd",
                 use_dictionary=["field", "count", "age"],
                 write_statistics=["field"],

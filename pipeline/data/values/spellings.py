@@ -39,7 +39,6 @@ BRACKETED = r"""^\[(?:[^\[\]]*|["'][\s\S]*)\]$"""
 
 _VARIANT = re.compile(VARIANT)
 _BRACKETED = re.compile(BRACKETED.replace("$", r"\Z"))
-_WHOLE = re.compile(r"(-?[0-9]+)\.0")
 _IS_FRACTION = re.compile(_FRACTION)
 _IS_MOMENT = re.compile(rf"({_MOMENT})(?:\.([0-9]{{1,9}}))?(Z|[-+][0-9]{{2}}(?::?[0-9]{{2}})?)?")
 _IS_INTERVAL = re.compile(_INTERVAL)
