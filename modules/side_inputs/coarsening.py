@@ -92,6 +92,5 @@ def _rounded(rows: Tensor) -> Tensor:
 
 
 def _banded(values: Tensor, edges: tuple[float, ...], middles: tuple[float, ...]) -> Tensor:
-    return values.new_tensor(middles)[
-        torch.bucketize(values.contiguous(), values.new_tensor(edges))
-    ]
+    buckets = torch.bucketize(values.contiguous(), values.new_tensor(edges))
+    return values.new_tensor(middles)[buckets]

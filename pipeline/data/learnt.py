@@ -92,12 +92,9 @@ class RowRecord:
 
         The vocabulary has counted the training rows, and those to be refitted.
         """
+        counted = ("train", *refitted)
         states = [
-            HELD_OUT
-            if split not in ("train", *refitted)
-            else LEARNT
-            if split in learns
-            else COUNTED
+            (LEARNT if split in learns else COUNTED) if split in counted else HELD_OUT
             for split in SPLITS
         ]
         return replace(self, states=np.array(states, np.int8)[self.states])

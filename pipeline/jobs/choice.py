@@ -62,10 +62,8 @@ def choose(run: RunDir, settings: Resolution, splits: Splits, gpus: int) -> Choi
         labelled = size.rows(settings.config, FINETUNE)
         objective, reason = _by_size(labelled, size.rows(settings.config, PRETRAIN) - labelled)
         if not any(field.is_corrupted for field in splits["train"].schema.fields):
-            objective, reason = (
-                NO_PRETRAINING,
-                "the data has only vectors, which RFD cannot replace",
-            )
+            objective = NO_PRETRAINING
+            reason = "the data has only vectors, which RFD cannot replace"
         sized = settings.with_data(size, [PRETRAIN]).config.flat()
         pretraining = {
             key: value

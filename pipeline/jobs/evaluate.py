@@ -104,15 +104,13 @@ def evaluate(
         runs, others = (folder, against or ""), {}
         if against:
             rival = opened(against, left_out, job.config)
-            if len(rival.left_out) > len(
-                left_out
-            ):  # Neither is judged on a row that one has learnt.
+            # Neither is judged on a row that one has learnt.
+            if len(rival.left_out) > len(left_out):
                 job = opened(folder, rival.left_out).job
             others = _rival_outcomes(job, rival, runs, are_same_rows=bool(files))
         model, result = _load(job, weights), {}
-        for split, (metrics, samples) in _measure(
-            job, model, _HELD_OUT if against else ["test"]
-        ).items():
+        outcomes = _measure(job, model, _HELD_OUT if against else ["test"])
+        for split, (metrics, samples) in outcomes.items():
             bases: list[ScoreSample | None] = [None] * len(samples)
             for label, theirs in others.get(split, {}).items():
                 ours, bases[label] = Measured(metrics[label], samples[label]), theirs.sample
@@ -202,9 +200,10 @@ def _rival_outcomes(
         common = job.context.on_rank0(lambda: common_splits(ours.folder, theirs.folder, runs))
         rival = rival._replace(splits={split: rival.splits[split] for split in common})
     pairs = list(enumerate(partners(ours.schema.labels, theirs.schema.labels)))
+    outcomes = _measure(rival, _load(rival, weights), _HELD_OUT)
     return {
         split: {own: Measured(metrics[n], samples[n]) for own, n in pairs if n is not None}
-        for split, (metrics, samples) in _measure(rival, _load(rival, weights), _HELD_OUT).items()
+        for split, (metrics, samples) in outcomes.items()
     }
 
 

@@ -43,14 +43,12 @@ class Finished(NamedTuple):
 
 def importance(job: Job, model: Finished, rows: SampledRows, first: ScoreSample) -> list[Figures]:
     """Return the importance of each field for the first label. Every rank must call this."""
-    finetune = job.config.finetune
+    finetune, each = job.config.finetune, job.config.metrics.importance_rows
+    if each == 0:
+        return []
     trained = len(job.splits.get("train", ())) * finetune.label_fraction * finetune.epochs
-    budget, each = budget_of(round(trained)), job.config.metrics.importance_rows
-    return (
-        []
-        if each == 0
-        else importances(job.splits["test"], rows, first, model.logits, budget, each)
-    )
+    budget = budget_of(round(trained))
+    return importances(job.splits["test"], rows, first, model.logits, budget, each)
 
 
 def sliced(

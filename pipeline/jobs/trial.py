@@ -94,9 +94,8 @@ def adopt_winner(run: RunDir, winner: RunDir, context: DistributedContext) -> No
         storage.write_text(run.path(METRICS), text)
         return len(later)
 
-    record = [learnt.FILE] * context.on_rank0(
-        lambda: storage.exists(storage.join(source, learnt.FILE))
-    )
+    has_record = context.on_rank0(lambda: storage.exists(storage.join(source, learnt.FILE)))
+    record = [learnt.FILE] if has_record else []
     context.map_sharded(copy, ["plan.json", *record, *weights.digests])
     # A logger writes TensorBoard's events anew from the lines that it keeps.
     MetricsLogger(run.folder, FINETUNE.name, 0, context.on_rank0(join_logs), context).sync()

@@ -121,17 +121,13 @@ def of_runs(runs: Runs) -> Iterator[Chart]:
     yield from _of_samples(runs)
     for run, diagnostics in runs.items():
         if diagnostics["detection"]:
-            fields = sorted(diagnostics["detection"], key=lambda field: -field["detected"])[
-                :_MOST_FIELDS
-            ]
+            fields = sorted(diagnostics["detection"], key=lambda field: -field["detected"])
             caption = (
                 "Validation values that the model found likelier than chance to be replaced,"
                 " rightly and falsely. The gap is wide for a field that follows from its row."
-            ) + f" These are the first {_MOST_FIELDS}." * (
-                len(diagnostics["detection"]) > _MOST_FIELDS
-            )
+            ) + f" These are the first {_MOST_FIELDS}." * (len(fields) > _MOST_FIELDS)
             title = "Detection by field" + f": {run}" * bool(run)
-            yield Chart(title, caption, _detection(fields))
+            yield Chart(title, caption, _detection(fields[:_MOST_FIELDS]))
 
 
 def of_label(diagnostics: Mapping[str, Any]) -> Iterator[Chart]:

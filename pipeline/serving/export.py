@@ -147,11 +147,8 @@ def _clear(record: Record) -> None:
 def _table(source: RunTensors, table: str, width: int, int8: bool) -> dict[str, _Streamed]:
     rows = source.schema.features
     if not int8:
-        return {
-            state_names.inference_rows(table): _Streamed(
-                torch.float32, (rows, width), source.blocks(table, width)
-            )
-        }
+        floats = _Streamed(torch.float32, (rows, width), source.blocks(table, width))
+        return {state_names.inference_rows(table): floats}
 
     def scale(block: Tensor) -> Tensor:
         return (block.abs().amax(1, keepdim=True) / 127).clamp(min=torch.finfo(block.dtype).tiny)
@@ -159,10 +156,9 @@ def _table(source: RunTensors, table: str, width: int, int8: bool) -> dict[str, 
     rounded = (
         (block / scale(block)).round().to(torch.int8) for block in source.blocks(table, width)
     )
+    scales = map(scale, source.blocks(table, width))
     return {
-        state_names.inference_scales(table): _Streamed(
-            torch.float32, (rows, 1), map(scale, source.blocks(table, width))
-        ),
+        state_names.inference_scales(table): _Streamed(torch.float32, (rows, 1), scales),
         state_names.inference_rows(table): _Streamed(torch.int8, (rows, width), rounded),
     }
 

@@ -129,11 +129,8 @@ class FileScorer:
 
 def _as_text(values: pa.Array) -> pa.Array:
     """Write a copied column as text, with a list's values joined by |."""
-    return pc.replace_substring(
-        pc.ascii_ltrim(pc.replace_substring(texts_of(values), NULL_MARK, ""), LIST_MARK),
-        LIST_MARK,
-        "|",
-    )
+    texts = pc.replace_substring(texts_of(values), NULL_MARK, "")
+    return pc.replace_substring(pc.ascii_ltrim(texts, LIST_MARK), LIST_MARK, "|")
 
 
 def distinct_warnings(warnings: Iterable[str]) -> list[str]:

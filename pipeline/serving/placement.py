@@ -26,10 +26,8 @@ def place(network: InferenceModel, group: RankGroup) -> None:
     """Move a model to this rank's GPU, if there is one. Ranks share those that they outnumber."""
     if not torch.cuda.is_available():
         return
-    gpus, on_host = (
-        torch.cuda.device_count(),
-        group.hosts[: group.rank].count(group.hosts[group.rank]),
-    )
+    gpus = torch.cuda.device_count()
+    on_host = group.hosts[: group.rank].count(group.hosts[group.rank])
     device = torch.device("cuda", on_host % gpus)
     sharing = len(range(device.index, group.ranks_on_host, gpus))
     stay = move(network, device, _TABLES_SHARE * torch.cuda.mem_get_info(device)[0] / sharing)

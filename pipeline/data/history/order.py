@@ -45,7 +45,7 @@ def order_column(
     sample = partial(sample_of, database, "moment", name)
 
     if role and role.strip().lower().startswith(("time", "number")):
-        return decide(sample("true"), role, None, 2)
+        return decide(sample(), role, None, 2)
     if mixes_epoch_units:
         return Column(name=name, role="time", time_format="epoch_s", any_epoch_unit=True)
     if _are_integers(database):
@@ -55,7 +55,7 @@ def order_column(
     is_iso = ~np.isnan(parse_all(time_column(others, times.ISO), others.cells))
     written = time_format_of(others.where(~is_iso), True)
     if not written and not is_iso.any():
-        return decide(sample("true"), "number", None, 2)
+        return decide(sample(), "number", None, 2)
     time_format = written or time_format_of(sample(_IS_NUMBER), True)
     return time_column(others, time_format or times.ISO)
 

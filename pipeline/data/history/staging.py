@@ -118,9 +118,8 @@ class Staging:
                 if writer is None:
                     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
                     sink = stack.enter_context(pa.OSFile(copy, "wb"))
-                    writer = stack.enter_context(
-                        pa.ipc.new_stream(sink, batch.schema, options=options)
-                    )
+                    stream = pa.ipc.new_stream(sink, batch.schema, options=options)
+                    writer = stack.enter_context(stream)
                 writer.write_batch(batch)
                 for name in batch.schema.names if is_text else ():
                     is_list = pc.starts_with(batch[name].dictionary, LIST_MARK)

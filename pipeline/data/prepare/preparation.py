@@ -94,9 +94,8 @@ class Preparation:
             digests = self.group.map_sharded(_digests, paths)
             request[f"{split} files"] = [digest for of_file in digests for digest in of_file]
         if self.encoder:
-            request["vocabulary to grow" if self.grows else "vocabulary"] = (
-                self.encoder.schema.fingerprint
-            )
+            key = "vocabulary to grow" if self.grows else "vocabulary"
+            request[key] = self.encoder.schema.fingerprint
         if self.grows and self.carryover and (digest := self.group.on_rank0(self.carryover.digest)):
             request["carried counts"] = digest
         if self.earlier.record:
@@ -191,8 +190,8 @@ class Preparation:
                 f"{name}: {split.rows:,} rows, {unused if name == 'unlabelled' else clicks}"
             )
         if not self.encoder:
-            for doubt in group.on_rank0(lambda: list(review.useless_columns(encoder))):
-                logger.warning(f"column {doubt} data.drop leaves it out.")
+            for warning in group.on_rank0(lambda: list(review.useless_columns(encoder))):
+                logger.warning(f"column {warning} data.drop leaves it out.")
 
     @property
     def _files(self) -> list[str]:
@@ -270,11 +269,10 @@ class Preparation:
             self.carryover,
         )
         encoder = Encoder(columns, vocabularies, layouts, max(rows, old.rows if old else 0))
-        self.group.on_rank0(
-            lambda: (
-                _describe_change(old, encoder) if old else review.describe(encoder, header.roles)
-            )
-        )
+        if old:
+            self.group.on_rank0(lambda: _describe_change(old, encoder))
+        else:
+            self.group.on_rank0(lambda: review.describe(encoder, header.roles))
         return encoder, late
 
     def _carry_over(self, folder: str, fitting: Fitting, encoder: Encoder) -> None:

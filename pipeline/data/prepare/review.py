@@ -19,21 +19,18 @@ _UNIQUE_SHARE = 0.95
 def describe(encoder: Encoder, roles: Mapping[str, str | None]) -> None:
     """Log each field's role and size, and its shares of missing and rare values."""
     fields = encoder.schema.fields
-    table = format_table(
-        ("field", "role", "", "values", "missing", "rare"),
+    rows = (
         (
-            (
-                field.name,
-                column.describe(),
-                "set" if roles[column.name] else "inferred",
-                f"{field.size - FIRST_VALUE:,}",
-                f"{field.counts[MISSING] / summary_of(field.counts).total:.1%}",
-                f"{field.counts[UNKNOWN] / summary_of(field.counts).total:.1%}",
-            )
-            for column, field in zip(owners(encoder.columns), fields, strict=True)
-        ),
+            field.name,
+            column.describe(),
+            "set" if roles[column.name] else "inferred",
+            f"{field.size - FIRST_VALUE:,}",
+            f"{field.counts[MISSING] / summary_of(field.counts).total:.1%}",
+            f"{field.counts[UNKNOWN] / summary_of(field.counts).total:.1%}",
+        )
+        for column, field in zip(owners(encoder.columns), fields, strict=True)
     )
-    logger.info(table)
+    logger.info(format_table(("field", "role", "", "values", "missing", "rare"), rows))
     logger.info(f"{len(fields)} fields, {encoder.schema.features:,} features")
 
 

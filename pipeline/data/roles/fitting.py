@@ -126,9 +126,8 @@ class _Table:
             if column.role in histories.TARGET_ROLES:
                 sample = histories.respelt(self.sample_of(target))
                 for name, listed in lists.items():
-                    if (score := listed.evidence(sample, partial(self._probed, target))) > best[
-                        name
-                    ]:
+                    score = listed.evidence(sample, partial(self._probed, target))
+                    if score > best[name]:
                         best[name], found[name] = score, (target, bags[name].separator)
         return found
 

@@ -126,9 +126,8 @@ class SkewMonitor:
 
     def _are_of_one_user(self, tally: Tally, but: Column) -> bool:
         """One user's candidates share the user's gaps, and a value of a column that has many."""
-        for column, vocabularies in zip(
-            self._encoder.columns, self._encoder.by_column, strict=True
-        ):
+        encoder = self._encoder
+        for column, vocabularies in zip(encoder.columns, encoder.by_column, strict=True):
             cells = tally.columns[column.name].cells
             is_constant = column is not but and len(cells) == 1 and not _is_blank(cells)
             if is_constant and column.role != "time" and len(vocabularies[0].counts) > _MANY_VALUES:

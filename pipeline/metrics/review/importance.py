@@ -68,9 +68,8 @@ def importances(
             c[len(done) :][:count] for c, done, count in zip(changed, logits, counts, strict=True)
         ]
         if any(map(len, more)):
-            scored = np.split(
-                score(permutation.dataset(more)), np.cumsum(list(map(len, more)))[:-1]
-            )
+            ends = np.cumsum(list(map(len, more)))
+            scored = np.split(score(permutation.dataset(more)), ends[:-1])
             logits[:] = map(np.append, logits, scored)
 
     if rows_for_each:

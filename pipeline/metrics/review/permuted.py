@@ -43,11 +43,8 @@ class Permutation:
 
     def rows(self, fields: Places, pairs: Places) -> pa.RecordBatch:
         """Return a row for each of the pairs, in which the field beside it is the donor's."""
-        takers, donors, count = (
-            self.takers[pairs],
-            self.donors[pairs],
-            len(self.split.schema.fields),
-        )
+        takers, donors = self.takers[pairs], self.donors[pairs]
+        count = len(self.split.schema.fields)
         columns = [
             column.take(np.where(fields == number, donors, takers))
             for number, column in enumerate(self.stored.columns[:count])

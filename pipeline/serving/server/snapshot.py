@@ -70,9 +70,8 @@ class Snapshot(Manifest):
         """Map the vocabularies and the weights, which are so not copied."""
         encoder = Encoder.load(self.folder, mapped(storage.join(self.folder, _VOCABULARIES)))
         if self.engine == "onnx":
-            return encoder, OnnxEngine(
-                storage.join(self.folder, ONNX), self.folder, self.score_names
-            )
+            graph = storage.join(self.folder, ONNX)
+            return encoder, OnnxEngine(graph, self.folder, self.score_names)
         manifest = Export.load(self.folder)
         config = make_config(manifest.settings)
         schema = replace(encoder.schema, labels=manifest.labels)

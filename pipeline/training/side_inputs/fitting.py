@@ -33,11 +33,10 @@ def fitted(
             n for n, field in enumerate(schema.fields) if field.name in train.splitting.balanced
         ]
         crosses = choose_crosses(outlook.earlier, schema, outlook.later, balanced)
-        counted = _counted(train, crosses, outlook) if crosses else None
-        statistics = tallies.first_tallies(crosses, schema, *counted) if counted else {}
-    return _joined(
-        statistics, levels.first_levels(train.folder, schema) if RANKS in wanted else {}, is_coarse
-    )
+        if crosses:
+            statistics = tallies.first_tallies(crosses, schema, *_counted(train, crosses, outlook))
+    ranks = levels.first_levels(train.folder, schema) if RANKS in wanted else {}
+    return _joined(statistics, ranks, is_coarse)
 
 
 def stored(folder: str, weights: TensorIndex) -> State:
@@ -61,24 +60,17 @@ def remapped(state: State, maps: Sequence[IdMap], schema: Schema) -> State:
 
 
 def updated(
-    state: State,
-    train: Dataset,
-    outlook: Outlook,
-    has_seen_rows: bool,
-    is_coarse: bool = True,
+    state: State, train: Dataset, outlook: Outlook, has_seen_rows: bool, is_coarse: bool = True
 ) -> State:
     """Add an update's rows. Tallies that hold the labels of some of them start again from zero."""
     statistics, ranks = within(state, STATISTICS), within(state, RANKS)
-    if statistics and has_seen_rows:
-        statistics = tallies.emptied(statistics)
-    return _joined(
-        statistics
-        and tallies.added(
-            statistics, train.schema, *_counted(train, tallies.crosses_of(statistics), outlook)
-        ),
-        ranks and levels.ranked_again(ranks, train.folder, train.schema),
-        is_coarse,
-    )
+    if statistics:
+        statistics = tallies.emptied(statistics) if has_seen_rows else statistics
+        counted = _counted(train, tallies.crosses_of(statistics), outlook)
+        statistics = tallies.added(statistics, train.schema, *counted)
+    if ranks:
+        ranks = levels.ranked_again(ranks, train.folder, train.schema)
+    return _joined(statistics, ranks, is_coarse)
 
 
 def _counted(

@@ -26,15 +26,12 @@ Levels = NDArray[np.int16]
 def first_levels(folder: str, schema: Schema) -> State:
     """Rank the small fields whose values are numbers, but for a few words."""
     small = [field for field in schema.single_valued if schema.sizes[field] <= MAX_VALUES]
-    found = _ranked(folder, schema, small)
-    return _state(
-        {
-            field: levels
-            for field, levels in found.items()
-            if np.count_nonzero(levels) >= max(_FEWEST_NUMBERS, 0.75 * (len(levels) - FIRST_VALUE))
-        },
-        schema,
-    )
+    numeric = {
+        field: levels
+        for field, levels in _ranked(folder, schema, small).items()
+        if np.count_nonzero(levels) >= max(_FEWEST_NUMBERS, 0.75 * (len(levels) - FIRST_VALUE))
+    }
+    return _state(numeric, schema)
 
 
 def ranked_again(state: State, folder: str, schema: Schema) -> State:

@@ -54,10 +54,8 @@ class Outlook:
 
     def without_labels(self) -> list[Sample]:
         """Return the rows whose label is hidden, and those that have none."""
-        whole, found = (
-            replace(self.splits["train"], order=self.train.order, late=self.train.late),
-            [],
-        )
+        whole = replace(self.splits["train"], order=self.train.order, late=self.train.late)
+        found = []
         if len(self.train) < len(whole):
             found.append(Sample.after(whole, len(self.train)))
         if "unlabelled" in self.splits:
