@@ -43,11 +43,7 @@ def kept_scores(trainer: Trainer, valid: Dataset, folder: str, kept: Weights) ->
 
 
 def calibrated(
-    config: Config,
-    train: Dataset,
-    valid: Dataset,
-    kept: Weights,
-    scores: list[ScoreSample],
+    config: Config, train: Dataset, valid: Dataset, kept: Weights, scores: list[ScoreSample]
 ) -> Weights:
     """Return the kept weights with a calibration, if their validation scores need one.
 

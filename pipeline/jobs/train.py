@@ -25,11 +25,7 @@ from prectr.pipeline.jobs.setup import Job, set_up
 from prectr.pipeline.jobs.trial import adopt_winner, hold_trial
 from prectr.pipeline.training.loop import run_stage
 from prectr.pipeline.training.trainer import new_trainer
-from prectr.pipeline.training.warm_start import (
-    WarmStart,
-    inherited_settings,
-    source_to_update,
-)
+from prectr.pipeline.training.warm_start import WarmStart, inherited_settings, source_to_update
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 from torch.distributed.remote_device import _remote_device
-from torchrec.distributed.model_parallel import (
-    DefaultDataParallelWrapper,
-    DistributedModelParallel,
-)
+from torchrec.distributed.model_parallel import DefaultDataParallelWrapper, DistributedModelParallel
 from torchrec.distributed.types import ShardingPlan
 
 from prectr.modules.embedding.tables import dense_parameters, named_tables

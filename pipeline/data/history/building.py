@@ -22,13 +22,7 @@ from prectr.pipeline.data.readers.files import RawFile
 from prectr.pipeline.data.readers.formats import open_file
 from prectr.pipeline.data.readers.listing import partitions
 from prectr.pipeline.data.readers.parquet import ORDER_KEY
-from prectr.pipeline.data.sql import (
-    Database,
-    folder_of,
-    parquet_rows,
-    scratch_database,
-    threads_of,
-)
+from prectr.pipeline.data.sql import Database, folder_of, parquet_rows, scratch_database, threads_of
 from prectr.pipeline.data.values.arrays import as_mask
 from prectr.pipeline.data.values.cells import lacks, same_name
 from prectr.pipeline.errors import UserError, quoted

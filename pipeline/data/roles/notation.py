@@ -81,12 +81,7 @@ def time_column(sample: Sample, time_format: str) -> Column:
         counts = numbers.read_plain(sample.cells)
         counts = counts[np.abs(counts) > 1]  # 0 and -1 often stand for never.
         any_unit = int(np.count_nonzero(times.certain_unit(counts))) >= MOST * len(counts)
-    return Column(
-        name=sample.name,
-        role="time",
-        time_format=time_format,
-        any_epoch_unit=any_unit,
-    )
+    return Column(name=sample.name, role="time", time_format=time_format, any_epoch_unit=any_unit)
 
 
 def time_format_of(sample: Sample, is_time: bool) -> str | None:

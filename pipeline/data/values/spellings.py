@@ -10,12 +10,7 @@ from math import isnan
 import numpy as np
 
 from prectr.pipeline.data.values import numbers, times
-from prectr.pipeline.data.values.text import (
-    NULL_MARK,
-    UNIT_MARK,
-    in_seconds,
-    text_of,
-)
+from prectr.pipeline.data.values.text import NULL_MARK, UNIT_MARK, in_seconds, text_of
 
 BOOLEANS = ("True", "TRUE", "False", "FALSE")
 """How Python and spreadsheets write true and false."""
