@@ -181,13 +181,13 @@ def _plan(arguments: Namespace) -> None:
 
 def _predict(arguments: Namespace) -> None:
     data = make_config(read_settings(None, arguments.settings)).data
-    from prectr.pipeline.serving.file_scorer import Request
+    from prectr.pipeline.serving.file_scorer import PredictRequest
     from prectr.pipeline.serving.predict import predict
 
     places = arguments.run, arguments.data, arguments.out
     with _group() as group:
         reading = data.encoding, arguments.allow_import, data.header
-        predict(Request(*places, arguments.keep, *reading, arguments.allow_skew), group)
+        predict(PredictRequest(*places, arguments.keep, *reading, arguments.allow_skew), group)
 
 
 def _serve(arguments: Namespace) -> None:

@@ -31,7 +31,7 @@ _YOUNGEST = 1e-3
 """Every age is at least this share of the rows' time span, which sets no moment wholly apart."""
 
 
-class Youth(NamedTuple):
+class ValueAges(NamedTuple):
     """The chance that a row's value is hidden falls evenly with its age, to none at `span`."""
 
     rate: float
@@ -50,15 +50,15 @@ class Youth(NamedTuple):
 class Hiding:
     """This class turns some ids of these fields into the out-of-vocabulary id."""
 
-    fields: dict[int, Youth]
+    fields: dict[int, ValueAges]
     by_age: bool
     """Whether the rows' moments tell time. Otherwise all rows of a value are equally young."""
 
     def __call__(self, rows: pa.RecordBatch, seed: int) -> pa.RecordBatch:
         random, moments = np.random.default_rng(seed), _times(rows, self.by_age)
-        for field, youth in self.fields.items():
+        for field, ages in self.fields.items():
             ids = rows.column(field).to_numpy()
-            ids = np.where(random.random(len(rows)) < youth.chances(ids, moments), UNKNOWN, ids)
+            ids = np.where(random.random(len(rows)) < ages.chances(ids, moments), UNKNOWN, ids)
             rows = rows.set_column(field, rows.schema.field(field), pa.array(ids))
         return rows
 
@@ -86,13 +86,13 @@ def hiding_for(train: Dataset, rates: Mapping[int, float], maps: Sequence[IdMap]
     fields = {}
     for (field, rate), ids in zip(rates.items(), rows.columns, strict=False):
         old = maps[field].known if maps else np.zeros(train.schema.sizes[field], np.bool_)
-        fields[field] = _youth(ids.to_numpy(), _times(rows, by_age), old, rate)
+        fields[field] = _value_ages(ids.to_numpy(), _times(rows, by_age), old, rate)
     return Hiding(fields, by_age)
 
 
-def _youth(
+def _value_ages(
     ids: NDArray[np.int32], moments: NDArray[np.float64], old: NDArray[np.bool_], rate: float
-) -> Youth:
+) -> ValueAges:
     firsts = np.where(old[:_MAX_FIRSTS], -np.inf, np.inf)
     np.minimum.at(firsts, ids % len(firsts), moments)
     least, known = _YOUNGEST * float(np.ptp(moments) or 1), ids != UNKNOWN
@@ -103,9 +103,9 @@ def _youth(
 
     shortest, longest = math.log(least / 2), math.log(least / _YOUNGEST**3)
     if hidden(longest) <= rate:
-        return Youth(hidden(longest), firsts, least, math.exp(longest))
+        return ValueAges(hidden(longest), firsts, least, math.exp(longest))
     log_span = brentq(lambda tried: hidden(tried) - rate, shortest, longest, xtol=1e-6)
-    return Youth(rate, firsts, least, math.exp(log_span))
+    return ValueAges(rate, firsts, least, math.exp(log_span))
 
 
 def _spread(rows: Dataset) -> Dataset:

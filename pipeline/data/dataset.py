@@ -17,7 +17,14 @@ from prectr.pipeline.data.encoding.encoder import load_schema
 from prectr.pipeline.data.encoding.vocabulary import flat
 from prectr.pipeline.data.late_values import LateValues
 from prectr.pipeline.data.splitting import AT_RANDOM, Splitting
-from prectr.pipeline.data.targets import LABEL, WEIGHT, Tally, Targets, Weighting, extra_columns
+from prectr.pipeline.data.targets import (
+    LABEL,
+    WEIGHT,
+    ClassWeights,
+    Targets,
+    Weighting,
+    extra_columns,
+)
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.manifest import Manifest
@@ -43,7 +50,7 @@ class Split(BaseModel):
     """These are the sizes of each file's row groups."""
     positives: int
     """This many rows have 1 as their first label."""
-    tally: Tally | None = Field(default=None, exclude_if=not_)
+    tally: ClassWeights | None = Field(default=None, exclude_if=not_)
     """A split has a tally if it has weights or several labels."""
     negative_rate: float | None = Field(default=None, exclude_if=not_)
     """The split kept this share of the first label's negatives."""
@@ -70,7 +77,7 @@ class Split(BaseModel):
             whole.parts |= split.parts
             whole.positives += split.positives
             tallies += [split.tally] if split.tally else []
-        whole.tally = Tally.total(tallies) if tallies else None
+        whole.tally = ClassWeights.total(tallies) if tallies else None
         return whole
 
 
@@ -116,7 +123,7 @@ def write_part(folder: str, split: str, number: int, rows: pa.RecordBatch) -> Sp
         for group in groups:
             writer.write_batch(group)
     positives = int(rows["label"].fill_null(0).to_numpy().sum())
-    tally = Tally.of(rows) if {f"{LABEL}1", WEIGHT} & {*rows.schema.names} else None
+    tally = ClassWeights.of(rows) if {f"{LABEL}1", WEIGHT} & {*rows.schema.names} else None
     return Split(parts={file: list(map(len, groups))}, positives=positives, tally=tally)
 
 

@@ -45,7 +45,7 @@ class _Window:
         return math.ceil((self.rows - step) / self.steps)
 
 
-class _Piece(NamedTuple):
+class _GroupSlice(NamedTuple):
     """A piece is a slice of one row group's shuffled rows."""
 
     group: int
@@ -133,14 +133,14 @@ class BatchLoader:
 
     def _pieces(
         self, window: _Window, order: NDArray[np.int64], ends: NDArray[np.int64]
-    ) -> Iterator[_Piece]:
+    ) -> Iterator[_GroupSlice]:
         start, stop = self._run(window)
         for place in range(ends.searchsorted(start, "right"), ends.searchsorted(stop) + 1):
             index = int(order[place])
             begins = ends[place] - self.rows.sizes[index]
-            yield _Piece(index, slice(max(start - begins, 0), stop - begins))
+            yield _GroupSlice(index, slice(max(start - begins, 0), stop - begins))
 
-    def _read(self, piece: _Piece, epoch: int) -> _Part:
+    def _read(self, piece: _GroupSlice, epoch: int) -> _Part:
         group = self.rows.groups[piece.group]
         picked = self._shuffle(group.rows, epoch, piece.group)[piece.rows]
         rows = self.rows.read(group, extra_targets=True)

@@ -24,7 +24,7 @@ def label_matrix(rows: pa.RecordBatch) -> NDArray[np.int8]:
     return np.stack([rows[name].fill_null(NO_LABEL).to_numpy() for name in names], 1)
 
 
-class Tally(BaseModel):
+class ClassWeights(BaseModel):
     """A tally has the summed weights of each label's negatives and positives, and of all rows."""
 
     classes: list[tuple[float, float]]

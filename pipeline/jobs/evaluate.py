@@ -40,7 +40,7 @@ from prectr.pipeline.jobs.setup import Job
 from prectr.pipeline.jobs.side_by_side import Measured, beside, common_splits, log_table, partners
 from prectr.pipeline.metrics.calibration import shortcomings
 from prectr.pipeline.metrics.gauc import GroupedAuc, find_grouping
-from prectr.pipeline.metrics.review.columns import Cuts, cuts_of_a_run, find_cuts
+from prectr.pipeline.metrics.review.columns import Slicing, cuts_of_a_run, find_cuts
 from prectr.pipeline.metrics.review.rows import SampledRows
 from prectr.pipeline.metrics.review.stored import Review
 from prectr.pipeline.metrics.score_sample import ScoreSample, ScoreSampler, save_samples
@@ -287,7 +287,7 @@ def _measure(job: Job, model: Finished, sampled: Collection[str]) -> dict[str, _
 def _review(
     job: Job,
     model: Finished | None,
-    cuts: Cuts,
+    cuts: Slicing,
     samples: Sequence[ScoreSample],
     others: Sequence[ScoreSample | None],
 ) -> list[Metrics]:

@@ -10,7 +10,7 @@ from prectr.modules.batch import Batch
 from prectr.pipeline.checkpoint.manifests import Calibration
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.jobs.setup import Job
-from prectr.pipeline.metrics.review.columns import Cuts, by_column, over_time
+from prectr.pipeline.metrics.review.columns import Slicing, by_column, over_time
 from prectr.pipeline.metrics.review.figures import Figures, of_slices
 from prectr.pipeline.metrics.review.importance import budget_of, importances
 from prectr.pipeline.metrics.review.rows import SampledRows
@@ -53,7 +53,7 @@ def importance(job: Job, model: Finished, rows: SampledRows, first: ScoreSample)
 
 def sliced(
     job: Job,
-    cuts: Cuts,
+    cuts: Slicing,
     rows: SampledRows,
     samples: Sequence[ScoreSample],
     others: Sequence[ScoreSample | None],

@@ -8,7 +8,7 @@ from prectr.pipeline.config.keys import typed
 from prectr.pipeline.io import storage
 from prectr.pipeline.observability.console import aligned, duration
 from prectr.pipeline.report import charts
-from prectr.pipeline.report.page import Section, Table, write_report
+from prectr.pipeline.report.page import Section, TextTable, write_report
 
 Figures = Mapping[str, Any]
 
@@ -45,7 +45,7 @@ def _heading(group: Figures) -> str:
     return f"{group['model']}, with {group['label_fraction'] * 100:g}% of the labels"
 
 
-def _table(group: Figures) -> Table:
+def _table(group: Figures) -> TextTable:
     return [["Arm", "Test AUC", "Spread", "Gain", "Interval", "Time of a run", "Verdict"]] + [
         [
             arm["objective"],

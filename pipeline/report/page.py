@@ -17,17 +17,17 @@ from prectr.pipeline.report.charts import Chart
 
 logger = logging.getLogger(__name__)
 
-Table = Sequence[Sequence[str]]
+TextTable = Sequence[Sequence[str]]
 """A table's first row holds its headings."""
 
 
 class Section(NamedTuple):
     heading: str
     summary: str
-    table: Table
+    table: TextTable
     charts: Sequence[Chart]
-    settings: Table
-    folded: Sequence[tuple[str, Table]] = ()
+    settings: TextTable
+    folded: Sequence[tuple[str, TextTable]] = ()
     """Tables that open under their titles."""
 
 

@@ -7,7 +7,7 @@ from scipy.special import ndtri
 
 from prectr.pipeline.metrics.paired import CONFIDENCE
 from prectr.pipeline.report import review_charts
-from prectr.pipeline.report.page import Section, Table
+from prectr.pipeline.report.page import Section, TextTable
 
 Figures = Mapping[str, Any]
 
@@ -73,7 +73,7 @@ def _by_field(columns: Mapping[str, Sequence[Figures]], suffix: str) -> Section:
     ) + " The clearest come first." * (len(off) > 1)
     worst = [[_cut(column), *_row(part)] for column, part in off[:_MOST_ROWS_SHOWN]]
     table = [["Field", "Value", *_SLICE_HEADINGS], *worst] if worst else []
-    folded: list[tuple[str, Table]] = [
+    folded: list[tuple[str, TextTable]] = [
         (column, [["Value", *_SLICE_HEADINGS], *map(_row, parts)])
         for column, parts in columns.items()
     ]

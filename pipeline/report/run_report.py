@@ -13,7 +13,7 @@ from prectr.pipeline.io import storage
 from prectr.pipeline.metrics.review.stored import Review
 from prectr.pipeline.report import charts
 from prectr.pipeline.report.diagnostics import diagnose, diagnose_labels
-from prectr.pipeline.report.page import Section, Table, write_report
+from prectr.pipeline.report.page import Section, TextTable, write_report
 from prectr.pipeline.report.review_sections import review_sections
 
 _SPLITS = ("valid", "test")
@@ -74,7 +74,7 @@ def report_run(folder: str, pretrained: str | None) -> None:
     write_report(folder, title, sections, figures)
 
 
-def _table(result: Mapping[str, Any]) -> Table:
+def _table(result: Mapping[str, Any]) -> TextTable:
     shown = [key for key in _METRICS if None not in (result[s].get(key) for s in _SPLITS)]
     return [["", "Rows", *map(_METRICS.__getitem__, shown)]] + [
         [split.title(), f"{result[split]['rows']:,}", *(f"{result[split][k]:.4f}" for k in shown)]

@@ -15,7 +15,7 @@ from prectr.pipeline.data.encoding.encoder import Encoded, Encoder
 from prectr.pipeline.data.encoding.ids import Bags, Ids
 from prectr.pipeline.data.encoding.sequences import first_unequal
 from prectr.pipeline.data.readers.dataframes import PLACE, Values, chunks
-from prectr.pipeline.data.skew.ambiguity import Doubts, Unreadable
+from prectr.pipeline.data.skew.ambiguity import AmbiguityCheck, Unreadable
 from prectr.pipeline.data.skew.monitor import FEWEST_ROWS, Finding, SkewMonitor, enforce
 from prectr.pipeline.data.skew.tally import Tally
 from prectr.pipeline.data.values.arrays import values_of
@@ -36,7 +36,11 @@ class ChunkEncoder:
     """
 
     def __init__(self, encoder: Encoder) -> None:
-        self.encoder, self.monitor, self._doubts = encoder, SkewMonitor(encoder), Doubts(encoder)
+        self.encoder, self.monitor, self._ambiguity_check = (
+            encoder,
+            SkewMonitor(encoder),
+            AmbiguityCheck(encoder),
+        )
         self._sample: list[tuple[Any, ...]] = []
         self._rests_until = 0.0
 
@@ -68,21 +72,21 @@ class ChunkEncoder:
             if unreadable.is_refused:
                 raise unreadable.refusal(at(unreadable.row))
             warn(f"{place}: {unreadable.warning}")
-        doubts = self._doubts.of_chunk(encoded, cells)
+        ambiguities = self._ambiguity_check.of_chunk(encoded, cells)
         if tally:
-            tally.add(Tally.of(self.encoder, encoded, cells, self.monitor.numeric, doubts))
+            tally.add(Tally.of(self.encoder, encoded, cells, self.monitor.numeric, ambiguities))
         else:
-            for index, doubt in doubts.items():
-                warn(f"{place}: column {quoted(columns[index].name)} {doubt}")
+            for index, ambiguity in ambiguities.items():
+                warn(f"{place}: column {quoted(columns[index].name)} {ambiguity}")
         return encoded
 
     def cells_of(self, columns: Sequence[Values], warn: Callable[[str], None]) -> list[Cells]:
         """Return the cells of values in memory, whose types may tell what their text does not."""
         cells = [self.encoder.cells_of(*pair, PLACE) for pair in enumerate(columns)]
-        for index in self._doubts.padded:
+        for index in self._ambiguity_check.padded:
             if _are_numbers(columns[index]):
-                for doubt in self._doubts.of_numbers(index, cells[index]):
-                    warn(f"{PLACE}: {doubt}")
+                for ambiguity in self._ambiguity_check.of_numbers(index, cells[index]):
+                    warn(f"{PLACE}: {ambiguity}")
         return cells
 
     def watch(self, columns: Sequence[Values], rows: int) -> dict[str, Finding]:

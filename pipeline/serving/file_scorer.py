@@ -34,7 +34,7 @@ SCORE = "score"
 _SUBJECT = re.compile(r'column "(?:[^"\\]|\\.)*" [a-z ]*')
 
 
-class Request(NamedTuple):
+class PredictRequest(NamedTuple):
     folder: str
     paths: Sequence[str]
     out: str
@@ -50,7 +50,7 @@ class FileScorer:
     """One rank's part of a request."""
 
     def __init__(
-        self, request: Request, database: Database, paths: Sequence[str], group: RankGroup
+        self, request: PredictRequest, database: Database, paths: Sequence[str], group: RankGroup
     ) -> None:
         config = settings_of(request.folder, request.allow_import)
         self._request, self._database = request, database

@@ -25,12 +25,12 @@ from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import outputs, storage
 from prectr.pipeline.observability.console import format_table
 from prectr.pipeline.serving.export import EXPORT
-from prectr.pipeline.serving.file_scorer import SCORE, FileScorer, Request, distinct_warnings
+from prectr.pipeline.serving.file_scorer import SCORE, FileScorer, PredictRequest, distinct_warnings
 
 logger = logging.getLogger(__name__)
 
 
-def predict(request: Request, group: RankGroup = SINGLE_PROCESS) -> None:
+def predict(request: PredictRequest, group: RankGroup = SINGLE_PROCESS) -> None:
     """Write one score for each row, and report what the model did not know."""
     keep_freed_memory()
     paths, out = group.on_rank0(lambda: _checked_paths(request)), request.out
@@ -58,7 +58,7 @@ def predict(request: Request, group: RankGroup = SINGLE_PROCESS) -> None:
     logger.info(f"Wrote {rows:,} scores to {out}.")
 
 
-def _checked_paths(request: Request) -> list[str]:
+def _checked_paths(request: PredictRequest) -> list[str]:
     check_format(request.out)
     paths, names = list_files(request.paths), list(map(same_name, [*request.keep, SCORE]))
     out, model = request.out, request.folder

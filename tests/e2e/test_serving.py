@@ -28,7 +28,7 @@ from prectr.pipeline.config.loading import read_settings
 from prectr.pipeline.data.readers import files as raw
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.serving import onnx
-from prectr.pipeline.serving.file_scorer import Request
+from prectr.pipeline.serving.file_scorer import PredictRequest
 from prectr.pipeline.serving.loading import new_interaction
 from prectr.pipeline.serving.predict import predict
 
@@ -250,7 +250,7 @@ def predict_in_chunks(context, run, requests):
     raw.CHUNK_CELLS, outcomes = 16 * 200, []
     for paths, out in requests:
         try:
-            outcomes.append(predict(Request(run, paths, out, ["user"]), context))
+            outcomes.append(predict(PredictRequest(run, paths, out, ["user"]), context))
         except UserError as error:
             outcomes.append(str(error))
     return outcomes

@@ -14,7 +14,7 @@ import prectr as library
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.prepare.preparation import Preparation
-from prectr.pipeline.serving.file_scorer import Request
+from prectr.pipeline.serving.file_scorer import PredictRequest
 from prectr.pipeline.serving.predict import predict
 
 
@@ -156,7 +156,7 @@ def refusals(context, run, inputs, out):
     for paths in inputs:
         preparation = Preparation({"test": paths}, settings, True, encoder, context)
         for work in (
-            partial(predict, Request(run, paths, f"{out}/scores.csv"), context),
+            partial(predict, PredictRequest(run, paths, f"{out}/scores.csv"), context),
             partial(preparation.write, f"{out}/data"),
         ):
             try:

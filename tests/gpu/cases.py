@@ -26,7 +26,7 @@ from prectr.pipeline.training.activations import blank_batch
 from prectr.pipeline.training.build import build_model
 from prectr.pipeline.training.side_inputs import levels, tallies
 from prectr.pipeline.training.side_inputs.crosses import choose_crosses
-from prectr.pipeline.training.side_inputs.sample import Sample
+from prectr.pipeline.training.side_inputs.sample import RowSample
 
 ROWS, SIZE = 8, 9
 _COUNTS = np.arange(1, SIZE + 1)
@@ -78,7 +78,7 @@ def side_inputs(schema, folder):
     )
     ids = random.integers(2, SIZE, size=(len(schema.fields), 400), dtype=np.int32)
     split = write_rows(str(folder), schema, map(pa.array, ids), pa.array(ids[0] % 2, pa.int8()))
-    sample = Sample.of(Dataset.of(str(folder), schema, split))
+    sample = RowSample.of(Dataset.of(str(folder), schema, split))
     counted = tallies.first_tallies(choose_crosses(sample, schema), schema, [sample])
     ranks = levels._state({0: np.arange(SIZE, dtype=np.int16)}, schema)
     return {f"statistics.{k}": v for k, v in counted.items()} | {

@@ -41,7 +41,7 @@ _VOCABULARY = "vocabulary.parquet"
 _EXAMPLES = 16
 
 
-class _Manifest(Manifest):
+class _EncoderManifest(Manifest):
     FILE: ClassVar[str] = "encoder.json"
     VERSION: ClassVar[int] = 3
     fingerprint: str
@@ -262,7 +262,7 @@ class Encoder:
         folder = storage.join(parent, _FOLDER)
         with storage.writing(storage.join(folder, _VOCABULARY)) as draft:
             save_vocabularies(draft, self.vocabularies, self.schema.fingerprint)
-        _Manifest(
+        _EncoderManifest(
             fingerprint=self.schema.fingerprint,
             columns=self.columns,
             layouts=self.layouts,
@@ -274,7 +274,7 @@ class Encoder:
     @staticmethod
     def copy(source: str, target: str) -> None:
         """Copy a stored encoder from one parent folder to another."""
-        for name in (_VOCABULARY, _Manifest.FILE):
+        for name in (_VOCABULARY, _EncoderManifest.FILE):
             with storage.writing(storage.join(target, _FOLDER, name)) as draft:
                 shutil.copyfile(storage.local(storage.join(source, _FOLDER, name)), draft)
 
@@ -288,7 +288,7 @@ class Encoder:
         preparing and warm starts know how to use those at speed.
         """
         if checked is not None:
-            manifest, vocabularies = _Manifest.load(storage.join(parent, _FOLDER)), checked
+            manifest, vocabularies = _EncoderManifest.load(storage.join(parent, _FOLDER)), checked
         else:
             manifest, file = _open(parent)
             numbers = range(len(manifest.sizes))
@@ -348,7 +348,7 @@ def load_values(parent: str, fields: Sequence[int]) -> dict[int, pa.Array]:
 
 
 def load_columns(parent: str) -> Sequence[Column]:
-    return _Manifest.load(storage.join(parent, _FOLDER)).columns
+    return _EncoderManifest.load(storage.join(parent, _FOLDER)).columns
 
 
 def load_tokens(parent: str, ids: Mapping[int, Sequence[int]]) -> dict[int, dict[int, str | None]]:
@@ -356,7 +356,7 @@ def load_tokens(parent: str, ids: Mapping[int, Sequence[int]]) -> dict[int, dict
     return _open(parent)[1].tokens(ids)
 
 
-def _open(parent: str) -> tuple[_Manifest, VocabularyFile]:
-    manifest = _Manifest.load(storage.join(parent, _FOLDER))
+def _open(parent: str) -> tuple[_EncoderManifest, VocabularyFile]:
+    manifest = _EncoderManifest.load(storage.join(parent, _FOLDER))
     path = storage.join(parent, _FOLDER, _VOCABULARY)
     return manifest, VocabularyFile(path, manifest.sizes, manifest.fingerprint)

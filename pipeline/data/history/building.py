@@ -14,7 +14,7 @@ from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.history import placeholders
 from prectr.pipeline.data.history.lists import bag_of, flattened
 from prectr.pipeline.data.history.order import order_column, sort_keys
-from prectr.pipeline.data.history.staging import SUFFIX, Columns, StagedInput, Staging
+from prectr.pipeline.data.history.staging import SUFFIX, Columns, EventStaging, StagedInput
 from prectr.pipeline.data.history.windows import SORTED_BATCH_ROWS, Windows
 from prectr.pipeline.data.prepare.header import Reader
 from prectr.pipeline.data.readers.diagnosis import NoRows, warn_of_empty
@@ -96,7 +96,7 @@ def _stage(
         _check_listed(columns, headers, list(inputs.values()))
     staged, empty, events = {}, [], f"{folder}/events.parquet"
     with pq.ParquetWriter(events, columns.event_schema) as writer:
-        staging = Staging(database, folder, columns, writer)
+        staging = EventStaging(database, folder, columns, writer)
         for output, path in inputs.items():
             with storage.borrowed(path):
                 try:

@@ -94,7 +94,7 @@ def _plain(texts: pa.Array) -> pa.Array:
     return missing_as_null(pc.replace_with_mask(texts, is_list, written)).cast(pa.string())
 
 
-class Staging:
+class EventStaging:
     """Appends each file's events to `events`, and copies its rows to `folder`."""
 
     def __init__(

@@ -19,10 +19,10 @@ from prectr.pipeline.data.values.cells import same_name
 _GROUP_ROWS = 1 << 18
 _SPLITS = ["valid", "test"]
 
-Rows = NDArray[np.intp]
+Places = NDArray[np.intp]
 
 
-class Holding:
+class HeldOutCells:
     """This class keeps the `named` columns whole, and the first input that holds times."""
 
     def __init__(self, encoder: Encoder, layout: Layout, named: Sequence[str]) -> None:
@@ -67,7 +67,7 @@ class Holding:
         whole = [name for name in names if same_name(name) in self._named]
         HeldOut(folder).write(_row_groups(batches), whole)
 
-    def _rows_to_keep(self, name: str, held: Rows, ids: Sequence[pa.Array]) -> Rows:
+    def _rows_to_keep(self, name: str, held: Places, ids: Sequence[pa.Array]) -> Places:
         if same_name(name) in self._named:
             return held
         if name in self._categories:

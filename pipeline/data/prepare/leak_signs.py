@@ -14,7 +14,7 @@ from scipy.special import xlogy
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
 
 Clicked = NDArray[np.bool_]
-Table = NDArray[np.int64]
+Contingency = NDArray[np.int64]
 """[2, values]: each value's rows without a click, and with one."""
 
 _SEPARATING_AUC = 0.995
@@ -36,7 +36,7 @@ class _Marked(NamedTuple):
     classes: NDArray[np.int64]
 
     @classmethod
-    def of(cls, table: Table, chosen: Any, side: int) -> "_Marked":
+    def of(cls, table: Contingency, chosen: Any, side: int) -> "_Marked":
         marked = table[:, chosen].sum(1)
         return cls(side, marked[side], marked[1 - side], table.sum(1))
 
@@ -122,7 +122,7 @@ def in_lists(
 
 
 def _filled(
-    table: Table, is_blank: Callable[[int], bool], what: str, is_many: Any = False
+    table: Contingency, is_blank: Callable[[int], bool], what: str, is_many: Any = False
 ) -> str | None:
     """Look for one value that nearly all of a class has, and much of the other class lacks."""
     for side in (1, 0):
@@ -140,7 +140,7 @@ def _filled(
     return None
 
 
-def _separating(table: Table, what: str) -> str | None:
+def _separating(table: Contingency, what: str) -> str | None:
     """Take the values as ascending scores."""
     if (classes := table.sum(1)).min() < 10:
         return None
@@ -148,11 +148,13 @@ def _separating(table: Table, what: str) -> str | None:
     return f"{what} alone has an AUC of {auc:.3f}" if auc >= _SEPARATING_AUC else None
 
 
-def _table(cells: NDArray[Any], clicked: Clicked) -> tuple[NDArray[Any], NDArray[np.intp], Table]:
+def _table(
+    cells: NDArray[Any], clicked: Clicked
+) -> tuple[NDArray[Any], NDArray[np.intp], Contingency]:
     """Return the sorted values, each row's place among them, and their table."""
     values, places = np.unique(cells, return_inverse=True)
     return values, places, _counted(places, clicked, len(values))
 
 
-def _counted(places: NDArray[np.integer], clicked: Clicked, size: int) -> Table:
+def _counted(places: NDArray[np.integer], clicked: Clicked, size: int) -> Contingency:
     return np.stack([np.bincount(places[rows], minlength=size) for rows in (~clicked, clicked)])

@@ -14,7 +14,7 @@ from prectr.pipeline.data.encoding.sequences import SequenceColumn
 from prectr.pipeline.data.encoding.vectors import VectorColumn
 from prectr.pipeline.data.prepare import carryover
 from prectr.pipeline.data.prepare.fitting import Fitting
-from prectr.pipeline.data.prepare.held_out_cells import Holding
+from prectr.pipeline.data.prepare.held_out_cells import HeldOutCells
 from prectr.pipeline.data.prepare.lookups import Lookups
 from prectr.pipeline.data.prepare.ordering import buckets_of, deal, in_order
 from prectr.pipeline.data.prepare.pieces import Piece
@@ -59,7 +59,10 @@ def write_splits(
     pieces, splitting = split.pieces, split.splitting
     group, places, columns = work.group, split.layout.places, stored_columns(encoder.schema)
     buckets = buckets_of(range(math.ceil(max(span.stop for span in places.values()) / part_rows)))
-    threads, holding = threads_of(work.database), Holding(encoder, split.layout, for_metrics)
+    threads, held_cells = (
+        threads_of(work.database),
+        HeldOutCells(encoder, split.layout, for_metrics),
+    )
     lookups = Lookups(encoder, work.folder, pieces)
     lookups.run(group, threads)
     narrow = _narrowed(columns, encoder.schema.sizes)
@@ -67,7 +70,7 @@ def write_splits(
     def encode(piece: Piece) -> pa.RecordBatch:
         *cells, labels = piece.read().columns
         ids = work.encode(piece.origin, cells, lookups.encoder_of(piece))
-        holding.add(piece, cells, ids)
+        held_cells.add(piece, cells, ids)
         rows = pa.record_batch([*ids, labels, piece.rows], schema=columns)
         rows = _with_types(rows, narrow)
         targets = piece.targets()
@@ -100,7 +103,7 @@ def write_splits(
     dealt = group.on_all_ranks(lambda: deal(encoded, buckets, part_rows, prefix))
     work.skew.finish(group)
     group.on_rank0(clear)
-    group.on_rank0(lambda: holding.save(folder, pieces))
+    group.on_rank0(lambda: held_cells.save(folder, pieces))
     by_bucket = group.map_sharded(write, range(len(buckets)), threads)
     parts = [part for of_bucket in by_bucket for part in of_bucket]
     return {name: Split.joined(part for of, part in parts if of == name) for name in places}

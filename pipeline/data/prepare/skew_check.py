@@ -12,7 +12,7 @@ from prectr.pipeline.data.encoding.encoder import Encoded, Encoder
 from prectr.pipeline.data.encoding.profile import Profile
 from prectr.pipeline.data.encoding.vocabulary import flat
 from prectr.pipeline.data.prepare.origin import Origin
-from prectr.pipeline.data.skew.ambiguity import Doubts
+from prectr.pipeline.data.skew.ambiguity import AmbiguityCheck
 from prectr.pipeline.data.skew.monitor import SkewMonitor, enforce, place_of
 from prectr.pipeline.data.skew.reference import blended
 from prectr.pipeline.data.skew.tally import Tally
@@ -40,8 +40,10 @@ class SkewCheck:
     ) -> None:
         split = self._splits.get(origin.spans[0].file, "train")
         if self._monitor or split == "train":
-            doubts = Doubts(encoder).of_chunk(encoded, cells) if encoder.is_stored else {}
-            tally = Tally.of(encoder, encoded, cells, encoder.names, doubts)
+            ambiguities = (
+                AmbiguityCheck(encoder).of_chunk(encoded, cells) if encoder.is_stored else {}
+            )
+            tally = Tally.of(encoder, encoded, cells, encoder.names, ambiguities)
             if not encoder.is_stored:  # What is unknown to a grown vocabulary is only rare.
                 for counts in tally.fields.values():
                     counts[1] = 0

@@ -1,4 +1,4 @@
-"""Table formats, whose folders hold old files beside the live ones."""
+"""DeltaTable formats, whose folders hold old files beside the live ones."""
 
 import os
 import re
@@ -23,14 +23,14 @@ _HARMLESS_FEATURES = {
 """Delta features that change no row of a data file, or whose use is checked apart."""
 
 
-class Table(NamedTuple):
+class DeltaTable(NamedTuple):
     folder: str
     columns: Sequence[str]
     files: dict[str, dict[str, str]]
     """The partition values of each live file, by its path below the folder."""
 
 
-def table_in(folder: str) -> Table | None:
+def table_in(folder: str) -> DeltaTable | None:
     """Read a Delta table's log, or refuse another table format. A plain folder gives None."""
     if storage.is_folder(storage.join(folder, "_delta_log")):
         return _delta(folder)
@@ -42,7 +42,7 @@ def table_in(folder: str) -> Table | None:
     return None
 
 
-def _delta(folder: str) -> Table:
+def _delta(folder: str) -> DeltaTable:
     try:
         from deltalake import DeltaTable
         from deltalake.exceptions import DeltaError
@@ -65,7 +65,7 @@ def _delta(folder: str) -> Table:
     }
     if any(os.path.isabs(name) or ":/" in name for name in files):
         raise refusal(folder, "a shallow clone of a Delta table", _EXPORT)
-    return Table(folder, [field.name for field in table.schema().fields], files)
+    return DeltaTable(folder, [field.name for field in table.schema().fields], files)
 
 
 def _check_features(folder: str, table: Any) -> None:

@@ -65,7 +65,7 @@ class Unreadable(NamedTuple):
         return UserError(f"{place}: {self.cause}")
 
 
-class Doubts:
+class AmbiguityCheck:
     """Finds values that a model knows, but in a spelling that its rules do not join."""
 
     def __init__(self, encoder: Encoder) -> None:

@@ -75,9 +75,9 @@ class SkewMonitor:
 
     def _of(self, column: Column, tally: Tally) -> Iterator[Finding]:
         now, before = tally.columns[column.name], self.columns[column.name]
-        counts, doubt = now.counts, now.examples.get("doubt")
+        counts, ambiguity = now.counts, now.examples.get("ambiguity")
         if counts["rows"] < FEWEST_ROWS:
-            yield from [Finding(doubt)] if doubt else []
+            yield from [Finding(ambiguity)] if ambiguity else []
             return
         if self._has_gone_empty(column, tally):
             usual = f"{1 - before.empty:.0%} of the training rows had it"
@@ -91,10 +91,10 @@ class SkewMonitor:
             sentence = "has changed its unit: its values are around {}, and were around {}."
             yield Finding(sentence.format(*medians), True)
         missing, unknown = self._shares(column, tally)
-        if doubt:
+        if ambiguity:
             is_off = column.role == "time" and now.sizes.any()
             is_off = is_off and times.certain_unit(magnitudes.median(now.sizes)) != 1
-            yield Finding(doubt, bool(unknown or is_off))
+            yield Finding(ambiguity, bool(unknown or is_off))
         if counts["far"] >= max(_FAR_SHARE * counts["numbers"], _STANDARD_ERRORS):
             values = float(now.examples["far"]), column.low or 0.0, column.high or 0.0
             example, low, high = (_shown(column, value) for value in values)

@@ -32,7 +32,7 @@ class ColumnTally:
     cells: set[str | None] = field(default_factory=set)
     """The one cell that all rows have, or else two or more."""
     examples: dict[str, str] = field(default_factory=dict)
-    """The first `unknown` value, `far` number and `doubt` about the spelling."""
+    """The first `unknown` value, `far` number and `ambiguity` about the spelling."""
 
     def add(self, other: "ColumnTally") -> None:
         self.counts.update(other.counts)
@@ -100,7 +100,7 @@ class Tally:
         encoded: Encoded,
         cells: Sequence[Cells],
         numeric: Container[str],
-        doubts: Mapping[int, str],
+        ambiguities: Mapping[int, str],
     ) -> "Tally":
         """Count one chunk. Of the categories, the `numeric` ones are also read as numbers."""
         tally, schema, rows = cls(), encoder.schema, encoded.ids.rows
@@ -132,8 +132,8 @@ class Tally:
                 found.add_codes(distinct, np.bincount(places, minlength=len(distinct)))
             if index in encoded.unknown:
                 found.examples["unknown"] = encoded.unknown[index][0]
-            if index in doubts:
-                found.examples["doubt"] = doubts[index]
+            if index in ambiguities:
+                found.examples["ambiguity"] = ambiguities[index]
             floats += sum(member.dense_width for member, _ in members)
             tally.columns[column.name] = found
         return tally

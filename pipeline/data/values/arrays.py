@@ -181,7 +181,7 @@ def values_of(values: pa.Array | pa.ChunkedArray, rows: list[int] | None = None)
         offsets = array.offsets.to_numpy()
         entries = array.values[offsets[0] : offsets[-1]].flatten()
         pairs = zip(*map(values_of, entries), strict=True)
-        found = [text.Pairs(islice(pairs, length)) for length in np.diff(offsets)]
+        found = [text.MapEntries(islice(pairs, length)) for length in np.diff(offsets)]
     elif isinstance(kind, _LISTS):
         items = iter(values_of(array.flatten()))
         found = [list(islice(items, length)) for length in lengths_of(array)]

@@ -28,7 +28,7 @@ DURATION = re.compile(rf"(?<![0-9])(-?[0-9]{{1,30}}){UNIT_MARK}([mun]?s)")
 _BYTES = [chr(b) if 32 <= b < 127 and chr(b) not in "\\'\"" else f"\\x{b:02X}" for b in range(256)]
 
 
-class Pairs(list[tuple[Any, Any]]):
+class MapEntries(list[tuple[Any, Any]]):
     """The entries of a map, which unlike a plain list is known to be one when empty."""
 
 
@@ -55,7 +55,7 @@ def text_of(value: Any) -> str | None:
 
 def _items(value: Any) -> list[Any] | None:
     """Return a list's values, or None for what only looks like one, such as a map's pairs."""
-    if isinstance(value, Pairs) or (isinstance(value, np.ndarray) and not value.ndim):
+    if isinstance(value, MapEntries) or (isinstance(value, np.ndarray) and not value.ndim):
         return None
     items = sorted(value, key=str) if isinstance(value, set | frozenset) else list(value)
     is_map = items and all(type(item) is tuple and len(item) == 2 for item in items)

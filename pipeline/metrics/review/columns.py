@@ -30,7 +30,7 @@ FEW_VALUES = 64
 """A field with more values may tell people apart, so they are named only if the user asks."""
 
 
-class Cuts(NamedTuple):
+class Slicing(NamedTuple):
     """How to slice the rows of a prepared folder."""
 
     fields: dict[int, bool]
@@ -40,7 +40,7 @@ class Cuts(NamedTuple):
     time: str | None
 
 
-def find_cuts(split: Dataset, named: Sequence[str], time: str | None) -> Cuts:
+def find_cuts(split: Dataset, named: Sequence[str], time: str | None) -> Slicing:
     """Find the named fields or columns, and the column of times."""
     held, columns = HeldOut(split.folder), owners(load_columns(split.folder))
     numbers = {same_name(field.name): n for n, field in enumerate(split.schema.fields)}
@@ -64,10 +64,10 @@ def find_cuts(split: Dataset, named: Sequence[str], time: str | None) -> Cuts:
             f"Cannot order the rows by {quoted(time)}. Name a column of times or numbers, together"
             " with raw files that have it."
         )
-    return Cuts(fields, texts, found)
+    return Slicing(fields, texts, found)
 
 
-def cuts_of_a_run(split: Dataset, config: Config) -> Cuts:
+def cuts_of_a_run(split: Dataset, config: Config) -> Slicing:
     """Return the cuts that the settings name, those by all other fields, and one by time."""
     fields, texts, time = find_cuts(split, config.metrics.slice_by or (), config.metrics.time)
     for number, field in enumerate(split.schema.fields):
@@ -76,10 +76,10 @@ def cuts_of_a_run(split: Dataset, config: Config) -> Cuts:
     times = [column.name for column in load_columns(split.folder) if column.role == "time"]
     candidates = filter(None, (time, split.splitting.column, *times[:1]))
     kept = filter(None, map(HeldOut(split.folder).whole_column, candidates))
-    return Cuts(fields, texts, next(kept, None))
+    return Slicing(fields, texts, next(kept, None))
 
 
-def by_column(split: Dataset, rows: SampledRows, cuts: Cuts) -> dict[str, list[Slice]]:
+def by_column(split: Dataset, rows: SampledRows, cuts: Slicing) -> dict[str, list[Slice]]:
     """Return the slices of each field and column in the test rows."""
     schema, columns, held = split.schema, owners(load_columns(split.folder)), HeldOut(split.folder)
     found = {
@@ -107,7 +107,7 @@ def _fit_to_name(column: Column, field: Field, ids: pa.Array) -> list[int]:
     if field.size - FIRST_VALUE + field.counts[UNKNOWN] > FEW_VALUES:
         return []
     wanted = slices.wanted_ids(column, ids, MOST_VALUES)
-    return [number for number in wanted if len(slices.holding(ids, [number])) >= RARE_BELOW]
+    return [number for number in wanted if len(slices.rows_with(ids, [number])) >= RARE_BELOW]
 
 
 def over_time(split: Dataset, rows: SampledRows, time: str, config: Config) -> list[Slice]:

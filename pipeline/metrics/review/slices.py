@@ -36,7 +36,7 @@ def wanted_ids(column: Column, ids: pa.Array, most: int) -> list[int]:
     return wanted
 
 
-def holding(ids: pa.Array, chosen: Sequence[int], invert: bool = False) -> Places:
+def rows_with(ids: pa.Array, chosen: Sequence[int], invert: bool = False) -> Places:
     """Return the rows that hold one of the chosen ids. A list may hold several."""
     lengths = ids.value_lengths().to_numpy() if pa.types.is_nested(ids.type) else 1
     owners = np.arange(len(ids)).repeat(lengths)
@@ -52,9 +52,9 @@ def of_field(
         (EMPTY, [MISSING]),
         (OUT_OF_VOCABULARY, [UNKNOWN]),
     ]
-    slices = [Slice(name, holding(ids, chosen)) for name, chosen in named]
+    slices = [Slice(name, rows_with(ids, chosen)) for name, chosen in named]
     listed = [number for _, chosen in named for number in chosen]
-    slices.append(Slice(OTHERS, holding(ids, listed, invert=True)))
+    slices.append(Slice(OTHERS, rows_with(ids, listed, invert=True)))
     return [part for part in slices if len(part.rows)]
 
 

@@ -30,7 +30,7 @@ from prectr.pipeline.serving.server.served_model import ServedModel
 logger = logging.getLogger(__name__)
 
 Call = PredictCall | InferCall
-Reader = Callable[[bytes, JsonBody, ServedModel], Call]
+ReadCall = Callable[[bytes, JsonBody, ServedModel], Call]
 
 _QUICK_BODY, _QUICK_ROWS, _QUICK_FOOTPRINT = 1 << 14, 16, 1 << 22
 _FEW_WAITING = 32
@@ -39,7 +39,7 @@ _FEW_WAITING = 32
 class _Work:
     """Reads and scores one request. It stops at the next batch once the request is `unwanted`."""
 
-    def __init__(self, read: Reader, chunks: list[bytes], model: ServedModel) -> None:
+    def __init__(self, read: ReadCall, chunks: list[bytes], model: ServedModel) -> None:
         self._read, self._chunks, self._model = read, chunks, model
         self._size, self._json = sum(map(len, chunks)), JsonBody()
         self._call: Call | None = None
@@ -139,7 +139,7 @@ class Service:
             raise Refusal(404, f"Version {quoted(wanted)} is not served, but {model.name} is.")
         return model
 
-    async def _counted(self, route: str, request: Request, read: Reader) -> Response:
+    async def _counted(self, route: str, request: Request, read: ReadCall) -> Response:
         start, rows = time.perf_counter(), 0
         try:
             response, rows = await self._admitted(request, read)
@@ -154,7 +154,7 @@ class Service:
         self._counts.add(self._worker, route, response.status_code, seconds, rows)
         return response
 
-    async def _admitted(self, request: Request, read: Reader) -> tuple[Response, int]:
+    async def _admitted(self, request: Request, read: ReadCall) -> tuple[Response, int]:
         """Give the request a place among those that wait, read its body, and score it."""
         if request.headers.get("content-encoding", "identity") != "identity":
             raise Refusal(415, "A compressed body is not read. Send it without Content-Encoding.")

@@ -12,7 +12,7 @@ from prectr.pipeline.errors import quoted
 from prectr.pipeline.serving.server.candidates import Candidates
 from prectr.pipeline.serving.server.json_body import JsonBody
 from prectr.pipeline.serving.server.limits import Refusal, check_rows, check_values
-from prectr.pipeline.serving.server.served_model import Scored, ServedModel
+from prectr.pipeline.serving.server.served_model import RequestScores, ServedModel
 from prectr.pipeline.serving.server.tensors import InputTensor
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -97,7 +97,7 @@ class InferCall:
             wanted[output.name] = default if chosen is None else chosen
         return wanted or dict.fromkeys(known, default)
 
-    def answer(self, scored: Scored) -> Response:
+    def answer(self, scored: RequestScores) -> Response:
         outputs, blocks = [], []
         for name, is_binary in self._binary.items():
             values = scored.scores[:, self._model.outputs[name]]

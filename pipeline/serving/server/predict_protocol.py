@@ -10,7 +10,7 @@ from prectr.pipeline.errors import quoted
 from prectr.pipeline.serving.server.candidates import Candidates, ColumnNames
 from prectr.pipeline.serving.server.json_body import JsonBody
 from prectr.pipeline.serving.server.limits import Refusal, bad_value, check_rows
-from prectr.pipeline.serving.server.served_model import Scored, ServedModel
+from prectr.pipeline.serving.server.served_model import RequestScores, ServedModel
 
 _FORM = 'Send {"rows": [{"item": 7}, ...], "shared": {"user": 3}}, where "shared" is optional.'
 _MOST_SPELLINGS = 8
@@ -31,7 +31,7 @@ class PredictCall:
         check_rows(len(rows))
         self.candidates = _by_column(rows, shared or {}, model.columns)
 
-    def answer(self, scored: Scored) -> Response:
+    def answer(self, scored: RequestScores) -> Response:
         by_label = scored.scores.T.tolist()
         content = {"scores": by_label[0], "model": self._model.name}
         if len(by_label) > 1:

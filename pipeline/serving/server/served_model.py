@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _QUIET_SECONDS = 300
 
 
-class Scored(NamedTuple):
+class RequestScores(NamedTuple):
     scores: NDArray[np.float64]
     """[rows, labels] probabilities."""
     warnings: list[str]
@@ -50,10 +50,12 @@ class ServedModel:
             self._requests.encode(Candidates(rows, empty, {}), {})
             self._engine(next(batches(random_ids(self.encoder.schema, rows), snapshot.footprint)))
 
-    def score(self, candidates: Candidates, is_large: bool, check: Callable[[], None]) -> Scored:
+    def score(
+        self, candidates: Candidates, is_large: bool, check: Callable[[], None]
+    ) -> RequestScores:
         """Score and count a request's rows. `check` raises once nobody waits for them."""
         if not candidates.rows:
-            return Scored(np.empty((0, len(self.labels))), [])
+            return RequestScores(np.empty((0, len(self.labels))), [])
         blocks, unreadable, parts, values = [], dict[str, str](), [], 0
         for block in candidates.blocks() if is_large else [candidates]:
             check()
@@ -75,7 +77,7 @@ class ServedModel:
             self._note(name, "unreadable", warning)
         for name, found in self._watcher.watch(candidates.columns(), candidates.rows).items():
             self._note(name, "changed" if found.is_change else "drifted", found.sentence)
-        return Scored(scores, list(unreadable.values()))
+        return RequestScores(scores, list(unreadable.values()))
 
     def _note(self, column: str, kind: str, sentence: str) -> None:
         self.counts.add_skew(column, kind)

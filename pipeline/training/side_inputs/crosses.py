@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from prectr.modules.schema import Schema
 from prectr.modules.side_inputs.tally_table import ID_LIMIT, MAX_CROSSES
-from prectr.pipeline.training.side_inputs.sample import Sample, numbered, rate_of
+from prectr.pipeline.training.side_inputs.sample import RowSample, numbered, rate_of
 
 Cross = tuple[int, int]
 """Two places among the fields of one id. A single field has its place twice."""
@@ -25,7 +25,7 @@ _LASTING = 0.5
 class _Evidence:
     """This class measures how well the rows with a key predict the first label of others."""
 
-    def __init__(self, sample: Sample) -> None:
+    def __init__(self, sample: RowSample) -> None:
         self._sample, clicks, weights = sample, sample.clicks[0], sample.weights[0]
         rate = rate_of(clicks.sum(), weights.sum())
         self._excess, self._variance = clicks - weights * rate, weights * rate * (1 - rate)
@@ -71,7 +71,10 @@ class _Evidence:
 
 
 def choose_crosses(
-    sample: Sample, schema: Schema, later: Sequence[Sample] = (), balanced: Collection[int] = ()
+    sample: RowSample,
+    schema: Schema,
+    later: Sequence[RowSample] = (),
+    balanced: Collection[int] = (),
 ) -> list[Cross]:
     """Return the fields and the pairs whose statistics best predict the first label.
 

@@ -18,7 +18,7 @@ from prectr.pipeline.training.side_inputs.crosses import Cross, choose_crosses
 from prectr.pipeline.training.side_inputs.folds import choose_edges
 from prectr.pipeline.training.side_inputs.outlook import Outlook
 from prectr.pipeline.training.side_inputs.remapping import remapped_statistics
-from prectr.pipeline.training.side_inputs.sample import Sample
+from prectr.pipeline.training.side_inputs.sample import RowSample
 
 
 def fitted(
@@ -75,7 +75,7 @@ def updated(
 
 def _counted(
     train: Dataset, crosses: Sequence[Cross], outlook: Outlook
-) -> tuple[list[Sample], NDArray[np.float64] | None]:
+) -> tuple[list[RowSample], NDArray[np.float64] | None]:
     """Return the labelled rows and any others, and the moments at which their folds change."""
     sample, later = outlook.sample_of(train), outlook.later[-1] if outlook.later else None
     edges = choose_edges(sample, crosses, outlook.earlier, later)

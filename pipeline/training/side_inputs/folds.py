@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from prectr.modules.side_inputs.statistics import FOLDS
 from prectr.pipeline.training.side_inputs.crosses import Cross
-from prectr.pipeline.training.side_inputs.sample import Sample, numbered
+from prectr.pipeline.training.side_inputs.sample import RowSample, numbered
 
 _ROWS, _LATER_ROWS = 1 << 18, 1 << 16
 _SHORT_BLOCK = 64
@@ -20,7 +20,7 @@ _CLEARLY_CLOSER = 0.01
 
 
 def choose_edges(
-    sample: Sample, crosses: Sequence[Cross], earlier: Sample, later: Sample | None
+    sample: RowSample, crosses: Sequence[Cross], earlier: RowSample, later: RowSample | None
 ) -> NDArray[np.float64] | None:
     """Return the moments at which blocks of rows start, or None for folds of random rows.
 
@@ -39,7 +39,7 @@ def choose_edges(
     return choices[int(distances.argmin())]
 
 
-def _choices(sample: Sample) -> list[NDArray[np.float64] | None]:
+def _choices(sample: RowSample) -> list[NDArray[np.float64] | None]:
     assert sample.moments is not None
     moments = np.sort(sample.moments)
     lengths = (-(-len(moments) // FOLDS), _SHORT_BLOCK)
@@ -48,7 +48,7 @@ def _choices(sample: Sample) -> list[NDArray[np.float64] | None]:
 
 
 def _distances(
-    sample: Sample, later: Sample, cross: Cross, choices: Sequence[NDArray[np.intp]]
+    sample: RowSample, later: RowSample, cross: Cross, choices: Sequence[NDArray[np.intp]]
 ) -> list[float]:
     """Return how far the mean logarithm of a row's count lies from that of a later row."""
     (keys, rows), (later_keys, _) = sample.keys(0, cross), later.keys(0, cross)

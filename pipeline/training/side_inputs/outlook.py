@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from prectr.pipeline.data.dataset import Dataset
-from prectr.pipeline.training.side_inputs.sample import Sample
+from prectr.pipeline.training.side_inputs.sample import RowSample
 
 _DAY = 86_400
 _FEWEST_ROWS = 500
@@ -27,18 +27,18 @@ class Outlook:
     is_refit: bool
 
     @cached_property
-    def earlier(self) -> Sample:
-        return Sample.of(self.train)
+    def earlier(self) -> RowSample:
+        return RowSample.of(self.train)
 
     @cached_property
-    def later(self) -> list[Sample]:
+    def later(self) -> list[RowSample]:
         """The samples on one of which a statistic must hold. The last is the likest to come."""
         if self.train.splitting.is_random:
             return []
         return [self._valid, self.soonest] if self.is_refit else [self._valid]
 
     @cached_property
-    def soonest(self) -> Sample:
+    def soonest(self) -> RowSample:
         """The validation rows of their first day, or their earlier half if days are unknown."""
         sample, splitting = self._valid, self.valid.splitting
         if sample.moments is None or not splitting.is_timed or np.isnan(sample.moments).any():
@@ -48,21 +48,21 @@ class Outlook:
         last = times[min(max(day, _FEWEST_ROWS), len(times)) - 1]
         return sample.take(np.flatnonzero(sample.moments <= last))
 
-    def sample_of(self, train: Dataset) -> Sample:
+    def sample_of(self, train: Dataset) -> RowSample:
         """Return the rows to count, for the measured model's rows or the refit's."""
-        return Sample.of(train) if self.is_refit else self.earlier
+        return RowSample.of(train) if self.is_refit else self.earlier
 
-    def without_labels(self) -> list[Sample]:
+    def without_labels(self) -> list[RowSample]:
         """Return the rows whose label is hidden, and those that have none."""
         whole = replace(self.splits["train"], order=self.train.order, late=self.train.late)
         found = []
         if len(self.train) < len(whole):
-            found.append(Sample.after(whole, len(self.train)))
+            found.append(RowSample.after(whole, len(self.train)))
         if "unlabelled" in self.splits:
             rows = replace(self.splits["unlabelled"], late=self.train.late)
-            found.append(Sample.after(rows, 0)._replace(may_be_scored=True))
+            found.append(RowSample.after(rows, 0)._replace(may_be_scored=True))
         return found
 
     @cached_property
-    def _valid(self) -> Sample:
-        return Sample.of(self.valid.with_moments())
+    def _valid(self) -> RowSample:
+        return RowSample.of(self.valid.with_moments())

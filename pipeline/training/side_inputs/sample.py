@@ -17,7 +17,7 @@ MAX_ROWS = 1 << 20
 _MAX_CELLS = 1 << 26
 
 
-class Sample(NamedTuple):
+class RowSample(NamedTuple):
     """These are the first rows of a split. Training rows are stored shuffled, so any will do."""
 
     ids: NDArray[np.int32]
@@ -50,24 +50,24 @@ class Sample(NamedTuple):
         return cls(ids, clicks, weights, moments, train.splitting.is_grouped)
 
     @classmethod
-    def after(cls, rows: Dataset, skipped: int) -> "Sample":
+    def after(cls, rows: Dataset, skipped: int) -> "RowSample":
         """Return the rows that follow the first `skipped`, without their labels."""
         group = int(rows.firsts.searchsorted(skipped, "right")) - 1
         read = cls.of(replace(rows, groups=rows.groups[group:]))
         start = skipped - rows.firsts[group]
         nothing = np.zeros_like(read.weights[:, start:])
         moments = None if read.moments is None else read.moments[start:]
-        return Sample(read.ids[:, start:], nothing, nothing, moments)
+        return RowSample(read.ids[:, start:], nothing, nothing, moments)
 
-    def spread(self, most: int) -> "Sample":
+    def spread(self, most: int) -> "RowSample":
         """Return `most` evenly spaced rows, or all if there are no more."""
         size = self.ids.shape[1]
         return self.take(np.linspace(0, size, min(most, size), endpoint=False).astype(np.intp))
 
-    def take(self, rows: NDArray[np.intp]) -> "Sample":
+    def take(self, rows: NDArray[np.intp]) -> "RowSample":
         clicks, weights = self.clicks.take(rows, 1), self.weights.take(rows, 1)
         moments = None if self.moments is None else self.moments[rows]
-        return Sample(self.ids.take(rows, 1), clicks, weights, moments, self.is_grouped)
+        return RowSample(self.ids.take(rows, 1), clicks, weights, moments, self.is_grouped)
 
     def folds(self, edges: NDArray[np.float64] | None) -> NDArray[np.intp]:
         """Return each row's fold, as `TargetStatistics.folds` does."""

@@ -13,7 +13,7 @@ from prectr.modules.side_inputs.statistics import FOLDS
 from prectr.modules.side_inputs.tally_table import ID_LIMIT, packed
 from prectr.pipeline.data.encoding.id_map import IdMap
 from prectr.pipeline.training.side_inputs.crosses import Cross, hosts
-from prectr.pipeline.training.side_inputs.sample import Sample, numbered, rate_of
+from prectr.pipeline.training.side_inputs.sample import RowSample, numbered, rate_of
 
 MAX_TALLIES = 1 << 20
 """Past this many keys times labels, the largest crosses lose their rarest keys."""
@@ -28,15 +28,15 @@ Sums = NDArray[np.float32]
 class _Dealt(NamedTuple):
     """These are the labelled rows and then any others, with each row's fold."""
 
-    rows: Sample
+    rows: RowSample
     folds: NDArray[np.intp]
     labelled: int
     may_be_scored: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], edges: NDArray[np.float64] | None) -> "_Dealt":
+    def of(cls, samples: Sequence[RowSample], edges: NDArray[np.float64] | None) -> "_Dealt":
         ids, clicks, weights, *_ = zip(*samples, strict=True)
-        rows = Sample(np.hstack(ids), np.hstack(clicks), np.hstack(weights))
+        rows = RowSample(np.hstack(ids), np.hstack(clicks), np.hstack(weights))
         folds, sizes = [part.folds(edges) for part in samples], [own.shape[1] for own in ids]
         may_be_scored = np.repeat([part.may_be_scored for part in samples], sizes)
         return cls(rows, np.concatenate(folds), sizes[0], may_be_scored)
@@ -45,7 +45,7 @@ class _Dealt(NamedTuple):
 def first_tallies(
     crosses: Sequence[Cross],
     schema: Schema,
-    samples: Sequence[Sample],
+    samples: Sequence[RowSample],
     edges: NDArray[np.float64] | None = None,
 ) -> State:
     """Count the labelled rows, which are the first sample, and any others."""
@@ -71,7 +71,7 @@ def first_tallies(
 def added(
     state: State,
     schema: Schema,
-    samples: Sequence[Sample],
+    samples: Sequence[RowSample],
     edges: NDArray[np.float64] | None = None,
 ) -> State:
     """Add new rows to the tallies. Their clicks are measured against their own rate."""
@@ -79,7 +79,7 @@ def added(
 
 
 def _added(
-    state: State, samples: Sequence[Sample], schema: Schema, edges: NDArray[np.float64] | None
+    state: State, samples: Sequence[RowSample], schema: Schema, edges: NDArray[np.float64] | None
 ) -> State:
     crosses, dealt, sample = crosses_of(state), _Dealt.of(samples, edges), samples[0]
     sizes = np.array(schema.sizes, np.float64)[schema.single_valued]
@@ -161,7 +161,7 @@ def _outside_each_fold(
     return outside
 
 
-def _fold_rates(sample: Sample, folds: NDArray[np.intp]) -> NDArray[np.float64]:
+def _fold_rates(sample: RowSample, folds: NDArray[np.intp]) -> NDArray[np.float64]:
     """Return the [FOLDS + 1, labels] click rates without each fold, and then of all rows."""
     clicks, weights = (
         np.stack([_outside_each_fold(0 * folds, folds, of_label, 1)[0] for of_label in values], 1)

@@ -19,7 +19,7 @@ from prectr.pipeline.training.side_inputs import levels, tallies
 from prectr.pipeline.training.side_inputs import sample as sampling
 from prectr.pipeline.training.side_inputs.crosses import choose_crosses
 from prectr.pipeline.training.side_inputs.folds import choose_edges
-from prectr.pipeline.training.side_inputs.sample import Sample
+from prectr.pipeline.training.side_inputs.sample import RowSample
 
 SIZES = (4, 9, 30)
 SCHEMA = schema_of(*map(np.ones, SIZES))
@@ -31,7 +31,7 @@ def drawn(rows, seed=0, labels=1):
     ids = np.stack([random.integers(size, size=rows) for size in SIZES]).astype(np.int32)
     weights = random.uniform(0.5, 1.5, (labels, rows)) * (random.random((labels, rows)) > 0.2)
     clicked = random.random((labels, rows)) < 0.1 + 0.7 * ((ids[0] + ids[1]) % 2)
-    return Sample(ids, weights * clicked, weights)
+    return RowSample(ids, weights * clicked, weights)
 
 
 def first_tallies(sample, schema, unlabelled=()):
@@ -88,7 +88,7 @@ def test_a_row_s_label_never_reaches_its_own_statistics():
 def test_rows_past_the_sample_see_all_of_it(tmp_path, monkeypatch):
     monkeypatch.setattr(sampling, "MAX_ROWS", 100)
     rows, ids, labels = make_rows(tmp_path, 400)
-    sample, ids = Sample.of(rows), np.stack(ids)
+    sample, ids = RowSample.of(rows), np.stack(ids)
     assert np.array_equal(sample.ids, ids[:, :100])
     assert np.array_equal(sample.clicks[0], labels[:100])
     state = first_tallies(sample, rows.schema)
@@ -100,7 +100,7 @@ def test_rows_past_the_sample_see_all_of_it(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("members", "served"), [(1, 1), (2, 2), (4, 3), (8, 6)])
 def test_every_fourth_member_goes_without_statistics(tmp_path, members, served):
     rows, *_ = make_rows(tmp_path, 400)
-    sample = Sample.of(rows)
+    sample = RowSample.of(rows)
     layer = TargetStatistics(first_tallies(sample, rows.schema), 2 * members, members)
     addend = layer(torch.from_numpy(sample.ids).long(), None).unflatten(2, (members, 2))
     assert addend.any(dim=(0, 1, 3)).tolist() == [number < served for number in range(members)]
@@ -108,7 +108,7 @@ def test_every_fourth_member_goes_without_statistics(tmp_path, members, served):
 
 def test_rows_without_labels_add_to_the_counts_alone(tmp_path):
     rows, ids, _ = make_rows(tmp_path, 400)
-    sample, rest = Sample.of(rows.share(0.25)), Sample.after(rows, 100)
+    sample, rest = RowSample.of(rows.share(0.25)), RowSample.after(rows, 100)
     assert np.array_equal(rest.ids, np.stack(ids)[:, 100:])
     states = [first_tallies(sample, rows.schema, more) for more in ([], [rest])]
     without, both = (inputs(state, sample.ids) for state in states)
@@ -123,7 +123,9 @@ def shuffled(users, clicked, moments, seed):
     random = np.random.default_rng(seed)
     order, ids = random.permutation(len(users)), drawn(len(users), seed).ids
     ids[2] = users[order] + 2
-    return Sample(ids, clicked[None, order] * 1.0, np.ones((1, len(users))), moments[order] * 1.0)
+    return RowSample(
+        ids, clicked[None, order] * 1.0, np.ones((1, len(users))), moments[order] * 1.0
+    )
 
 
 def impressions(count, seed):
