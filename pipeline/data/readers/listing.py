@@ -9,7 +9,7 @@ from itertools import takewhile
 from urllib.parse import unquote
 
 from prectr.pipeline.data.readers import movielens
-from prectr.pipeline.data.readers.tables import DeltaTable, table_in
+from prectr.pipeline.data.readers.tables import TableFiles, table_in
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import outputs, storage
 
@@ -18,7 +18,7 @@ _OURS = {"prepared.json", "export.json", ".prectr-run", ".prectr-study"}
 _MAGIC = re.compile(r"[*?[]")
 _PARTITION = re.compile(r"[^=]+=.*", re.DOTALL)
 
-TableIn = Callable[[str], DeltaTable | None]
+TableIn = Callable[[str], TableFiles | None]
 
 
 class _Listed(str):
@@ -107,14 +107,14 @@ def _walk(path: str, tables: TableIn) -> Iterator[str]:
         yield from _walk(storage.join(path, name), tables)
 
 
-def _table_around(folder: str, tables: TableIn) -> DeltaTable | None:
+def _table_around(folder: str, tables: TableIn) -> TableFiles | None:
     """Find the table that a folder is, or of which it is a partition."""
     while not (table := tables(folder)) and _PARTITION.fullmatch(os.path.basename(folder)):
         folder = os.path.dirname(folder)
     return table
 
 
-def _live_files(table: DeltaTable, path: str, below: str) -> Iterator[str]:
+def _live_files(table: TableFiles, path: str, below: str) -> Iterator[str]:
     """Yield those at or under `path`, which lies at `below` in the table's folder."""
     prefix = below and f"{below}/"
     names = [below] if below in table.files else [n for n in table.files if n.startswith(prefix)]

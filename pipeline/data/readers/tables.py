@@ -1,4 +1,4 @@
-"""DeltaTable formats, whose folders hold old files beside the live ones."""
+"""Table formats, whose folders hold old files beside the live ones."""
 
 import os
 import re
@@ -23,14 +23,14 @@ _HARMLESS_FEATURES = {
 """Delta features that change no row of a data file, or whose use is checked apart."""
 
 
-class DeltaTable(NamedTuple):
+class TableFiles(NamedTuple):
     folder: str
     columns: Sequence[str]
     files: dict[str, dict[str, str]]
     """The partition values of each live file, by its path below the folder."""
 
 
-def table_in(folder: str) -> DeltaTable | None:
+def table_in(folder: str) -> TableFiles | None:
     """Read a Delta table's log, or refuse another table format. A plain folder gives None."""
     if storage.is_folder(storage.join(folder, "_delta_log")):
         return _delta(folder)
@@ -42,7 +42,7 @@ def table_in(folder: str) -> DeltaTable | None:
     return None
 
 
-def _delta(folder: str) -> DeltaTable:
+def _delta(folder: str) -> TableFiles:
     try:
         from deltalake import DeltaTable
         from deltalake.exceptions import DeltaError
@@ -65,7 +65,7 @@ def _delta(folder: str) -> DeltaTable:
     }
     if any(os.path.isabs(name) or ":/" in name for name in files):
         raise refusal(folder, "a shallow clone of a Delta table", _EXPORT)
-    return DeltaTable(folder, [field.name for field in table.schema().fields], files)
+    return TableFiles(folder, [field.name for field in table.schema().fields], files)
 
 
 def _check_features(folder: str, table: Any) -> None:

@@ -39,11 +39,11 @@ def decide_all(
     """
     places = {name: index for index, name in enumerate(roles)}
     by_name = (lambda name: sample_of(places[name])), (lambda name: rows_of(places[name]))
-    return _Table(roles, hashed, labels, settings, *by_name, file).columns()
+    return _ColumnFitter(roles, hashed, labels, settings, *by_name, file).columns()
 
 
 @dataclass(frozen=True)
-class _Table:
+class _ColumnFitter:
     roles: Mapping[str, str | None]
     hashed: Mapping[str, int]
     labels: Sequence[str]
