@@ -36,7 +36,7 @@ _ALWAYS_REPORTED = ("rows_per_s", "baseline_rows_per_s", "speedup", "baseline_bf
 
 @dataclass(frozen=True)
 class Method:
-    """The method says how long to measure, against which rivals, and where to write a trace."""
+    """How long to measure, against which rivals, and where to write a trace."""
 
     rounds: int = 5
     steps: int = 8

@@ -2,4 +2,4 @@
 
 
 class Unsuitable(ValueError):
-    """A constructor raises this error. The user is shown its text, which should give the reason."""
+    """A constructor's refusal. The user is shown its text, which should give the reason."""

@@ -18,7 +18,7 @@ class HistoryShape(NamedTuple):
 
 
 class SequenceEncoder(nn.Module):
-    """An encoder sums up a history for one target. It is built as `Subclass(shape)`.
+    """Sum up a history for one target. It is built as `Subclass(shape)`.
 
     `forward(items, target, real)` maps [B, L, W], [B, W] and a [B, L] mask to [B, W]. Position 0 is
     the newest item, and L is any length up to `shape.length`. Every row has a real item, and items

@@ -13,7 +13,7 @@ ERROR_FILE = "PRECTR_ERROR_FILE"
 
 
 class UserError(Exception):
-    """This error names the place, the cause and the way out, in one line with exit status 2."""
+    """An error that names the place, the cause and the way out, in one line with exit status 2."""
 
     status = 2
 

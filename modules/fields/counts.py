@@ -31,7 +31,7 @@ def stays_stored(size: int, ids: int) -> bool:
 
 
 class Summary(NamedTuple):
-    """A summary has what can be said of a field's counts in a few numbers."""
+    """What can be said of a field's counts in a few numbers."""
 
     total: int
     seen: int

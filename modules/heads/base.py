@@ -30,7 +30,7 @@ def relu_layers(input_dim: int, hidden: Sequence[int]) -> nn.Sequential:
 
 
 class Gate(nn.Module):
-    """A gate mixes experts' outputs by the softmax of a linear function of its input."""
+    """Mix experts' outputs by the softmax of a linear function of its input."""
 
     def __init__(self, input_dim: int, experts: int) -> None:
         super().__init__()

@@ -32,7 +32,7 @@ class EncoderLayer(nn.Module):
 
 
 class TransformerStack(nn.Sequential):
-    """The stack encodes [B, F, D]. It adds no positions, since an embedding tells its field."""
+    """Encode [B, F, D]. It adds no positions, since an embedding tells its field."""
 
     def __init__(
         self, width: int, layers: int, heads: int, hidden: int, dropout: float, pre: bool = False

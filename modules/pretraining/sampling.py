@@ -58,7 +58,7 @@ class Draws:
 
 
 class FeatureSampler(nn.Module):
-    """The sampler draws training features, by frequency or uniformly, by inverting the CDF.
+    """Draw training features, by frequency or uniformly, by inverting the CDF.
 
     The cumulative counts take 8 bytes a feature. For large data, each rank has one range of them,
     from `take_shares`, and all ranks must draw together. The draws are the same either way.

@@ -28,7 +28,7 @@ class StoredTensor(BaseModel):
 
 
 class TensorIndex(BaseModel):
-    """The index lists tensors and their files, by names relative to the manifest's folder."""
+    """Tensors and their files, by names relative to the manifest's folder."""
 
     tensors: dict[str, StoredTensor] = {}
     digests: dict[str, str] = {}

@@ -35,7 +35,7 @@ class ValueAges(NamedTuple):
     """The chance that a row's value is hidden falls evenly with its age, to none at `span`."""
 
     rate: float
-    """This share of the field's known values is hidden."""
+    """The share of the field's known values that is hidden."""
     firsts: NDArray[np.float64]
     """Each id first appears at this moment, which is minus infinity if that was before the rows."""
     least: float
@@ -48,7 +48,7 @@ class ValueAges(NamedTuple):
 
 @dataclass(frozen=True)
 class Hiding:
-    """This class turns some ids of these fields into the out-of-vocabulary id."""
+    """Turn some ids of these fields into the out-of-vocabulary id."""
 
     fields: dict[int, ValueAges]
     by_age: bool

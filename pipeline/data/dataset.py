@@ -47,9 +47,9 @@ class RowGroup(NamedTuple):
 
 class Split(BaseModel):
     parts: dict[str, list[int]]
-    """These are the sizes of each file's row groups."""
+    """The sizes of each file's row groups."""
     positives: int
-    """This many rows have 1 as their first label."""
+    """The rows that have 1 as their first label."""
     tally: ClassWeights | None = Field(default=None, exclude_if=not_)
     """A split has a tally if it has weights or several labels."""
     negative_rate: float | None = Field(default=None, exclude_if=not_)
@@ -87,11 +87,11 @@ class Prepared(Manifest):
     fingerprint: str
     labelled: bool
     labels: tuple[str, ...] = Field(default=(), exclude_if=not_)
-    """These are the labels' names, if there are several."""
+    """The labels' names, if there are several."""
     splits: dict[str, Split]
     splitting: Splitting = AT_RANDOM
     request: dict[str, Any]
-    """These are the digests and settings that the folder was made from."""
+    """The digests and settings that the folder was made from."""
 
 
 def stored_columns(schema: Schema) -> pa.Schema:
@@ -139,7 +139,7 @@ def write_rows(
 
 @dataclass(frozen=True)
 class Dataset:
-    """A dataset is some row groups of a prepared folder."""
+    """Some row groups of a prepared folder."""
 
     folder: str
     schema: Schema
@@ -148,9 +148,9 @@ class Dataset:
     _: KW_ONLY
     splitting: Splitting = AT_RANDOM
     late: LateValues | None = None
-    """These values are read as out of vocabulary."""
+    """The values to read as out of vocabulary."""
     order: str | None = None
-    """This stored column is read too, as floats under the name MOMENT."""
+    """A stored column to read too, as floats under the name MOMENT."""
     hiding: Callable[[pa.RecordBatch, int], pa.RecordBatch] | None = None
     """In each epoch, a loader passes the rows through this, with a seed."""
 

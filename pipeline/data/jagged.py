@@ -12,7 +12,7 @@ from prectr.modules.schema import Schema
 
 
 class IdColumns:
-    """These columns leave Arrow once for many steps, since each call into it is slow."""
+    """Columns that leave Arrow once for many steps, since each call into it is slow."""
 
     def __init__(self, schema: Schema, columns: Sequence[pa.Array]) -> None:
         """A bag's column holds lists, and any other holds one id a row."""

@@ -1,4 +1,4 @@
-"""The loader cuts prepared rows into one rank's batches.
+"""Cutting prepared rows into one rank's batches.
 
 An epoch shuffles the row groups, and the rows within each. That sequence is cut into windows of
 at least 128 batches in training, and a window is laid out as a [batch rows, steps] matrix whose
@@ -46,21 +46,21 @@ class _Window:
 
 
 class _GroupSlice(NamedTuple):
-    """A piece is a slice of one row group's shuffled rows."""
+    """A slice of one row group's shuffled rows."""
 
     group: int
     rows: slice
 
 
 class _Part(NamedTuple):
-    """A part is a piece as it was read. Its rows are moved only once, when the window is whole."""
+    """A piece as it was read. Its rows are moved only once, when the window is whole."""
 
     group: pa.RecordBatch
     picked: NDArray[np.int64]
 
 
 class _Block(NamedTuple):
-    """A block has this rank's rows of one window, in the form that batches are sliced from."""
+    """This rank's rows of one window, in the form that batches are sliced from."""
 
     ids: IdColumns
     columns: dict[str, NDArray[Any]]
@@ -69,7 +69,7 @@ class _Block(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchLoader:
-    """A loader yields one rank's part of each global batch of `batch_size` rows."""
+    """Yield one rank's part of each global batch of `batch_size` rows."""
 
     rows: Dataset
     batch_size: int

@@ -1,4 +1,4 @@
-"""This module writes a synthetic click log of any size.
+"""A synthetic click log of any size.
 
 Users have tastes that steer the items and sites they meet; an item has a category, a brand and a
 price; a user has a country and a usual device. Clicks follow a hidden function of single values

@@ -25,11 +25,11 @@ def label_matrix(rows: pa.RecordBatch) -> NDArray[np.int8]:
 
 
 class ClassWeights(BaseModel):
-    """A tally has the summed weights of each label's negatives and positives, and of all rows."""
+    """The summed weights of each label's negatives and positives, and of all rows."""
 
     classes: list[tuple[float, float]]
     weight: float | None
-    """This is None where rows have no weights, and the classes then have their counts."""
+    """None where rows have no weights, and the classes then have their counts."""
 
     @classmethod
     def of(cls, rows: pa.RecordBatch) -> Self:
@@ -49,25 +49,25 @@ class ClassWeights(BaseModel):
 
 
 class Targets(NamedTuple):
-    """These are the targets of some rows. Weights of None are all equal."""
+    """The targets of some rows. Weights of None are all equal."""
 
     labels: NDArray[np.int8]
     """The [rows, labels] labels are 1, 0 or NO_LABEL."""
     weights: NDArray[np.float64] | None
     """The sample weights have a mean of 1 over their split."""
     traffic_weights: NDArray[np.float64] | None
-    """These weights also make up for negatives that were dropped, and have a mean of 1 too."""
+    """Weights that also make up for negatives that were dropped, and have a mean of 1 too."""
 
 
 class Weighting(NamedTuple):
-    """A weighting turns a split's stored weights into those of the loss and of the metrics.
+    """Turn a split's stored weights into those of the loss and of the metrics.
 
     They are divided by the split's mean, and not by a batch's. So the gradient is unbiased, no
     rank waits for another's sum, and the scale of the weights does not matter.
     """
 
     mean: float | None = None
-    """This is the mean of the stored weights, if there are any."""
+    """The mean of the stored weights, if there are any."""
     negative_rate: float | None = None
     """The split kept this share of the first label's negatives."""
     negative_share: float = 0.0

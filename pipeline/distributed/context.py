@@ -35,7 +35,7 @@ _ABANDON_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class DistributedContext(RankGroup):
-    """The context holds a rank's device and the process groups through which it reaches others."""
+    """A rank's device and the process groups through which it reaches others."""
 
     devices: list[str]
     """The device of each rank."""

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 FEW_LABELS = 10_000
 """Fewer labelled rows than this get a trial, even if no row lacks a label."""
 MANY_UNLABELLED = 0.5
-"""This many unlabelled rows for each labelled one get a trial."""
+"""The unlabelled rows for each labelled one from which there is a trial."""
 
 
 def is_automatic(overrides: Mapping[str, Any]) -> bool:

@@ -58,7 +58,7 @@ Result = dict[str, Any]
 
 
 class _Outcome(NamedTuple):
-    """This is what one model did on one split, by label."""
+    """What one model did on one split, by label."""
 
     metrics: list[Metrics]
     samples: list[ScoreSample]

@@ -1,4 +1,4 @@
-"""Keeping each model's record of the rows that it has learnt, and holding data against it."""
+"""Keeping each model's record of the rows that it has learnt, and checking data against it."""
 
 from collections.abc import Sequence
 

@@ -20,7 +20,7 @@ from prectr.pipeline.training.trainer import Trainer
 
 
 class Finished(NamedTuple):
-    """This is a run's saved model, loaded on all ranks."""
+    """A run's saved model, loaded on all ranks."""
 
     trainer: Trainer
     calibrations: Sequence[Calibration | None]

@@ -20,7 +20,7 @@ _WAY_OUT = "Give raw files that neither was trained on, and both are measured on
 
 
 class Measured(NamedTuple):
-    """This is what one model did on one label of one split."""
+    """What one model did on one label of one split."""
 
     metrics: Metrics
     sample: ScoreSample

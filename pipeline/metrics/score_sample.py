@@ -59,7 +59,7 @@ class ScoreSample(NamedTuple):
 
 
 class ScoreSampler:
-    """The sampler keeps the logits of about `SAMPLE_ROWS` rows while a split is evaluated."""
+    """Keep the logits of about `SAMPLE_ROWS` rows while a split is evaluated."""
 
     def __init__(self, rows: Dataset) -> None:
         self._fields, self._share = rows.schema.fields, SAMPLE_ROWS / len(rows)

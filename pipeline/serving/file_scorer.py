@@ -115,7 +115,7 @@ class FileScorer:
                 yield pa.record_batch([*kept, *of_names], names=[*keep, *names])
 
     def judge(self, tallies: Iterable[Tally], paths: Sequence[str]) -> Tally:
-        """Hold all the scored rows together against the model's, and return their tally."""
+        """Compare all the scored rows together with the model's, and return their tally."""
         total = Tally()
         for tally in tallies:
             total.add(tally)

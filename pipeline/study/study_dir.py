@@ -90,7 +90,7 @@ class Score(Manifest):
 
 
 class Study(ExitStack):
-    """A study runs trials in one folder. As a context, it releases the lock that `begin` took."""
+    """Run trials in one folder. As a context, it releases the lock that `begin` took."""
 
     def __init__(self, folder: str, context: DistributedContext) -> None:
         super().__init__()

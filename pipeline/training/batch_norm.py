@@ -12,7 +12,7 @@ from prectr.pipeline.distributed.context import DistributedContext
 
 
 class RunningStatistics:
-    """This class averages, synchronises and checkpoints the statistics of a model's batch norms."""
+    """Average, synchronise and checkpoint the statistics of a model's batch norms."""
 
     def __init__(self, model: nn.Module) -> None:
         """The model must be in training mode, so that frozen layers can be told from the rest."""

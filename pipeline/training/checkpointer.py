@@ -26,7 +26,7 @@ COPY_UP_TO = 0.25
 
 
 class Checkpointer:
-    """A checkpointer saves and restores one stage. Every rank must make the same calls."""
+    """Save and restore one stage. Every rank must make the same calls."""
 
     def __init__(self, trainer: Trainer, folder: str) -> None:
         self._trainer, self._context, self._folder = trainer, trainer.context, folder

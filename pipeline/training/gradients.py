@@ -14,7 +14,7 @@ def gradient_of(parameter: Tensor) -> Tensor:
 
 
 class GradientAverage:
-    """This averages all gradients in one all-reduce, whose order of summing never changes.
+    """Average all gradients in one all-reduce, whose order of summing never changes.
 
     All ranks start from the first rank's weights.
     """

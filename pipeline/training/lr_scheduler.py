@@ -6,7 +6,7 @@ PLATEAU_CUT = 0.1
 
 
 class LRScheduler:
-    """The schedule is a linear warm-up, times a constant, a cosine or cuts on a plateau."""
+    """A linear warm-up, times a constant, a cosine or cuts on a plateau."""
 
     def __init__(self, kind: str, total_steps: int, plateau_epochs: int, warmup: int = 0) -> None:
         self._kind = kind

@@ -20,7 +20,7 @@ _SHORTEST_PERIOD = 8
 
 
 class FusedRule:
-    """This rule updates tables with the kernel's row-wise Adagrad or Adam, then decays every row.
+    """Update tables with the kernel's row-wise Adagrad or Adam, then decay every row.
 
     FBGEMM's weight decay reaches only the rows in the batch, and on a CPU none. Here the decoupled
     decay lowers the tables' common scale (see `Readout`), and the learning rate is divided by that
@@ -110,7 +110,7 @@ class FusedRule:
 
 
 class Optimizer:
-    """The optimizer applies AdamW to the dense layers, and the chosen rule to the tables."""
+    """Apply AdamW to the dense layers, and the chosen rule to the tables."""
 
     def __init__(
         self,

@@ -27,7 +27,7 @@ def id_maps(old_folder: str, new_folder: str, weights: Weights) -> list[IdMap]:
 
 
 class TableGrowth:
-    """This class copies known rows to their new ids, and starts new ones as the unknown row."""
+    """Copy known rows to their new ids, and start new ones as the unknown row."""
 
     def __init__(
         self, folder: str, weights: Weights, schema: Schema, maps: Sequence[IdMap]

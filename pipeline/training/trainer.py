@@ -36,7 +36,7 @@ from prectr.pipeline.training.optimizers import Optimizer
 
 
 class Trainer:
-    """A trainer steps a stage's sharded model, optimizer and schedule in TorchRec's pipeline."""
+    """Step a stage's sharded model, optimizer and schedule in TorchRec's pipeline."""
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ _ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize"
 
 
 class Adam:
-    """This calls torch's fused kernel once, for parameters that share a weight decay."""
+    """Call torch's fused kernel once, for parameters that share a weight decay."""
 
     def __init__(self, parameters: Sequence[Tensor], weight_decay: float, decoupled: bool) -> None:
         self.parameters = list(filter(torch.numel, parameters))
@@ -39,7 +39,7 @@ class Adam:
 
 
 class ReplicatedAdagrad:
-    """This applies the fused kernel's row-wise Adagrad to tables that lie in one flat parameter."""
+    """Apply the fused kernel's row-wise Adagrad to tables that lie in one flat parameter."""
 
     def __init__(self, flat: Tensor, tables: Mapping[str, Tensor], width: int) -> None:
         self.flat, self._rows = flat, flat.detach().view(-1, width)

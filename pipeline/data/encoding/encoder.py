@@ -1,4 +1,4 @@
-"""The encoder turns raw cells into ids, for both training and prediction."""
+"""Turning raw cells into ids, for both training and prediction."""
 
 import copy
 import hashlib

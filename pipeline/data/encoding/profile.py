@@ -16,7 +16,7 @@ class ColumnProfile(BaseModel, frozen=True):
     empty: float
     zeros: float = 0
     whole: float = 0
-    """These three are shares."""
+    """All three are shares."""
     noughts: float = 0
     """The mean number of zeros in which integers end, up to two each."""
     quantiles: list[int] = []

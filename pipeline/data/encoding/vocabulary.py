@@ -1,4 +1,4 @@
-"""A vocabulary gives each token of a field its id."""
+"""The id of each token of a field."""
 
 import hashlib
 from bisect import bisect_right

@@ -29,25 +29,25 @@ _SUMMED = "SELECT token, sum(count)::BIGINT AS count FROM counts GROUP BY token"
 
 
 class Limits(NamedTuple):
-    """These are the settings `data.min_count` and `data.max_vocabulary`."""
+    """The settings `data.min_count` and `data.max_vocabulary`."""
 
     min_count: int
     max_values: int | None
 
 
 class Member(NamedTuple):
-    """This is one of the fields that share a table."""
+    """One of the fields that share a table."""
 
     parts: Callable[[], Iterator[pa.RecordBatch]]
-    """This yields each piece's counts of the field's tokens."""
+    """Yields each piece's counts of the field's tokens."""
     held_out: Callable[[], Iterator[pa.RecordBatch]]
-    """This yields the part of those counts that only a refit learns."""
+    """Yields the part of those counts that only a refit learns."""
     old: Vocabulary | None
-    """This is the field's vocabulary in the run that is updated."""
+    """The field's vocabulary in the run that is updated."""
 
 
 class TableCounts:
-    """This class makes one table's vocabulary, on a connection of its own."""
+    """Make one table's vocabulary, on a connection of its own."""
 
     def __init__(
         self, database: Database, column: Column, members: Sequence[Member], limits: Limits

@@ -49,11 +49,11 @@ _FLOAT_TEXT_COST = 8
 
 @dataclass(frozen=True)
 class Fitting:
-    """Fitting makes an encoder from the staged pieces, and encodes them."""
+    """Make an encoder from the staged pieces, and encode them."""
 
     database: Database
     folder: str
-    """This is the shared scratch folder."""
+    """The shared scratch folder."""
     group: RankGroup
     skew: SkewCheck
     _warned: set[str] = field(default_factory=set)

@@ -23,7 +23,7 @@ Places = NDArray[np.intp]
 
 
 class HeldOutCells:
-    """This class keeps the `named` columns whole, and the first input that holds times."""
+    """Keep the `named` columns whole, and the first input that holds times."""
 
     def __init__(self, encoder: Encoder, layout: Layout, named: Sequence[str]) -> None:
         self._encoder, self._layout = encoder, layout

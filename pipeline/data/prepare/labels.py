@@ -1,4 +1,4 @@
-"""A label's text becomes 1, 0 or nothing here."""
+"""Parsing a label's text as 1, 0 or nothing."""
 
 import logging
 import re
@@ -35,7 +35,7 @@ def clicks_meant(positive: Sequence[str]) -> frozenset[Value]:
 
 
 class Labels:
-    """This parses labels, and remembers enough of them to check all files together at the end."""
+    """Parse labels, and remember enough of them to check all files together at the end."""
 
     def __init__(self, positive: Sequence[str] | None) -> None:
         self._positive = {_value(text): text for text in positive or ()}

@@ -32,7 +32,7 @@ class _Part(NamedTuple):
 
 
 class Lookups:
-    """This class gives each piece an encoder that knows the ids of the piece's own tokens."""
+    """Give each piece an encoder that knows the ids of the piece's own tokens."""
 
     def __init__(self, encoder: Encoder, folder: str, pieces: Sequence[Piece]) -> None:
         self._encoder, self._folder, self._pieces = encoder, folder, pieces

@@ -14,11 +14,11 @@ T = TypeVar("T")
 class Span(NamedTuple):
     file: str
     rows: range
-    """These are rows of the file, counted from 0."""
+    """Rows of the file, counted from 0."""
 
 
 class Origin(NamedTuple):
-    """An origin is a run of one file's rows, or the runs of several small files in turn."""
+    """A run of one file's rows, or the runs of several small files in turn."""
 
     spans: tuple[Span, ...]
 

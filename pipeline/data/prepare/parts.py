@@ -35,7 +35,7 @@ PREPARED_FILES = (
     *ENCODER_FILES,
     *(f"{split}/part-{'[0-9]' * 5}.parquet" for split in SPLITS),
 )
-"""These patterns match the files that preparing writes."""
+"""Patterns of the files that preparing writes."""
 
 
 def rows_of_a_part(columns: Sequence[Column]) -> int:

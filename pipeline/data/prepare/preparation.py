@@ -1,4 +1,4 @@
-"""Preparation turns raw files into a prepared folder."""
+"""Turning raw files into a prepared folder."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -50,7 +50,7 @@ logger = logging.getLogger(__name__)
 
 
 class Preparation:
-    """A preparation is one request to prepare files, whose paths are listed by split.
+    """One request to prepare files, whose paths are listed by split.
 
     With an `encoder`, its rules and vocabulary are used, and that only `grows` if asked to. The
     `carryover` is that of the encoder's run. The held-out rows keep the columns `for_metrics`, if
@@ -88,7 +88,7 @@ class Preparation:
 
     @cached_property
     def request(self) -> dict[str, Any]:
-        """The request holds all that the prepared folder depends on."""
+        """All that the prepared folder depends on."""
         request = flatten({"data": self.settings.model_dump(mode="json", exclude_none=True)})
         for split, paths in self.paths.items():
             digests = self.group.map_sharded(_digests, paths)

@@ -1,4 +1,4 @@
-"""The review tells the user what was made of their columns, and which of them look wrong."""
+"""Telling the user what was made of their columns, and which of them look wrong."""
 
 import logging
 from collections.abc import Iterator, Mapping

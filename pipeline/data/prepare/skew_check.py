@@ -1,4 +1,4 @@
-"""Holding the rows that are prepared against a stored encoder's, and profiling them for later."""
+"""Comparing the rows that are prepared with a stored encoder's, and profiling them for later."""
 
 import logging
 import threading
@@ -64,7 +64,7 @@ class SkewCheck:
                     self._changed = {name for name, found in findings.items() if found.is_change}
 
     def profile(self, encoder: Encoder, valid: Dataset | None) -> Profile:
-        """Return what later rows are held against. A change that was allowed is the new normal."""
+        """Return what later rows are compared with. A change that was allowed is the new normal."""
         columns = dict(self._monitor.columns) if self._monitor else {}
         for name, tally in self._tallies["train"].columns.items():
             new, rows = tally.profile(), tally.counts["rows"]

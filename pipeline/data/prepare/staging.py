@@ -1,4 +1,4 @@
-"""Staging cuts large raw files into pieces, and joins small ones."""
+"""Cutting large raw files into pieces, and joining small ones."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

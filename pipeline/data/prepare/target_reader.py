@@ -1,4 +1,4 @@
-"""The labels and the weight of raw rows are found and parsed here."""
+"""Finding and parsing the labels and the weight of raw rows."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class TargetReader:
-    """A target reader parses the named labels and the weight, in all files of a request."""
+    """Parse the named labels and the weight, in all files of a request."""
 
     def __init__(self, labels: Sequence[str], weight: str | None, positive: Sequence[str]) -> None:
         self.labels, self._weight = labels, weight if labels else None

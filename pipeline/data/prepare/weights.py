@@ -1,4 +1,4 @@
-"""The text of sample weights becomes numbers here."""
+"""Parsing the text of sample weights."""
 
 from collections.abc import Callable
 

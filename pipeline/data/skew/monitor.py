@@ -54,7 +54,7 @@ def place_of(files: Sequence[str]) -> str:
 
 
 class SkewMonitor:
-    """Holds rows against those that an encoder was fitted on. Threads may share one."""
+    """Compare rows with those that an encoder was fitted on. Threads may share one."""
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder

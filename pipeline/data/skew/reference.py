@@ -1,4 +1,4 @@
-"""The profile of each column that new rows are held against."""
+"""The profile of each column, with which new rows are compared."""
 
 from collections import Counter
 from itertools import pairwise

@@ -26,7 +26,7 @@ _SMALLEST_BUDGET = 1 << 13
 _TRAINED_FOR_EACH_SCORED = 8
 
 Scorer = Callable[[Dataset], NDArray[np.float32]]
-"""It returns the first label's logit for each row, in order."""
+"""Returns the first label's logit for each row, in order."""
 
 
 def budget_of(trained_rows: int) -> int:

@@ -14,7 +14,7 @@ Places = NDArray[np.intp]
 
 @dataclass(frozen=True)
 class Permutation:
-    """A permutation pairs some of the `stored` rows of a split, the takers, with a donor each."""
+    """Pair some of the `stored` rows of a split, the takers, with a donor each."""
 
     split: Dataset
     stored: pa.RecordBatch

@@ -17,13 +17,13 @@ _MAX_PAIRS = 32
 _PAIRED_FIELDS = 24
 _ROWS = 1 << 16
 _TELLING, _CONVINCING = 2, 3
-"""These t-statistics make a field a favourite for pairing, and let a pair in."""
+"""The t-statistics that make a field a favourite for pairing, and let a pair in."""
 _LASTING = 0.5
 """On later rows, a cross must keep this share of what it tells about the training rows."""
 
 
 class _Evidence:
-    """This class measures how well the rows with a key predict the first label of others."""
+    """Measure how well the rows with a key predict the first label of others."""
 
     def __init__(self, sample: RowSample) -> None:
         self._sample, clicks, weights = sample, sample.clicks[0], sample.weights[0]

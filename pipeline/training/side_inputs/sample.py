@@ -18,7 +18,7 @@ _MAX_CELLS = 1 << 26
 
 
 class RowSample(NamedTuple):
-    """These are the first rows of a split. Training rows are stored shuffled, so any will do."""
+    """The first rows of a split. Training rows are stored shuffled, so any will do."""
 
     ids: NDArray[np.int32]
     """The ids have the shape [fields of one id, rows]."""

@@ -26,7 +26,7 @@ Sums = NDArray[np.float32]
 
 
 class _Dealt(NamedTuple):
-    """These are the labelled rows and then any others, with each row's fold."""
+    """The labelled rows and then any others, with each row's fold."""
 
     rows: RowSample
     folds: NDArray[np.intp]
