@@ -49,9 +49,8 @@ def _rows(
         default = field.get_default(call_default_factory=True)
         if not isinstance(default, BaseModel):
             choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
-            meaning = " ".join((field.description or "").split()) + f" One of {choices}." * bool(
-                choices
-            )
+            meaning = " ".join((field.description or "").split())
+            meaning += f" One of {choices}." if choices else ""
             shown = "" if default in (None, (), {}) else f"`{typed(default)}`"
             key = prefix + name
             yield f"`{key}{'.NAME' * (default == {})}`", resolved.get(key, shown), meaning

@@ -17,7 +17,7 @@ from pydantic import (
 
 from prectr.modules.settings import CommaList, Settings
 from prectr.pipeline.config.keys import flatten, typed
-from prectr.pipeline.config.presets import PresetName
+from prectr.pipeline.config.presets import PRESETS, PresetName
 from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
 
 OBJECTIVE = "pretrain.objective"
@@ -149,6 +149,10 @@ class DataSettings(Settings):
     encoding: Annotated[TextEncoding | None, OnWarmStart.FREE] = None
     """The encoding of text files that are not UTF-8. It may be any of Python's, such as `cp1252` or
     `utf-16`."""
+
+    @property
+    def label_or_preset(self) -> str | None:
+        return self.label or PRESETS[self.preset].label
 
 
 class OpenSettings(Settings):

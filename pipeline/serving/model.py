@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 
 from prectr.modules.inference.model import InferenceModel
-from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.data.encoding.ids import Ids
 from prectr.pipeline.serving.encoding import RowEncoder
 from prectr.pipeline.serving.engines import outputs, scores
@@ -49,7 +48,7 @@ class Model(RowEncoder):
         config = settings_of(os.fspath(folder), allow_import)
         super().__init__(folder, allow_skew)
         self._network = load_network(os.fspath(folder), config, self._encoder.schema)
-        label = config.data.label or PRESETS[config.data.preset].label or "label"
+        label = config.data.label_or_preset or "label"
         self._labels = self._network.labels or (label,)
 
     @property

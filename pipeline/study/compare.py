@@ -72,9 +72,8 @@ def compare(
         for arm in arms:
             check_space(study, arm.overrides, spaces[arm.name])
             study.clock.expect(arm.name, trials + len(seeds))
-        for kind in {
-            pretraining_kind(arm.overrides) for arm in arms if study.backbone(arm.overrides)
-        }:
+        pretrained = (arm.overrides for arm in arms if study.backbone(arm.overrides))
+        for kind in set(map(pretraining_kind, pretrained)):
             study.clock.expect(kind, len(seeds))
         for name in REPORTS:
             context.on_rank0(partial(storage.remove, study.path(name)))

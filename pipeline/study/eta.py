@@ -7,7 +7,7 @@ from prectr.pipeline.observability.console import duration
 
 
 class EtaEstimator:
-    """The estimate assumes that jobs of one kind, such as an arm's finetuning, take as long."""
+    """Assume that jobs of one kind, such as an arm's finetuning, take equally long."""
 
     def __init__(self) -> None:
         self._left: Counter[str] = Counter()
@@ -29,9 +29,6 @@ class EtaEstimator:
         return sum(jobs * pace.get(kind, usual) for kind, jobs in self._left.items())
 
     def __str__(self) -> str:
-        seconds = self.seconds_left()
-        return (
-            "the time left is not known yet"
-            if seconds is None
-            else f"about {duration(seconds)} left"
-        )
+        if (seconds := self.seconds_left()) is None:
+            return "the time left is not known yet"
+        return f"about {duration(seconds)} left"

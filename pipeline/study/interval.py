@@ -6,6 +6,7 @@ covariance that two seeds' gains have through the rows. DeLong's placements give
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +23,8 @@ def rows_variance(
     arm: Logits, scratch: Logits, clicked: NDArray[np.bool_], weights: RowWeights = None
 ) -> float:
     """Return the mean covariance of two seeds' gains, over draws of so many test rows."""
-    gains = np.array(
-        [
-            placements(logits, clicked, weights) - placements(base, clicked, weights)
-            for logits, base in zip(arm, scratch, strict=True)
-        ]
-    )
+    place = partial(placements, clicked=clicked, weights=weights)
+    gains = np.array([place(own) - place(base) for own, base in zip(arm, scratch, strict=True)])
     matrix = covariance_of_gains(gains, clicked, weights)
     return max(0.0, float(matrix[np.triu_indices(len(gains), 1)].mean()))
 

@@ -60,20 +60,8 @@ class _StudyManifest(Manifest):
     inputs: dict[str, Any]
 
 
-_STUDY = outputs.FolderKind(
-    ".prectr-study",
-    (
-        DATA,
-        _BACKBONES,
-        _RUNS,
-        _SCORES,
-        BEST,
-        TRIALS,
-        *REPORTS,
-        _StudyManifest.FILE,
-        RunManifest.FILE,
-    ),
-)
+_FILES = (BEST, TRIALS, *REPORTS, _StudyManifest.FILE, RunManifest.FILE)
+_STUDY = outputs.FolderKind(".prectr-study", (DATA, _BACKBONES, _RUNS, _SCORES, *_FILES))
 
 
 class Score(Manifest):
@@ -125,11 +113,8 @@ class Study(ExitStack):
                 preparation.write(self.data)
         context.on_rank0(lambda: check_labelled(self.data))
         self.prepared, splits = Prepared.load(self.data), open_splits(self.data)
-        self._train, self._size, self._cluster = (
-            splits["train"],
-            DataSize.of(splits, context.gpus),
-            Cluster.of(context),
-        )
+        self._train, self._cluster = splits["train"], Cluster.of(context)
+        self._size = DataSize.of(splits, context.gpus)
 
     def config(self, overrides: Mapping[str, Any]) -> Config:
         return resolve(overrides).with_data(self._size).config
@@ -138,12 +123,9 @@ class Study(ExitStack):
         self, inputs: dict[str, Any], raw_files: Sequence[str], results: Sequence[str]
     ) -> None:
         self.enter_context(locked(self.folder))
-        if storage.names_in(self.path(_RUNS)) or storage.names_in(self.path(_BACKBONES)):
-            old = (
-                _StudyManifest.load(self.folder).inputs
-                if _StudyManifest.is_in(self.folder)
-                else inputs
-            )
+        has_runs = any(storage.names_in(self.path(name)) for name in (_RUNS, _BACKBONES))
+        if has_runs and _StudyManifest.is_in(self.folder):
+            old = _StudyManifest.load(self.folder).inputs
             if changed := first_difference(old, inputs):
                 raise UserError(
                     f"{self.folder} holds a study of other data ({changed}). Choose another --out."

@@ -45,28 +45,18 @@ class RunningStatistics:
 
     def of_rank(self, context: DistributedContext) -> list[Shard]:
         """Return this rank's statistics for a checkpoint, in which each rank has one row."""
+        name, rank, ranks = state_names.batch_statistics, context.rank, context.size
         return [
-            Shard(
-                state_names.batch_statistics(i),
-                statistic[None],
-                context.rank,
-                (context.size, len(statistic)),
-                False,
-            )
+            Shard(name(i), statistic[None], rank, (ranks, len(statistic)), replicated=False)
             for i, statistic in enumerate(self._statistics)
         ]
 
     def of_all(self, ranks: int) -> list[Shard]:
         """Return empty tensors into which to load the statistics that `ranks` ranks saved."""
+        shapes = ((ranks, len(statistic)) for statistic in self._statistics)
         return [
-            Shard(
-                state_names.batch_statistics(i),
-                torch.empty(ranks, len(statistic)),
-                0,
-                (ranks, len(statistic)),
-                True,
-            )
-            for i, statistic in enumerate(self._statistics)
+            Shard(state_names.batch_statistics(i), torch.empty(shape), 0, shape, replicated=True)
+            for i, shape in enumerate(shapes)
         ]
 
     def restore(self, loaded: Sequence[Shard], context: DistributedContext) -> None:

@@ -19,7 +19,6 @@ from prectr.pipeline.config.changes import first_difference, is_finetuning_only,
 from prectr.pipeline.config.defaults import update_defaults
 from prectr.pipeline.config.labels import positive_values
 from prectr.pipeline.config.loading import Overrides, over_earlier_run
-from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.registry import find_head
 from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.config.schema import HEAD_SETTINGS, Config, OnWarmStart
@@ -42,7 +41,7 @@ IdMaps = Callable[[], list[IdMap]]
 
 
 class WarmStart(NamedTuple):
-    """A warm start names the run and the stage to start from, and what carries over."""
+    """The run and the stage to start from, and what carries over."""
 
     run: RunDir
     stage: Stage
@@ -71,8 +70,7 @@ def source_to_update(folder: str, overrides: Mapping[str, Any]) -> WarmStart:
 
 
 def _labels(config: Config) -> list[str]:
-    data = config.data
-    return list(map(same_name, (data.label or PRESETS[data.preset].label or "").split(",")))
+    return list(map(same_name, (config.data.label_or_preset or "").split(",")))
 
 
 def _meaning(config: Config) -> list[tuple[str, frozenset[object]]]:

@@ -15,7 +15,7 @@ T = TypeVar("T", bound=np.generic)
 
 @dataclass(frozen=True, eq=False)
 class IdMap:
-    """An id map pairs the old and the new id of each value that both vocabularies have.
+    """The old and the new id of each value that both vocabularies have.
 
     Those values are in the same order in both, so a bit for each id says it all. The map is thus
     small enough to send to every rank.

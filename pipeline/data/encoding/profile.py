@@ -1,4 +1,4 @@
-"""What a model's own rows were like, which the rows that it scores are held against."""
+"""What a model's own rows were like, with which the rows that it scores are compared."""
 
 from collections.abc import Iterable, Sequence
 

@@ -81,14 +81,10 @@ class SequenceColumn(Column, frozen=True):
         as_is = as_mask(pc.starts_with(cells, LIST_MARK))
         if self.separator != " ":
             plain = ~as_is & ~as_mask(pc.starts_with(cells, "["))
-            marked = (
-                pc.utf8_replace_slice(
-                    pc.replace_substring(cells, self.separator, LIST_MARK), 0, 0, LIST_MARK
-                )
-                if plain.any()
-                else cells
-            )
-            cells, as_is = pc.if_else(plain, marked, cells), as_is | plain
+            if plain.any():
+                split = pc.replace_substring(cells, self.separator, LIST_MARK)
+                cells = pc.if_else(plain, pc.utf8_replace_slice(split, 0, 0, LIST_MARK), cells)
+                as_is = as_is | plain
         cells = replaced(cells, ~as_is, self._marked)
         filled = as_mask(pc.not_equal(cells, LIST_MARK))
         lists = pc.split_pattern(pc.utf8_slice_codeunits(cells.filter(filled), 1), LIST_MARK)

@@ -104,12 +104,8 @@ def split_all(column: Column, cells: pa.Array) -> pa.Array:
     cells = texts_of(cells).fill_null(LIST_MARK)
     cells = replaced(cells, as_mask(pc.starts_with(cells, "[")), column.unbracketed)
     marked = as_mask(pc.starts_with(cells, LIST_MARK))
-    lists = pa.concat_arrays(
-        [
-            pc.split_pattern(cells.filter(marked), LIST_MARK),
-            pc.split_pattern(cells.filter(~marked), column.separator),
-        ]
-    )
+    typed = pc.split_pattern(cells.filter(marked), LIST_MARK)
+    lists = pa.concat_arrays([typed, pc.split_pattern(cells.filter(~marked), column.separator)])
     order = np.r_[np.flatnonzero(marked), np.flatnonzero(~marked)]
     return lists if (np.diff(order) > 0).all() else lists.take(order.argsort())
 

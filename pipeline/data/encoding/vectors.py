@@ -67,9 +67,8 @@ class VectorColumn(Column, frozen=True):
         fits = (counts == length) & ~broken
         vectors = np.zeros((len(cells), length), np.float32)
         kept = floats[fits.repeat(counts)].reshape(-1, length)
-        vectors[fits] = np.nan_to_num((kept - self.means) / self.deviations).clip(
-            -_FARTHEST, _FARTHEST
-        )
+        standardised = np.nan_to_num((kept - self.means) / self.deviations)
+        vectors[fits] = standardised.clip(-_FARTHEST, _FARTHEST)
         places = np.where(fits, 0, np.where(counts == 0, 1, 2))
         tokens = pa.array([PRESENT, None, UNREADABLE], TEXT)
         return Tokens([tokens], places, has_unreadable=bool((places == 2).any())), vectors

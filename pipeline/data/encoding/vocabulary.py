@@ -131,7 +131,7 @@ class Vocabulary:
 
 
 class Digest:
-    """A digest of values is the same however they are cut into blocks."""
+    """A digest of values, which is the same however they are cut into blocks."""
 
     def __init__(self) -> None:
         self._lengths, self._text = hashlib.sha256(), hashlib.sha256()

@@ -311,15 +311,13 @@ def write_mappable(path: str, vocabularies: Sequence[Vocabulary]) -> None:
 
 def mapped(path: str) -> list[Vocabulary]:
     """Map that file into memory, which several processes then share."""
-    file, vocabularies = pa.ipc.open_file(pa.memory_map(path)), []
+    file, vocabularies = pa.ipc.open_file(pa.memory_map(path)), list[Vocabulary]()
     for row in map(file.get_batch, range(file.num_record_batches)):
         values, *arrays = (column.values for column in row.columns[:-1])
         counts, digests, ids, widths = (array.to_numpy() for array in arrays)
-        vocabularies.append(
-            DigestVocabulary(
-                values, counts, salt=salt, widths=widths.tolist(), digests=digests, ids=ids
-            )
-            if (salt := row["salt"][0].as_py())
-            else Vocabulary(values, counts)
-        )
+        if salt := row["salt"][0].as_py():
+            notes = {"salt": salt, "widths": widths.tolist(), "digests": digests, "ids": ids}
+            vocabularies.append(DigestVocabulary(values, counts, **notes))
+        else:
+            vocabularies.append(Vocabulary(values, counts))
     return vocabularies

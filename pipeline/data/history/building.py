@@ -11,16 +11,17 @@ import pyarrow.parquet as pq
 
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data.encoding.columns import Column
+from prectr.pipeline.data.encoding.sequences import SUFFIX
 from prectr.pipeline.data.history import placeholders
 from prectr.pipeline.data.history.lists import bag_of, flattened
 from prectr.pipeline.data.history.order import order_column, sort_keys
-from prectr.pipeline.data.history.staging import SUFFIX, Columns, EventStaging, StagedInput
+from prectr.pipeline.data.history.staging import Columns, EventStaging, StagedInput
 from prectr.pipeline.data.history.windows import SORTED_BATCH_ROWS, Windows
 from prectr.pipeline.data.prepare.header import Reader
 from prectr.pipeline.data.readers.diagnosis import NoRows, warn_of_empty
 from prectr.pipeline.data.readers.files import RawFile
 from prectr.pipeline.data.readers.formats import open_file
-from prectr.pipeline.data.readers.listing import partitions
+from prectr.pipeline.data.readers.listing import partitions, shared_partitions
 from prectr.pipeline.data.readers.parquet import ORDER_KEY
 from prectr.pipeline.data.sql import Database, folder_of, parquet_rows, scratch_database, threads_of
 from prectr.pipeline.data.values.arrays import as_mask
@@ -58,7 +59,7 @@ def write_histories(
             windows = Windows(database, folder, events, last)
             _count_anonymous(database)
         # Training leaves out a folder such as seed=1 that holds all the files.
-        enclosing = set.intersection(*(set(partitions(file.path).items()) for file in files))
+        enclosing = shared_partitions(file.path for file in files)
         for path, file in staged.items():
             implied = {name for name, _ in enclosing.union(partitions(path).items())}
             batches = _with_histories(file, implied, windows, dict(zip(names, bags, strict=True)))

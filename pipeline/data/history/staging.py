@@ -11,18 +11,17 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from prectr.pipeline.data.encoding.columns import Column
+from prectr.pipeline.data.encoding.sequences import SUFFIX
 from prectr.pipeline.data.encoding.tokens import spelt_all
 from prectr.pipeline.data.history.lists import missing_as_null, split_marked
 from prectr.pipeline.data.readers.diagnosis import NoRows
-from prectr.pipeline.data.readers.files import RawFile, in_chunks
+from prectr.pipeline.data.readers.files import PANDAS_INDEX, RawFile, in_chunks
 from prectr.pipeline.data.readers.parquet import ParquetFile
 from prectr.pipeline.data.sql import Database
 from prectr.pipeline.data.values.arrays import TEXT, as_mask, matching
 from prectr.pipeline.data.values.text import LIST_MARK
 from prectr.pipeline.errors import UserError, quoted
 
-SUFFIX = "_history"
-_PANDAS_INDEX = "__index_level_0__"
 _CATEGORY = Column(name="", role="category")
 _NOBODY = (
     r"(?i:#?n/a|<na>|\(?null\)?|none|nil|undefined|unknown|anonymous|guest)|NaN|nan|NaT|-|-1"
@@ -147,11 +146,11 @@ class EventStaging:
         """Yield the rows as text. Of columns without a name, only a data frame's index is kept."""
         stored = list(filter(None, file.stored))
         names = list(dict.fromkeys([*stored, *self._event_names(file)]))
-        has_index = not file.names[0] and _PANDAS_INDEX not in names
+        has_index = not file.names[0] and PANDAS_INDEX not in names
         for cells in file.chunks(self._database, names, [0] * has_index):
             columns = dict(zip(names, cells, strict=False))
             self._add_events(file, columns)
-            index = {_PANDAS_INDEX: cells[-1].dictionary_encode()} if has_index else {}
+            index = {PANDAS_INDEX: cells[-1].dictionary_encode()} if has_index else {}
             yield pa.record_batch(index | {name: columns[name] for name in stored})
 
     def _add_events(self, file: RawFile, cells: Mapping[str, pa.DictionaryArray]) -> None:

@@ -12,9 +12,9 @@ from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.prepare.staging import StagedFile
 from prectr.pipeline.data.readers import libfm
 from prectr.pipeline.data.readers.diagnosis import NoRows
-from prectr.pipeline.data.readers.files import MAX_COLUMNS, RawFile
+from prectr.pipeline.data.readers.files import MAX_COLUMNS, PANDAS_INDEX, RawFile
 from prectr.pipeline.data.readers.formats import open_file, preview
-from prectr.pipeline.data.readers.listing import partitions
+from prectr.pipeline.data.readers.listing import shared_partitions
 from prectr.pipeline.data.readers.text_files import TextFile
 from prectr.pipeline.data.sql import Database
 from prectr.pipeline.data.values.cells import same_name
@@ -23,8 +23,6 @@ from prectr.pipeline.io import storage
 from prectr.pipeline.io.threads import MAX_THREADS, in_threads
 
 logger = logging.getLogger(__name__)
-
-_PANDAS_INDEX = "__index_level_0__"
 
 
 class Header(NamedTuple):
@@ -45,7 +43,7 @@ class Header(NamedTuple):
 
     def warn_of_other_columns(self, files: Iterable[StagedFile]) -> None:
         """Name the columns that are left out because no row to learn from has them."""
-        known = set(map(same_name, ("", _PANDAS_INDEX, *self.names)))
+        known = set(map(same_name, ("", PANDAS_INDEX, *self.names)))
         for file in files:
             if others := [name for name in file.names if same_name(name) not in known]:
                 known.update(map(same_name, others))
@@ -61,7 +59,7 @@ class Reader:
     def __init__(self, database: Database, settings: DataSettings, encoder: Encoder | None) -> None:
         self._database, self._settings, self._encoder = database, settings, encoder
         self._preset = PRESETS[settings.preset]
-        self._label = settings.label or self._preset.label
+        self._label = settings.label_or_preset
         self._possible_targets = [*possible_names(self._label), *filter(None, [settings.weight])]
         known = encoder.names if encoder else [*self._preset.roles, *settings.columns]
         self._expected = [*known, *self._possible_targets]
@@ -136,7 +134,7 @@ class Reader:
             name: chosen.get(index)
             for index, name in enumerate(file.names)
             # A column without a name is a data frame's index, or a separator at the line's end.
-            if name and name != _PANDAS_INDEX and chosen.get(index, "").strip().lower() != "drop"
+            if name and name != PANDAS_INDEX and chosen.get(index, "").strip().lower() != "drop"
         }
         if not roles:
             raise UserError(f"{file.path} has no column left to learn from.")
@@ -206,7 +204,7 @@ def _order(files: Sequence[RawFile]) -> str | None:
 
 def _enclosing(files: Sequence[RawFile]) -> set[str]:
     """Find the columns that only stand for a folder, such as day=1, that holds all the files."""
-    shared = set.intersection(*(set(partitions(file.path).items()) for file in files))
+    shared = shared_partitions(file.path for file in files)
     return {name for name, _ in shared if all(name in file.constants for file in files)}
 
 

@@ -24,7 +24,7 @@ KEYS, TIMES, MOMENTS, COPIES, STATES = "keys", "times", "moments", "copies", "st
 
 
 class Piece(NamedTuple):
-    """A piece has rows of one file, or of several small ones, and names its scratch files."""
+    """Rows of one file, or of several small ones, and the names of their scratch files."""
 
     path: str
     split: str
@@ -41,7 +41,7 @@ class Piece(NamedTuple):
     others: Sequence[str] = ()
     """The piece has these columns that are no inputs."""
     stored: frozenset[str] = frozenset()
-    """These arrays lie beside the piece."""
+    """The arrays that lie beside the piece."""
 
     @property
     def rows(self) -> Numbers:

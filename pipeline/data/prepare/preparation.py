@@ -83,7 +83,7 @@ class Preparation:
         self.for_metrics, self.earlier = for_metrics, earlier or Earlier()
         self.skew = SkewCheck(encoder, self.paths, allow_skew)
         self.preset = PRESETS[settings.preset]
-        if needs_label and not (settings.label or self.preset.label):
+        if needs_label and not settings.label_or_preset:
             raise UserError("Name the label column with --label, or choose a --preset.")
 
     @cached_property

@@ -68,9 +68,8 @@ def reading(path: str, encoding: str | None = None) -> Iterator[None]:
         elif "reached an invalid state" in report:
             cause, kind = UNSPLIT, Unsplit
         else:
-            cause = (
-                "cannot be read: " + report.partition("\n")[0].rstrip(".").split("Error: ", 1)[-1]
-            )
+            first = report.partition("\n")[0].rstrip(".")
+            cause = "cannot be read: " + first.split("Error: ", 1)[-1]
         if re.search(r'Original Line:.*?\\".*?\nPossible', report, re.DOTALL):
             kind = Backslashed
         raise kind(f"{place}: {cause}.") from error

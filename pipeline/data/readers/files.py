@@ -15,6 +15,7 @@ from prectr.pipeline.io.threads import in_threads
 
 T = TypeVar("T")
 
+PANDAS_INDEX = "__index_level_0__"
 MAX_COLUMNS = 2000
 CHUNK_CELLS = 1 << 22
 CHUNK_BYTES = 1 << 25

@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import takewhile
 from urllib.parse import unquote
@@ -59,6 +59,11 @@ def partitions(path: str) -> Mapping[str, str]:
     if isinstance(path, _Listed):
         return path.partitions
     return _parsed(_innermost_partitions(os.path.dirname(storage.absolute(path))))
+
+
+def shared_partitions(paths: Iterable[str]) -> set[tuple[str, str]]:
+    """Return the columns and values of the folders that hold all these files."""
+    return set.intersection(*(set(partitions(path).items()) for path in paths))
 
 
 def implied_columns(path: str) -> dict[str, str]:

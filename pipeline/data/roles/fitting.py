@@ -107,11 +107,8 @@ class _ColumnFitter:
         """Find the column whose values each bag lists, or a list whose suffix names a wrong one."""
         bags = dict(bags)
         for name, (target, separator) in declared.items():
-            if (
-                self.roles[name] is None
-                and target in columns
-                and columns[target].role == "category"
-            ):
+            is_category = target in columns and columns[target].role == "category"
+            if self.roles[name] is None and is_category:
                 bag = Column(name=name, role="bag", separator=separator)
                 items = histories.respelt(items_of(self.sample_of(name), bag)).cells
                 known = histories.respelt(self.sample_of(target)).cells
@@ -163,9 +160,6 @@ class _ColumnFitter:
         return self._sequence(bag.name, label, bag.separator, {})
 
     def _lengths(self, sequence: SequenceColumn) -> NDArray[np.int64]:
-        return np.concatenate(
-            [
-                sequence.split(cells.dictionary)[1][cells.indices.to_numpy()]
-                for cells in self.rows_of(sequence.name)
-            ]
-        )
+        chunks = self.rows_of(sequence.name)
+        lengths = [sequence.split(c.dictionary)[1][c.indices.to_numpy()] for c in chunks]
+        return np.concatenate(lengths)

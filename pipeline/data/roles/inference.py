@@ -83,10 +83,9 @@ def _inferred(sample: Sample) -> list[Column]:
         return [notation.time_column(sample, time_format)]
     category = Column(name=sample.name, role="category")
     if sample.is_named("id", "ids") or not (found := _as_number(sample)):
-        separator = lists.bag_separator(sample)
-        return [
-            Column(name=sample.name, role="bag", separator=separator) if separator else category
-        ]
+        if separator := lists.bag_separator(sample):
+            return [Column(name=sample.name, role="bag", separator=separator)]
+        return [category]
     number, is_read = found
     views = [number if role == "number" else category for role in _number_roles(sample, is_read)]
     if sample.hint != "code" and notation.may_be_excel_days(sample):

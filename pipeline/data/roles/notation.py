@@ -92,11 +92,8 @@ def time_format_of(sample: Sample, is_time: bool) -> str | None:
         return _format_of_digits(sample, is_time)
     if sample.mostly(_EXCEL):
         seconds = _seconds(sample, times.EXCEL)
-        if (
-            is_time
-            and sample.hint != "quantity"
-            and sample.are_most(_within(seconds, _EXCEL_YEARS))
-        ):
+        is_named = is_time and sample.hint != "quantity"
+        if is_named and sample.are_most(_within(seconds, _EXCEL_YEARS)):
             return times.EXCEL
         is_clock = may_be_excel_days(sample) and _are_on_a_clock(numbers.read_plain(sample.cells))
         return times.EXCEL if is_clock else None
@@ -175,10 +172,8 @@ def _best(sample: Sample, formats: Sequence[str]) -> list[str]:
         if time_format in times.EPOCH_UNITS or 2 * missed <= len(probe):
             seconds = _seconds(sample, time_format)
             is_read = ~np.isnan(seconds)
-            if (
-                sample.are_most(is_read)
-                and 2 * _within(seconds, _USUAL_YEARS).sum() >= is_read.sum()
-            ):
+            is_usual = 2 * _within(seconds, _USUAL_YEARS).sum() >= is_read.sum()
+            if sample.are_most(is_read) and is_usual:
                 read[time_format] = is_read.sum()
     return [time_format for time_format, count in read.items() if count == max(read.values())]
 

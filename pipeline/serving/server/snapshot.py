@@ -20,7 +20,6 @@ from safetensors.torch import load_file
 
 from prectr.modules.inference.model import InferenceModel
 from prectr.modules.schema import Schema
-from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.encoding.encoder import Encoder
@@ -96,7 +95,7 @@ def take_snapshot(source: str, folder: str, allow_import: bool) -> Snapshot:
         if not all(part.isfinite().all() for part in tensor.flatten().split(_CHECKED_FLOATS)):
             raise Damaged(f"{source} is damaged: its tensor {name} is not finite.")
     write_mappable(storage.join(folder, _VOCABULARIES), encoder.vocabularies)
-    label = config.data.label or PRESETS[config.data.preset].label or "label"
+    label = config.data.label_or_preset or "label"
     return Snapshot(
         folder=folder,
         name=_name(source, Export.load(folder)),
