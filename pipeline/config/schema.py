@@ -126,7 +126,7 @@ class DataSettings(Settings):
         PositiveInt | None, BeforeValidator(_unset_if_blank), OnWarmStart.FREE_IF_VOCABULARY_GROWS
     ] = None
     """The most values in the vocabulary of one category or bag. Past it, the stalest values are
-    [evicted](updates.md#the-vocabulary), and the rarest among equally stale ones. If unset, a first
+    [evicted](splits.md#the-vocabulary), and the rarest among equally stale ones. If unset, a first
     run has no cap, and updates grow a vocabulary to 50 million values at most."""
     buckets: int = Field(32, ge=2, le=512)
     """The number of buckets for each column with the role `number`."""
