@@ -4,7 +4,6 @@ It holds a key of each row's inputs, in the order of the files. Past `MAX_ROWS`,
 keys below a limit. Those are a sample that every file draws alike, and the record stays bounded.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,7 +27,9 @@ MAX_ROWS = 1 << 21
 ALL_KEYS = 2**64 - 1
 NEW, HELD_OUT, COUNTED, LEARNT = range(4)
 """A model has never met a row, has only held it out, has counted its values, or has learnt it."""
-_LONGEST_RUN = 64
+_LONGEST_RUN = 128
+_BY_CHANCE = 1e-8
+"""A new run of rows equals one on record with at most this chance."""
 
 
 def mixed(keys: Keys) -> Keys:
@@ -123,18 +124,30 @@ class RowRecord:
         share = 1 - (1 - twinned) ** (len(self.keys) / max(1, len(of_most)))
         return float(max(share, self.least_chance))
 
+    def places_of(self, keys: Keys) -> NDArray[np.intp]:
+        """Return where the record last has each key in a run of the same neighbours, or else -1."""
+        places, (length, runs, starts) = np.full(len(keys), -1), self._runs
+        if len(runs) and len(keys) >= length:
+            wanted = runs_of(keys, length)
+            last = runs.searchsorted(wanted, "right") - 1
+            found = np.flatnonzero(runs[last] == wanted)
+            for step in range(length):
+                places[found + step] = starts[last[found]] + step
+        return places
+
     @cached_property
-    def runs(self) -> tuple[int, Keys]:
-        """A number of neighbours that never recur together by chance, and each such run's key."""
-        length, rows = 4, len(self.keys)
+    def _runs(self) -> tuple[int, Keys, NDArray[np.intp]]:
+        """A length of run that never recurs by chance, and each such run's key and start."""
+        length, rows = 8, len(self.keys)
         while length <= min(_LONGEST_RUN, rows):
-            halves = runs_of(self.keys, length // 2)
-            # A run is safe once runs of half its length seldom recur.
-            recurring = 1 - len(np.unique(halves)) / len(halves)
-            if recurring < min(0.1, 30 / math.sqrt(rows)):
-                return length, np.sort(runs_of(self.keys, length))
+            counts = np.unique(runs_of(self.keys, length // 4), return_counts=True)[1]
+            collision = np.square(counts / counts.sum()).sum()
+            if collision**4 * rows < _BY_CHANCE:
+                runs = runs_of(self.keys, length)
+                starts = runs.argsort(stable=True)
+                return length, runs[starts], starts
             length *= 2
-        return length, self.keys[:0]
+        return length, self.keys[:0], np.empty(0, np.intp)
 
     @cached_property
     def _by_state(self) -> dict[int, Keys]:

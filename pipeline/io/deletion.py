@@ -4,6 +4,7 @@ Each caller first proves that prectr wrote the file: see `record`, `drafts` and 
 """
 
 import os
+import shutil
 from contextlib import suppress
 
 from prectr.pipeline.io.access import is_remote, manager
@@ -21,6 +22,10 @@ def delete_if_empty(folder: str) -> None:
     if not is_remote(folder):
         with suppress(OSError):
             os.rmdir(folder)
+
+
+def delete_tree(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def move_into_place(draft: str, path: str) -> None:

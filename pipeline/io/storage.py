@@ -91,6 +91,11 @@ def is_foreign(path: str) -> bool:
     return record_of(path) is not None and is_taken(path) and not is_ours(path)
 
 
+def remove_temporary(folder: str) -> None:
+    """Delete a temporary folder that another of prectr's processes made, and has not outlived."""
+    deletion.delete_tree(folder)
+
+
 def remove(path: str) -> None:
     """Delete the files that prectr wrote at or below the path, and leave all others."""
     if record := record_of(path):

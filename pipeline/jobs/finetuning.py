@@ -16,17 +16,17 @@ from prectr.modules.click import Click
 from prectr.modules.schema import UNKNOWN
 from prectr.modules.side_inputs.key_index import State
 from prectr.pipeline.checkpoint.manifests import Weights
-from prectr.pipeline.checkpoint.run_dir import REFIT, RunDir, RunManifest
+from prectr.pipeline.checkpoint.run_dir import REFIT, RunManifest
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.data.cold_start import Hiding, hiding_for, hiding_rates, unknown_shares
 from prectr.pipeline.data.dataset import Dataset
-from prectr.pipeline.data.learnt import RowRecord
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.jobs.calibrate import calibrated, carried_over, kept_scores, recentred
 from prectr.pipeline.jobs.learnt_rows import save_record
 from prectr.pipeline.jobs.setup import Job
 from prectr.pipeline.metrics.paired import auc_gain
 from prectr.pipeline.metrics.score_sample import ScoreSample, ScoreSampler
+from prectr.pipeline.migrations.runs import repeats_unrecorded_rows
 from prectr.pipeline.observability.metrics_file import logged_lines
 from prectr.pipeline.training.loop import Repeat, keep_weights, run_stage
 from prectr.pipeline.training.side_inputs import fitting
@@ -78,9 +78,13 @@ def run_finetuning(job: Job, source: WarmStart | None) -> None:
         if not settings.epochs:
             return unchanged(kept)
         scores = kept_scores(trainer, rows.valid, folder, kept)
-        if before and (harm := _harm(before, scores[0])):
+        if source and before and (harm := _harm(before, scores[0])):
+            warning = (
+                f"{harm}, so {run.folder} keeps the weights of {source.run.folder}. Check the new"
+                " rows, or lower finetune.lr."
+            )
             restore()
-            return unchanged(keep_weights(trainer, train, folder, 0), harm)
+            return unchanged(keep_weights(trainer, train, folder, 0), warning)
         kept = with_old_lines(kept)
         context.on_rank0(lambda: save_record(folder, train, source, ["train"]))
         if context.on_rank0(lambda: RunManifest.load(run.folder).calibrates):
@@ -147,7 +151,8 @@ def _started(job: Job, source: WarmStart | None, rows: _Rows, train: Dataset) ->
     updated, is_refit = source if source and source.continues else None, train is not rows.train
     outlook = Outlook(rows.train, rows.valid, splits, is_refit)
     train = _with_hiding(job, train, outlook, maps if updated else list)
-    is_coarse = not context.on_rank0(lambda: RunManifest.load(run.folder).exact_tallies)
+    manifest = context.on_rank0(lambda: RunManifest.load(run.folder))
+    is_coarse = not manifest.exact_tallies
     side: State
     if updated:
         old = context.on_rank0(lambda: Weights.load(updated.folder))
@@ -174,7 +179,7 @@ def _started(job: Job, source: WarmStart | None, rows: _Rows, train: Dataset) ->
         return _Start(trainer, train, restore)
     before = None if is_refit else _scores_at_start(trainer, rows.valid, updated)
     if trainer.side_inputs and config.finetune.epochs:
-        anew = context.on_rank0(lambda: _may_repeat_rows(run, updated))
+        anew = context.on_rank0(lambda: repeats_unrecorded_rows(updated.run, manifest.inputs))
         trainer.side_inputs.take(
             context.on_rank0(lambda: fitting.updated(side, train, outlook, anew, is_coarse))
         )
@@ -226,14 +231,5 @@ def _harm(before: ScoreSample, after: ScoreSample) -> str | None:
         return None
     return (
         f"The update lowers the validation AUC by {-gain.mean:.4f} (95% interval"
-        f" {-gain.high:.4f} to {-gain.low:.4f}), so the run keeps the weights that it started"
-        " from. Check the new rows, or lower finetune.lr."
+        f" {-gain.high:.4f} to {-gain.low:.4f})"
     )
-
-
-def _may_repeat_rows(run: RunDir, source: WarmStart) -> bool:
-    """Tell whether a model without a record of its rows is given one of its files again."""
-    new, old = (
-        RunManifest.load(own.folder).inputs.get("train files", ()) for own in (run, source.run)
-    )
-    return bool({*new} & {*old}) and not RowRecord.load(source.folder)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.learnt import RowRecord
-from prectr.pipeline.data.prepare.splits.overlap import learnt_among
+from prectr.pipeline.data.prepare.splits.overlap import has_learnt
 from prectr.pipeline.data.splitting import SPLITS
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.training.warm_start import WarmStart
@@ -32,7 +32,7 @@ def check_unlearnt(data: str, record: RowRecord | None, splits: Sequence[str]) -
     if not (record and (rows := RowRecord.load(data))):
         return
     for split in splits:
-        if learnt_among(record, rows.where(rows.states == SPLITS.index(split))):
+        if has_learnt(record, rows.where(rows.states == SPLITS.index(split))):
             raise UserError(
                 f"The model has already learnt {split} rows of {data}. Give raw files, from which"
                 " such rows are left out."

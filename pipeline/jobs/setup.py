@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from prectr.pipeline.checkpoint.manifests import Weights
@@ -41,6 +42,7 @@ from prectr.pipeline.jobs.learnt_rows import check_unlearnt, record_of
 from prectr.pipeline.jobs.resume import begin_run, fixed_stages, kept_defaults, record_settings
 from prectr.pipeline.metrics.gauc import find_grouping
 from prectr.pipeline.metrics.review.columns import find_cuts
+from prectr.pipeline.migrations.runs import former_split
 from prectr.pipeline.sharding.planner import Cluster, check_device
 from prectr.pipeline.training.preflight import check_suitable
 from prectr.pipeline.training.warm_start import WarmStart
@@ -141,18 +143,24 @@ def _preparation(
     context: DistributedContext,
     allow_skew: bool,
 ) -> Preparation:
-    return Preparation(
+    prepare = partial(
+        Preparation,
         paths,
-        config.data,
-        needs_label,
+        needs_label=needs_label,
         encoder=Encoder.load(source.run.folder, group=context) if source else None,
         group=context,
         grows=bool(source and source.grows),
         carryover=Carryover(source.run.folder) if source else None,
         for_metrics=config.metrics.columns,
         allow_skew=allow_skew,
-        earlier=Earlier(record_of(source), is_updated=bool(source and source.continues)),
+        earlier=source and Earlier(record_of(source), source.continues, source.run.data),
     )
+    preparation = prepare(config.data)
+    if source:
+        request = preparation.request
+        if split := context.on_rank0(lambda: former_split(source.run, request)):
+            return prepare(config.data.model_copy(update=split))
+    return preparation
 
 
 def _lacks_columns(run: RunDir, config: Config) -> bool:

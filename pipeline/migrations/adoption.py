@@ -1,7 +1,7 @@
 """Finding prectr's files in a folder that it marked but that has no record, as 0.1.0 left them.
 
 A name proves nothing. A file is adopted only if it lies where prectr writes one, and its content
-shows that prectr wrote it. The formats here are those of 0.1.0.
+shows that prectr wrote it.
 """
 
 import json
@@ -19,7 +19,7 @@ from prectr.pipeline.config.keys import flatten
 from prectr.pipeline.io import access, storage
 from prectr.pipeline.io.record import Record
 
-_STAGE, _SPLIT = "(pretrain|finetune)", "(train|valid|test|unlabelled)"
+_STAGE, _SPLIT = "(pretrain|finetune|refit)", "(train|valid|test|unlabelled)"
 _SEARCHED_FOLDERS = re.compile(f"{_STAGE}|{_SPLIT}|data|encoder|scores|tensorboard")
 _MODEL_PARTS = ("backbone.", "objective.", "side_inputs.")
 _LARGEST_TEXT, _LARGEST_HEADER = 1 << 28, 1 << 22
@@ -135,6 +135,8 @@ _PROOFS: dict[str, Callable[[str], bool]] = {
     r"(data/)?encoder/vocabulary\.parquet": _parquet_with(b"fingerprint", "field", "id", "count"),
     r"(data/)?encoder/carryover\.parquet": _parquet_with(b"fingerprint", "field", "value", "age"),
     r"(data/)?held-out\.parquet": _parquet_with(b"whole", "column", "split", "number", "text"),
+    rf"(data/|{_STAGE}/)?rows\.parquet": _parquet_with(b"chance", "key", "label", "state"),
+    r"(data/)?late-values\.parquet": _parquet_with(b"format_version", "field", "bits"),
     r"run\.json": _json_with("settings", "inputs", "data", "versions"),
     r"settings\.toml": _is_settings,
     r"metrics\.jsonl": _is_metrics,

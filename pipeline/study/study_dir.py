@@ -44,6 +44,7 @@ from prectr.pipeline.jobs.inputs import (
 )
 from prectr.pipeline.metrics.gauc import find_grouping
 from prectr.pipeline.migrations.adoption import adopt
+from prectr.pipeline.migrations.runs import default_model_of
 from prectr.pipeline.report.diagnostics import stage_lines
 from prectr.pipeline.sharding.planner import Cluster
 from prectr.pipeline.study.eta import EtaEstimator
@@ -243,11 +244,7 @@ def with_its_model(folder: str, overrides: Mapping[str, Any]) -> Overrides:
         for kind in (_BACKBONES, _RUNS)
         for name in storage.names_in(storage.join(folder, kind))
     )
-    manifests = map(RunManifest.load, filter(RunManifest.is_in, runs))
-    # A run that calibrates is newer, and may list a named model among its defaults.
-    defaults = (manifest.defaults for manifest in manifests if not manifest.calibrates)
-    model = next(({"model.name": own["model.name"]} for own in defaults if "model.name" in own), {})
-    return Overrides(model) | overrides
+    return Overrides(default_model_of(runs)) | overrides
 
 
 def pretraining_kind(overrides: Mapping[str, Any]) -> str:

@@ -22,7 +22,7 @@ from prectr.pipeline.study.arms import make_groups
 pytestmark = pytest.mark.usefixtures("no_report")
 
 PLAIN = [word for word in TINY if not word.startswith(("pretrain.", "checkpoint.", "batch_size"))]
-PLAIN += ["batch_size=1024"]
+PLAIN += ["batch_size=1024", "data.split_by="]
 AUTO = [*PLAIN, "pretrain.objective=auto", "pretrain.epochs=2", "finetune.label_fraction=0.7"]
 
 

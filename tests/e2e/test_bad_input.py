@@ -64,8 +64,6 @@ def test_bad_file(fit, log, tmp_path, cause):
 BAD_FOR_A_SET_ROLE = {
     'row 5: "#DIV/0!" in column "price" is not a number': lambda r: change(r, 5, 10, "#DIV/0!"),
     'row 5: "today" in column "time" is not a time': lambda rows: change(rows, 5, 1, "today"),
-    "could be day or month first": one_day,
-    "thousands or decimals": lambda rows: change(rows, 5, 10, "1,250"),
 }
 
 
@@ -74,6 +72,19 @@ def test_a_set_role_refuses_what_an_inferred_one_warns_of(prectr, fit, log, tmp_
     path = write_csv(tmp_path / "bad.csv", BAD_FOR_A_SET_ROLE[cause](read_csv(log)))
     assert cause in fit(path, "data.columns.price=number", "data.columns.time=time")
     assert cause in prectr("prepare", path, "--label", "click", "--out", tmp_path / "data").err
+
+
+def test_a_date_that_could_be_read_two_ways_is_refused_in_any_role(fit, log, tmp_path):
+    path = write_csv(tmp_path / "bad.csv", one_day(read_csv(log)))
+    for role in ([], ["data.columns.time=time"]):
+        assert "could be day or month first" in fit(path, *role)
+
+
+def test_a_comma_is_refused_where_no_other_cell_tells_its_meaning(fit, log, tmp_path):
+    header, *rows = read_csv(log)
+    rows = [[*row[:10], f"{1 + n % 9},{n % 1000:03}"] for n, row in enumerate(rows)]
+    path = write_csv(tmp_path / "bad.csv", [header, *rows])
+    assert "thousands or decimals" in fit(path, "data.columns.price=number")
 
 
 def test_bad_bytes(fit, log, tmp_path):
@@ -89,8 +100,8 @@ def test_bad_bytes(fit, log, tmp_path):
         assert cause in fit(tmp_path / name)
 
 
-def test_one_class_in_a_given_split(fit, log, tmp_path):
-    path = write_csv(tmp_path / "test.csv", [row for row in read_csv(log) if row[0] != "0"])
+def test_one_class_in_a_given_split(fit, log, fresh_log, tmp_path):
+    path = write_csv(tmp_path / "test.csv", [row for row in read_csv(fresh_log) if row[0] != "0"])
     assert "test split has one class" in fit(log, "--test", path)
 
 

@@ -39,8 +39,10 @@ def test_scores_are_brought_to_the_click_rate_in_their_order(prectr, tmp_path):
     assert len(np.unique(scores.round(12))) >= 0.99 * len(rows[["site", "ad"]].drop_duplicates())
 
     measured = json.loads(prectr("evaluate", run, log).out)["test"]
-    assert measured["logloss"] == pytest.approx(log_loss(rows["click"], scores), abs=1e-6)
-    assert measured["auc"] == pytest.approx(roc_auc_score(rows["click"], scores), abs=1e-4)
+    unlearnt = ~rows.index.isin(pd.read_parquet(run / "data" / "train")["row"])
+    pair = rows["click"][unlearnt], scores[unlearnt]
+    assert measured["logloss"] == pytest.approx(log_loss(*pair), abs=1e-6)
+    assert measured["auc"] == pytest.approx(roc_auc_score(*pair), abs=1e-4)
     prectr("export", run, "--out", export, "--onnx")
     prectr("fit", log, "--init-from", run, "--out", tmp_path / "grown", "finetune.epochs=0")
     for folder in (run, export, tmp_path / "grown"):

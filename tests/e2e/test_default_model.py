@@ -78,7 +78,9 @@ def test_unlabelled_rows_are_counted_in_an_update_and_its_export(prectr, base, t
     prectr("fit", base.parent / "log.csv", more, "--out", first, *BRIEF, "finetune.epochs=1")
     day = log_of(tmp_path / "day.csv", 1000, seed=2)
     prectr("fit", day, newer, "--init-from", first, "--out", tmp_path / "next")
-    assert [tallied(tmp_path / run, labelled=False) for run in ("first", "next")] == [700, 1400]
+    counts = [pd.read_csv(file)["visitor"].value_counts() for file in (more, newer)]
+    expected = np.cumsum([own[own >= 20].sum() for own in counts]).tolist()
+    assert [tallied(tmp_path / run, labelled=False) for run in ("first", "next")] == expected
     prectr("export", tmp_path / "next", "--out", tmp_path / "export")
     rows = pd.read_csv(day)
     run, export = (library.load(tmp_path / name).predict(rows) for name in ("next", "export"))
@@ -90,7 +92,8 @@ def test_updates_add_new_rows_once_and_count_anew_for_another_label(prectr, base
     prectr("fit", day, "--init-from", base, "--out", tmp_path / "next")
     assert tallied(tmp_path / "next") == 4800
     prectr("fit", base.parent / "log.csv", day, "--init-from", base, "--out", tmp_path / "both")
-    assert tallied(tmp_path / "both") == 4800
+    # The base's held-out rows are new too, but for a few that are alike a learnt one.
+    assert 5550 < tallied(tmp_path / "both") <= 5600
     prectr("fit", day, "--init-from", base, "--label", "buy", "--out", tmp_path / "buy")
     assert tallied(tmp_path / "buy") == 800
     rate = read_whole(tmp_path / "buy" / "finetune")["side_inputs.statistics.rates"]
@@ -149,7 +152,8 @@ def test_an_update_hides_only_values_that_are_new(prectr, base, tmp_path, monkey
 
     def watched(hiding, rows, seed):
         result = hide(hiding, rows, seed)
-        hidden.update(rows["moment"].to_numpy()[result["f0"].to_numpy() == UNKNOWN])
+        stored = pd.read_parquet(tmp_path / "run" / "data" / "train")["row"]
+        hidden.update(stored[result["f0"].to_numpy() == UNKNOWN])
         return result
 
     monkeypatch.setattr(Hiding, "__call__", watched)

@@ -60,7 +60,7 @@ def test_prepared_rows_follow_the_rules_written_out(prectr, rich, tmp_path):
     printed = prectr(
         "prepare", rich, "--label", "click", "--out", tmp_path, "data.sequence_length=4"
     )
-    assert "histories meet a random split" in printed.err
+    assert "The rows are split at random" in printed.err
     encoder, rows = Encoder.load(str(tmp_path)), draw(1000)
     roles = [column.role for column in encoder.columns]
     assert roles == ["sequence", "category", "sequence", "bag", "number", "vector"]

@@ -70,7 +70,8 @@ def test_predict_in_one_process_gives_the_result_of_any_ranks(prectr, log, tmp_p
 @pytest.mark.parametrize(("batch_size", "objective"), [(1, "rfd"), (2, "mfp"), (10**6, "mfp")])
 def test_fewer_rows_than_ranks(tmp_path, batch_size, objective):
     path = write_csv(tmp_path / "two.csv", [["click", "a"], [0, "x"], [1, "y"]])
-    paths = dict.fromkeys(("train", "valid", "test"), path)
+    other = write_csv(tmp_path / "other.csv", [["click", "a"], [0, "x"], [1, "z"]])
+    paths = {"train": path, "valid": other, "test": other}
     more = [f"batch_size={batch_size}", f"pretrain.objective={objective}"]
     assert on_ranks(3, fit, paths, tmp_path / "run", [*QUICK, *more])[0]["test"]["rows"] == 2
 
@@ -119,7 +120,7 @@ def test_the_separate_verbs_equal_fit(prectr, refused, log, run, tmp_path):
     before = snapshot(backbone)
     for name, given in {"own": [], "prepared": [data], "raw": [log]}.items():
         command = ["finetune", *given, "--pretrained", backbone, "--out", tmp_path / name]
-        prectr(*command, "finetune.epochs=2")
+        prectr(*command, "finetune.epochs=2", "finetune.refit=false")
         assert result(tmp_path / name) == result(run)
     assert snapshot(backbone) == before
     assert "fixes this setting" in refused(*command, "model.embedding_dim=8")
@@ -171,19 +172,19 @@ def test_label_fraction_shortens_only_finetuning(prectr, log, tmp_path):
     assert logged(tmp_path, "pretrain")[-1]["step"] == math.ceil(1603 / 128)
     assert [line["step"] for line in logged(tmp_path, "finetune")] == [3, 4, 6, 8]
     assert len({line["lr"] for line in logged(tmp_path, "finetune")}) == 1
-    assert result(tmp_path)["valid"]["rows"] == 200
+    assert result(tmp_path)["valid"]["rows"] == 201
 
 
 def evaluate(context, run, files):
     return evaluation.evaluate(str(run), files, {}, context)
 
 
-def test_evaluate(prectr, log, run, tmp_path):
+def test_evaluate(prectr, fresh_log, run, tmp_path):
     assert json.loads(prectr("evaluate", run).out)["test"] == result(run)["test"]
-    prectr("predict", run, log, "--out", tmp_path / "scores.parquet")
-    clicks = [int(row[0]) for row in read_csv(log)[1:]]
+    prectr("predict", run, fresh_log, "--out", tmp_path / "scores.parquet")
+    clicks = [int(row[0]) for row in read_csv(fresh_log)[1:]]
     auc = roc_auc_score(clicks, pq.read_table(tmp_path / "scores.parquet")["score"])
-    measured = on_ranks(2, evaluate, run, [str(log)])[0]["test"]
+    measured = on_ranks(2, evaluate, run, [str(fresh_log)])[0]["test"]
     assert (measured["rows"], measured["auc"]) == (2003, pytest.approx(auc, abs=1e-5))
 
 

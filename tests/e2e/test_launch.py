@@ -57,7 +57,7 @@ def test_fit_through_torchx(log, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert json.loads((out / "result.json").read_text())["test"]["rows"] == 200
-    assert done.stderr.count("pretrain: rfd on 1,603 rows, 2 x cpu") == 1
+    assert done.stderr.count("pretrain: rfd on 1,602 rows, 2 x cpu") == 1
     # So brief a run is rightly called poor, but no library may warn.
     warned = [line for line in done.stderr.splitlines() if "warning" in line.lower()]
     assert all("Do not rely on its scores" in line for line in warned)

@@ -16,7 +16,12 @@ from prectr.pipeline.metrics import score_sample
 from prectr.pipeline.metrics.paired import auc_gain
 
 SETTINGS = [*SMALL, "pretrain.objective=none", "finetune.epochs=3", "data.weight=w"]
-SETTINGS += ["data.drop=region", "metrics.slice_by=region", "data.columns.tags=bag"]
+SETTINGS += [
+    "data.drop=region",
+    "metrics.slice_by=region",
+    "data.columns.tags=bag",
+    "data.split_by=",
+]
 
 
 @pytest.fixture(scope="module")
@@ -140,10 +145,10 @@ def test_two_runs_side_by_side(prectr, new, old, review_log, tmp_path, monkeypat
 
     monkeypatch.setattr(score_sample, "SAMPLE_ROWS", 1500)
     flags = "--slice-by", "noise,region", "--time", "at", "--importance-rows", "100"
-    found = json.loads(prectr("evaluate", old, review_log, "--against", new, *flags).out)["test"]
-    ours, theirs = (
-        with_scores(prectr, r, pd.read_parquet(review_log), tmp_path) for r in (old, new)
-    )
+    fresh = pd.read_parquet(review_log)
+    fresh.assign(at=fresh["at"] + pd.Timedelta(days=7)).to_parquet(file := tmp_path / "new.parquet")
+    found = json.loads(prectr("evaluate", old, file, "--against", new, *flags).out)["test"]
+    ours, theirs = (with_scores(prectr, r, pd.read_parquet(file), tmp_path) for r in (old, new))
     assert found["logloss_gain"]["mean"] == pytest.approx(loss_of(theirs) - loss_of(ours), abs=1e-5)
     columns = logit(ours["score"]), logit(theirs["score"]), ours["click"], ours["w"] / 1
     whole, gain = auc_gain(*(column.to_numpy() for column in columns)), found["auc_gain"]

@@ -116,9 +116,10 @@ def test_going_on_with_the_same_or_other_labels(prectr, refused, trained, data, 
 def test_down_sampling_by_the_first_label_leaves_every_score_right(prectr, tmp_path, head):
     second = "buy" if head == "esmm" else "like"
     columns, run = ["user", "item", "click", second], tmp_path / "run"
-    whole = traffic(20_000, base=-2.5)[columns]
-    whole[second] = whole[second].mask((whole["click"] == 1) & (head != "esmm"), 1)
-    data = saved(down_sampled(whole, 0.2), tmp_path / "log.csv")
+    earlier, whole = (traffic(20_000, seed=seed, base=-2.5)[columns] for seed in (0, 1))
+    for rows in (earlier, whole):
+        rows[second] = rows[second].mask((rows["click"] == 1) & (head != "esmm"), 1)
+    data = saved(down_sampled(earlier, 0.2), tmp_path / "log.csv")
     settings = *BRIEF, "data.negative_rate=0.2", f"finetune.head={head}"
     prectr("fit", data, "--label", f"click,{second}", "--out", run, *settings)
     scores = library.load(run).predict_labels(whole)

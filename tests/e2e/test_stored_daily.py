@@ -88,7 +88,8 @@ def test_a_run_is_updated_from_its_weights(prectr, name):
     later = rows.assign(time=rows["time"].str.replace("01-02", "01-03"))
     later.to_parquet("wednesday.parquet")
     command = "fit", "wednesday.parquet", "--init-from", f"{name}/run", "precision=fp32"
-    assert "with its model and optimizer" in prectr(*command, "--out", "trained").err
+    printed = prectr(*command, "--out", "trained", "finetune.refit=false").err
+    assert "with its model and optimizer" in printed
     assert losses("trained")
     before = pd.read_csv(f"{name}/scores.csv").iloc[:, 0]
     prectr("predict", "trained", TUESDAY, "--out", "after.csv")

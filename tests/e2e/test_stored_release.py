@@ -118,7 +118,16 @@ def test_an_update_starts_from_a_run_s_weights_and_optimizer(prectr, enter, mode
     enter(model)
     stored = read_json("run/run.json")["settings"]
     rates = [f"{key}={stored[key]}" for key in ("finetune.lr", "finetune.table_lr")]
-    prectr("fit", "clicks.csv", "--init-from", "run", "--out", "updated", *rates)
+    prectr(
+        "fit",
+        "clicks.csv",
+        "--init-from",
+        "run",
+        "--out",
+        "updated",
+        *rates,
+        "finetune.refit=false",
+    )
     assert losses("updated") == pytest.approx(losses("update"), abs=1e-5)
 
 

@@ -38,11 +38,11 @@ def test_compare_tunes_alike_reuses_backbones_and_resumes(
     command += ["--seeds", 2, "--trials", 2, "--label-fractions", "50%,1"]
     stages, run_stage = [], jobs.run_stage
 
-    def counted(trainer, *arguments):
+    def counted(trainer, *arguments, **named):
         stages.append(trainer.stage.name)
         if len(stages) == 6:
             raise Terminated("Stopped.")
-        run_stage(trainer, *arguments)
+        run_stage(trainer, *arguments, **named)
 
     for module in (jobs, finetuning):
         monkeypatch.setattr(module, "run_stage", counted)

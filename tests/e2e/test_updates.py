@@ -18,9 +18,9 @@ pytestmark = pytest.mark.usefixtures("no_report")
 
 
 @pytest.fixture(scope="module")
-def later(log, tmp_path_factory):
+def later(fresh_log, tmp_path_factory):
     """Half of its users are new, and it lacks the others' old rows."""
-    rows, path = pd.read_csv(log, dtype=str), tmp_path_factory.mktemp("later") / "later.csv"
+    rows, path = pd.read_csv(fresh_log, dtype=str), tmp_path_factory.mktemp("later") / "later.csv"
     rows.loc[rows["user"].astype(int) % 2 == 0, "user"] += "5x"
     is_dear = rows["price"].astype(float) > 20
     rows.assign(buy=(is_dear ^ (rows.index % 7 == 0)).astype(int)).to_csv(path, index=False)

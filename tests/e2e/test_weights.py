@@ -101,7 +101,9 @@ def test_weights_that_cannot_be_meant_are_named(prectr, refused, tmp_path):
     assert "both a label and the weight" in refused(*command, "data.weight=Click")
     assert "no negative row" in refused(*command, "data.weight=of_clicks")
     assert "data.negative_rate" in refused(*command, "data.negative_rate=0")
-    assert "already make up" in prectr(*command, "data.weight=undone", "data.negative_rate=0.1").err
+    assert "correct scores twice" in refused(
+        *command, "data.weight=undone", "data.negative_rate=0.1"
+    )
 
 
 def test_the_negative_rate_corrects_every_score(prectr, refused, fitted, tmp_path):

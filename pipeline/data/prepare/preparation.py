@@ -256,7 +256,7 @@ class Preparation:
     ) -> tuple[Encoder, LateValues]:
         old, min_count = self.encoder, self.settings.min_count or self.preset.min_count
         if old and not self.grows:
-            return old, LateValues({})
+            return old, self._earlier_late_values(old)
         limits = Limits(min_count, self.settings.max_vocabulary)
         rows = sum(len(split.layout.places.get(name, ())) for name in ("train", "unlabelled"))
         vocabularies, late = fitting.vocabularies(
@@ -274,6 +274,22 @@ class Preparation:
         else:
             self.group.on_rank0(lambda: review.describe(encoder, header.roles))
         return encoder, late
+
+    def _earlier_late_values(self, old: Encoder) -> LateValues:
+        """A vocabulary that is used again on its own files has the same late values."""
+        data, files = self.earlier.data, self.request.get("train files")
+
+        def load() -> LateValues:
+            if not (data and Prepared.is_in(data)):
+                return LateValues({})
+            stored = Prepared.load(data)
+            is_same = stored.request.get("train files") == files
+            is_same &= stored.fingerprint == old.schema.fingerprint
+            return (
+                LateValues.load(data) if is_same and stored.splitting.refitted else LateValues({})
+            )
+
+        return self.group.on_rank0(load)
 
     def _carry_over(self, folder: str, fitting: Fitting, encoder: Encoder) -> None:
         """Store what the next update needs. A vocabulary that stays as it was keeps its own."""

@@ -8,7 +8,6 @@ import gc
 import logging
 import multiprocessing
 import os
-import shutil
 import signal
 import socket
 import tempfile
@@ -286,4 +285,4 @@ def _copy_model(source: str, folder: str, allow_import: bool, supervisor: Connec
     try:
         supervisor.send_bytes(answer)
     except ConnectionError:
-        shutil.rmtree(os.path.dirname(folder), ignore_errors=True)
+        storage.remove_temporary(os.path.dirname(folder))

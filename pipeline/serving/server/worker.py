@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import shutil
 import socket
 import sys
 import threading
@@ -13,6 +12,7 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from prectr.pipeline.distributed.hardware import keep_freed_memory
+from prectr.pipeline.io import storage
 from prectr.pipeline.serving.server import limits
 from prectr.pipeline.serving.server.app import Service
 from prectr.pipeline.serving.server.metrics import ServerCounts
@@ -122,7 +122,7 @@ def work(
                 _swap(service, supervisor, number)
                 gc.collect()  # A module's cycles would keep the old model's files mapped.
         except (EOFError, ConnectionError):
-            shutil.rmtree(os.path.dirname(service.model.snapshot.folder), ignore_errors=True)
+            storage.remove_temporary(os.path.dirname(service.model.snapshot.folder))
         finally:
             server.should_exit = True
 

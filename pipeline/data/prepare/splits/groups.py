@@ -31,7 +31,7 @@ _FEWEST_GROUPS = 40
 _SIGNIFICANT = 4.5
 _LARGEST_EVENT, _LARGEST_UNNAMED = 200, 20
 """A row's group has at most so many rows on average. A larger one is a user, and will be back."""
-_EXCLUSIVE = 0.8
+_EXCLUSIVE = 0.7
 """The rows beside a click have at most this share of the usual click rate."""
 _SHARED, _SHARED_BY_NEIGHBOURS = 0.9, 0.3
 """The labels of a group correlate at least so much."""

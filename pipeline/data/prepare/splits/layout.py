@@ -55,10 +55,10 @@ class Layout(NamedTuple):
     """Each split has this many rows before any random cut."""
     places: Mapping[str, range]
     cut: Sequence[str]
-    """These splits have no files, and take the first of the shuffled training rows."""
+    """The splits that have no files, and take the first of the shuffled training rows."""
     seed: int
     shuffled: Sequence[str] = ()
-    """These splits were cut by moments, and are shuffled as the training rows are."""
+    """The splits that a refit learns, which are shuffled as the training rows are."""
     moves: tuple[Numbers, Numbers] | None = None
     """A stratified split moves the shuffled rows at the first, sorted, numbers to the second."""
 

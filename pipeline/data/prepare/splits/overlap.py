@@ -19,14 +19,13 @@ from prectr.pipeline.data.learnt import (
     Codes,
     Keys,
     RowRecord,
-    found_in,
-    runs_of,
 )
 from prectr.pipeline.data.prepare.pieces import STATES, TIMES, Piece
 from prectr.pipeline.data.prepare.splits.log import Log
 from prectr.pipeline.errors import UserError
 
 _NEIGHBOURS = 8
+_DENSE = 0.3
 
 
 class Matches(NamedTuple):
@@ -58,12 +57,13 @@ class Comparison:
         self._differs = self._alike.copy()
         self._differs[self._alike] = ~record.has_labels(keys[self._alike], labels[self._alike])
         self._in_run = np.zeros(len(keys), np.bool_)
-        length, runs = record.runs if self._alike.sum() > 1 else (0, keys[:0])
-        if len(runs) and len(keys) >= length:
-            starts = found_in(runs, runs_of(keys, length))
-            in_run = np.convolve(starts, np.ones(length, np.int8)) > 0
-            if self._matches(in_run).are_the_same_rows(0, 1):
-                self._in_run = in_run
+        if self._alike.sum() > 1:
+            places = record.places_of(keys)
+            if self._matches(places >= 0).are_the_same_rows(0, 1):
+                self._in_run = places >= 0
+                # Where most rows are alike a learnt one, only its place tells a row's own state.
+                if record.chance > _DENSE:
+                    self._states[self._in_run] = record.states[places[self._in_run]]
 
     @property
     def scattered(self) -> Matches:
@@ -77,12 +77,13 @@ class Comparison:
         return Matches(*(int(part.sum()) for part in parts))
 
 
-def learnt_among(record: RowRecord, rows: RowRecord) -> int:
-    """Count the rows of one record that another has learnt."""
+def has_learnt(record: RowRecord, rows: RowRecord) -> bool:
+    """Tell whether a model has learnt more of another record's rows than chance explains."""
     rows = rows.where(rows.keys <= record.limit)
-    compared = Comparison(record, rows.keys, rows.labels)
-    is_overlap = compared.scattered.are_the_same_rows(record.chance, len(record.keys))
-    return int((compared.states(is_overlap) == LEARNT).sum())
+    learnt = record.where(record.states == LEARNT)
+    compared = Comparison(learnt, rows.keys, rows.labels)
+    is_overlap = compared.scattered.are_the_same_rows(learnt.chance, len(learnt.keys))
+    return bool(compared.states(is_overlap).any())
 
 
 def with_states(log: Log, record: RowRecord, split: str) -> Log:

@@ -45,6 +45,8 @@ class Earlier:
     record: RowRecord | None = None
     is_updated: bool = False
     """Whether its head and statistics go on, and so must not meet a row twice."""
+    data: str | None = None
+    """The prepared folder that it was trained on."""
     left_out: Numbers = field(default_factory=lambda: np.empty(0, np.int64))
     """The numbers of further rows to leave out, which a model to compare it with has learnt."""
 

@@ -141,7 +141,7 @@ def test_fit_says_what_it_chose_and_keeps_it_when_the_rule_changes(
 ):
     command = ["fit", log, "--label", "click", "--out", tmp_path, SCRATCH, "model.hidden=8"]
     printed = prectr(*command, "finetune.epochs=1").err.splitlines()
-    (line,) = (own for own in printed if own.startswith("Chosen for 1,603 training rows: "))
+    (line,) = (own for own in printed if own.startswith("Chosen for 1,602 training rows: "))
     said = dict(word.split("=") for word in line.split(": ")[1].split())
     used = json.loads((tmp_path / "run.json").read_text())["settings"]
     assert said == {key: str(used[key]) for key in said}
