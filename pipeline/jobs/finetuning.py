@@ -159,7 +159,8 @@ def _started(job: Job, source: WarmStart | None, rows: _Rows, train: Dataset) ->
         side = carried_side(updated, old, maps, train.schema, context)
     else:
         wanted = config.finetune.side_inputs or ()
-        side = context.on_rank0(lambda: fitting.fitted(wanted, train, outlook, is_coarse))
+        folder = run.path(REFIT) if is_refit else run.stage_path(FINETUNE)
+        side = context.on_rank0(lambda: fitting.fitted(wanted, train, outlook, folder, is_coarse))
     trainer = new_trainer(config, FINETUNE, train, context, side)
 
     def restore() -> None:

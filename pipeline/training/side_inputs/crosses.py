@@ -45,6 +45,9 @@ class _Evidence:
         """Tell whether the guesses cover later rows, and still hold there."""
         guess, rows = self._guesses(cross)
         told = (self._excess[rows] * guess).sum() / self._variance.sum()
+        if cross[0] == cross[1] and told > 0:
+            # Even a fading effect is better told by its statistic than learnt through other fields.
+            return True
         (keys, _), (later_keys, later_rows) = (own._sample.keys(0, cross) for own in (self, later))
         distinct, places = numbered(np.r_[keys, later_keys])
         excess, variance = (

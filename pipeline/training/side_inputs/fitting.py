@@ -1,6 +1,7 @@
 """The state of a run's side inputs: counted anew, carried over from an earlier run, or both."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +11,11 @@ from prectr.modules.side_inputs.coarsening import with_coarse
 from prectr.modules.side_inputs.key_index import State, within
 from prectr.modules.side_inputs.layer import RANKS, STATISTICS
 from prectr.pipeline.checkpoint import state_names
+from prectr.pipeline.checkpoint.manifests import Checkpoint, checkpoints_in
 from prectr.pipeline.checkpoint.tensor_files import TensorIndex, read_rows
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.id_map import IdMap
+from prectr.pipeline.errors import UserError
 from prectr.pipeline.training.side_inputs import levels, tallies
 from prectr.pipeline.training.side_inputs.crosses import Cross, choose_crosses
 from prectr.pipeline.training.side_inputs.folds import choose_edges
@@ -22,9 +25,9 @@ from prectr.pipeline.training.side_inputs.sample import RowSample
 
 
 def fitted(
-    wanted: Sequence[str], train: Dataset, outlook: Outlook, is_coarse: bool = True
+    wanted: Sequence[str], train: Dataset, outlook: Outlook, folder: str, is_coarse: bool = True
 ) -> State:
-    """Count the wanted side inputs. The only labels read are those that finetuning trains on."""
+    """Count the wanted side inputs, for the stage in `folder`. No hidden label is read."""
     schema, statistics = train.schema, {}
     if not schema.single_valued:
         return {}
@@ -32,11 +35,24 @@ def fitted(
         balanced = [
             n for n, field in enumerate(schema.fields) if field.name in train.splitting.balanced
         ]
-        crosses = choose_crosses(outlook.earlier, schema, outlook.later, balanced)
+        crosses = _resumed_crosses(folder) or choose_crosses(
+            outlook.earlier, schema, outlook.later, balanced
+        )
         if crosses:
             statistics = tallies.first_tallies(crosses, schema, *_counted(train, crosses, outlook))
     ranks = levels.first_levels(train.folder, schema) if RANKS in wanted else {}
     return _joined(statistics, ranks, is_coarse)
+
+
+def _resumed_crosses(folder: str) -> list[Cross]:
+    """A stage that is resumed keeps its crosses, however they would be chosen now."""
+    name = f"{state_names.SIDE_INPUTS}.{STATISTICS}.crosses"
+    for path in checkpoints_in(folder):
+        with suppress(UserError, KeyError, OSError):
+            saved = Checkpoint.load(path)
+            rows = read_rows(path, saved, name, 0, saved.tensors[name].shape[0])
+            return [(left, right) for left, right in rows.tolist()]
+    return []
 
 
 def stored(folder: str, weights: TensorIndex) -> State:
