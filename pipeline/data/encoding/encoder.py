@@ -197,7 +197,9 @@ class Encoder:
             return single, [list(map(positions.of, found.parsed[index]))] if positions else []
         tokens = _own_tokens(column, cells.dictionary)
         single = self._all_at_once(known, index, tokens, cells.indices, found)
-        return single, [positions.of_all(np.asarray(found.parsed[index]))] if positions else []
+        if not positions or tokens.parsed is None:
+            return single, []
+        return single, [positions.of_all(tokens.parsed).take(cells.indices.to_numpy())]
 
     @staticmethod
     def _one_by_one(

@@ -119,8 +119,9 @@ class Tally:
             distinct, places = _distinct(cells[index])
             found.cells = set(texts_of(distinct.take([places.min(), places.max()])).to_pylist())
             if index in encoded.parsed:
-                values = np.asarray(encoded.parsed[index])
-                found.add_numbers(values)
+                values, of_distinct = np.asarray(encoded.parsed[index]), np.zeros(len(distinct))
+                of_distinct[places] = values
+                found.add_numbers(of_distinct, np.bincount(places, minlength=len(distinct)))
                 low, high = column.plausible
                 if len(far := values[(values < low) | (values > high)]):
                     found.counts["far"], found.examples["far"] = len(far), str(far[0])

@@ -17,12 +17,17 @@ from prectr.pipeline.errors import UserError
 TRAIN, UNLABELLED, LEFT_OUT = 0, 3, 4
 """A row that is left out is in no split, and has the place -1."""
 _ROUNDS = 8
+_CACHED_ROWS = 1 << 15
+"""So many numbers stay in the processor's cache through all rounds."""
 
 Numbers = NDArray[np.int64]
 
 
 def permute(numbers: Numbers, size: int, seed: int) -> Numbers:
     """Apply a seeded bijection of range(size): a Feistel network, repeated until it is in range."""
+    if len(numbers) > _CACHED_ROWS:
+        blocks = np.array_split(numbers, math.ceil(len(numbers) / _CACHED_ROWS))
+        return np.concatenate([permute(block, size, seed) for block in blocks])
     half = np.uint64(max(2, math.ceil((size - 1).bit_length() / 2)))
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = np.frombuffer(hashlib.blake2b(str(seed).encode()).digest(), "<u8")[:_ROUNDS]
@@ -30,9 +35,13 @@ def permute(numbers: Numbers, size: int, seed: int) -> Numbers:
     while len(waiting):
         left, right = result[waiting] >> half, result[waiting] & mask
         for key in keys:
-            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
-            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
-            left, right = right, left ^ (mixed >> (np.uint64(64) - half))
+            mixed = right + key
+            mixed *= np.uint64(0x9E3779B97F4A7C15)
+            mixed ^= mixed >> np.uint64(32)
+            mixed *= np.uint64(0xBF58476D1CE4E5B9)
+            mixed >>= np.uint64(64) - half
+            left ^= mixed
+            left, right = right, left
         result[waiting] = left << half | right
         waiting = waiting[result[waiting] >= size]
     return result.astype(np.int64)
