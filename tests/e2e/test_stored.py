@@ -33,10 +33,18 @@ def test_a_checkpoint_resumes_to_the_same_result(prectr, stored):
     assert "resuming from step 4" in prectr(*command).err
     resumed, unbroken = (result(stored / own)["test"] for own in ("unfinished", "run"))
     assert resumed["logloss"] == pytest.approx(unbroken["logloss"], abs=1e-4)
+    prectr("predict", "unfinished", "clicks.csv", "--out", "again.csv")
+    np.testing.assert_allclose(read_scores("again.csv"), read_scores("scores.csv"), atol=1e-3)
 
 
 def test_prepared_data_trains_and_a_run_is_updated(prectr, stored):
-    assert "rfd on 332 rows" in prectr("fit", "run/data", "--out", "new", *QUICK).err
+    has_record = (stored / "later.csv").exists()
+    printed = prectr("fit", "run/data", "--out", "new", *QUICK).err
+    assert f"rfd on {1600 if has_record else 332:,} rows" in printed
+    if has_record:  # From version 3 on, a run knows its rows, and learns none of them twice.
+        printed = prectr("fit", "clicks.csv", "later.csv", "--init-from", "run", "--out", "day").err
+        assert "2,000 of the 2,600 rows are among the model's training rows" in printed
+        return
     printed = prectr("fit", "clicks.csv", "--init-from", "run", "--out", "updated").err
     assert f"{result(stored / 'run')['valid']['auc']:.4f} before the first step" in printed
 
