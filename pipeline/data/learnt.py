@@ -163,7 +163,12 @@ class RowRecord:
         table = pa.table(columns, metadata=metadata)
         with storage.writing(storage.join(folder, FILE)) as draft:
             pq.write_table(
-                table, draft, use_dictionary=["label", "state"], write_page_checksum=True
+                table,
+                draft,
+                use_dictionary=["label", "state"],
+                compression="none",  # Keys look random.
+                write_statistics=False,
+                write_page_checksum=True,
             )
 
     @classmethod

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import xlogy
 
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
 
@@ -55,7 +54,7 @@ class _Marked(NamedTuple):
         marked = np.array([self.strays, self.hits])[:: 1 if self.side else -1]
         cells = np.stack([marked, self.classes - marked])
         expected = np.outer(cells.sum(1), self.classes / self.classes.sum())
-        evidence = (xlogy(cells, cells) - xlogy(cells, expected)).sum()
+        evidence = cells[cells > 0] @ np.log(cells[cells > 0] / expected[cells > 0])
         return bool(self.hits >= precision * marked.sum() and evidence >= _EVIDENCE)
 
     def describe(self, what: str) -> str:

@@ -204,7 +204,8 @@ class TimeReader:
         def digits(name: str) -> Any:
             first, number = len(shape[: found.start(name)].encode()), np.zeros(len(starts), int)
             for place in range(first, first + len(found[name])):
-                number = 10 * number + (codes[starts + place] - ord("0"))
+                number *= 10
+                number += codes[place:].take(starts) - ord("0")
             return number
 
         whole, fraction, valid = self._wall_clock(found, digits)

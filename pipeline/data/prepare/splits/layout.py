@@ -25,15 +25,12 @@ Numbers = NDArray[np.int64]
 
 def permute(numbers: Numbers, size: int, seed: int) -> Numbers:
     """Apply a seeded bijection of range(size): a Feistel network, repeated until it is in range."""
-    if len(numbers) > _CACHED_ROWS:
-        blocks = np.array_split(numbers, math.ceil(len(numbers) / _CACHED_ROWS))
-        return np.concatenate([permute(block, size, seed) for block in blocks])
     half = np.uint64(max(2, math.ceil((size - 1).bit_length() / 2)))
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = np.frombuffer(hashlib.blake2b(str(seed).encode()).digest(), "<u8")[:_ROUNDS]
-    result, waiting = numbers.astype(np.uint64), np.arange(len(numbers))
-    while len(waiting):
-        left, right = result[waiting] >> half, result[waiting] & mask
+
+    def shuffle(block: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        left, right = block >> half, block & mask
         for key in keys:
             mixed = right + key
             mixed *= np.uint64(0x9E3779B97F4A7C15)
@@ -42,7 +39,12 @@ def permute(numbers: Numbers, size: int, seed: int) -> Numbers:
             mixed >>= np.uint64(64) - half
             left ^= mixed
             left, right = right, left
-        result[waiting] = left << half | right
+        return left << half | right
+
+    result, waiting = numbers.astype(np.uint64), np.arange(len(numbers))
+    while len(waiting):
+        for block in np.array_split(waiting, math.ceil(len(waiting) / _CACHED_ROWS)):
+            result[block] = shuffle(result[block])
         waiting = waiting[result[waiting] >= size]
     return result.astype(np.int64)
 
