@@ -39,7 +39,7 @@ def permute(numbers: Numbers, size: int, seed: int) -> Numbers:
             mixed >>= np.uint64(64) - half
             left ^= mixed
             left, right = right, left
-        return left << half | right
+        return np.asarray(left << half | right)
 
     result, waiting = numbers.astype(np.uint64), np.arange(len(numbers))
     while len(waiting):
