@@ -1,6 +1,7 @@
 """The boto3 client, its retries, and whose fault it is once they have run out."""
 
 import io
+from functools import partial
 from typing import Any
 
 import boto3
@@ -8,6 +9,7 @@ import botocore.session
 from boto3.exceptions import Boto3Error, RetriesExceededError, S3UploadFailedError
 from botocore import exceptions
 from botocore.config import Config
+from botocore.retries import standard
 
 from prectr.pipeline.errors import Interruption, UserError
 
@@ -33,7 +35,19 @@ def new_client() -> Any:
     )
     client = boto3.Session(botocore_session=session).client("s3", config=config)
     client.meta.events.register_first("needs-retry.s3", _fail_if_cut)
+    client.meta.events.register("needs-retry.s3", partial(_delay_past_quota, attempts))
     return client
+
+
+def _delay_past_quota(most_attempts: int, **event: Any) -> float | None:
+    """Retry by boto3's own rules, also when its client has used up its quota of retries.
+
+    Only a success refills that quota, so asking a busy store for absent files drains it.
+    """
+    context = standard.RetryEventAdapter().create_retry_context(**event)
+    if standard.StandardRetryConditions(most_attempts).is_retryable(context):
+        return float(standard.ExponentialBackoff().delay_amount(context))
+    return None
 
 
 def _fail_if_cut(response: Any, operation: Any, **_: Any) -> None:

@@ -147,6 +147,18 @@ def test_a_store_that_stays_busy_is_never_the_users_mistake(bucket, faults, refu
             call()
 
 
+def test_every_call_gets_all_its_attempts_however_many_were_throttled_before(bucket, faults):
+    for _ in range(30):
+        fates = ["throttled"] * (s3_client.ATTEMPTS - 1)
+        faults.next = lambda fates=fates: fates.pop() if fates else "served"
+        assert storage.S3.head(f"{bucket}/absent") is None
+    faults.counts.clear()
+    faults.next = lambda: "throttled"
+    with pytest.raises(Interruption):
+        storage.S3.head(f"{bucket}/absent")
+    assert faults.counts["throttled"] == s3_client.ATTEMPTS
+
+
 def test_a_refused_upload_is_the_users_mistake(bucket, faults):
     faults.refusal, faults.throttled = (403, "AccessDenied"), 1
     with pytest.raises(UserError, match="AccessDenied") as raised:
