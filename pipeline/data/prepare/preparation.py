@@ -145,7 +145,7 @@ class Preparation:
             if record := rows.record:
                 group.on_rank0(lambda: record.save(folder))
             # Large vocabularies lie in the scratch folder until the encoder is saved.
-            self._finish(folder, encoder, splits, labels, rows.splitting)
+            self._finish(folder, encoder, splits, labels, rows.splitting, late)
             return rows.left_out
 
     def _finish(
@@ -155,15 +155,15 @@ class Preparation:
         splits: dict[str, Split],
         labels: Sequence[str],
         splitting: Splitting,
+        late: LateValues,
     ) -> None:
         """Check the written splits, store what describes them, and report on them."""
         group, settings, trains = self.group, self.settings, "train" in self.paths
         if labels:
             balance.check_classes(splits, labels, partial(self._way_to_both_classes, splitting))
             splits = balance.with_negative_rates(splits, settings, list(self.paths))
-            if trains:
-                balance.check_corrected_once(splits["train"], settings)
         if labels and trains:
+            balance.check_corrected_once(splits["train"], settings)
             rows = Dataset.of(folder, encoder.schema, splits["train"])
             with_role = [*settings.columns, *self.preset.roles]
             group.on_rank0(lambda: refuse_leaks(encoder, rows, labels, with_role))
@@ -177,7 +177,7 @@ class Preparation:
         )
         valid = Dataset.of(folder, encoder.schema, splits["valid"]) if "valid" in splits else None
         if valid and splitting.refitted:
-            valid = replace(valid, late=LateValues.load(folder))
+            valid = replace(valid, late=late)
         encoder.profile = group.on_rank0(lambda: self.skew.profile(encoder, valid))
         group.on_rank0(lambda: encoder.save(folder))
         group.on_rank0(lambda: prepared.save(folder))
