@@ -35,17 +35,18 @@ def new_client() -> Any:
     )
     client = boto3.Session(botocore_session=session).client("s3", config=config)
     client.meta.events.register_first("needs-retry.s3", _fail_if_cut)
-    client.meta.events.register("needs-retry.s3", partial(_delay_past_quota, attempts))
+    conditions = standard.StandardRetryConditions(attempts)
+    client.meta.events.register("needs-retry.s3", partial(_delay_past_quota, conditions))
     return client
 
 
-def _delay_past_quota(most_attempts: int, **event: Any) -> float | None:
+def _delay_past_quota(conditions: Any, **event: Any) -> float | None:
     """Retry by boto3's own rules, also when its client has used up its quota of retries.
 
     Only a success refills that quota, so asking a busy store for absent files drains it.
     """
     context = standard.RetryEventAdapter().create_retry_context(**event)
-    if standard.StandardRetryConditions(most_attempts).is_retryable(context):
+    if conditions.is_retryable(context):
         return float(standard.ExponentialBackoff().delay_amount(context))
     return None
 
