@@ -25,7 +25,7 @@ from prectr.pipeline.training.side_inputs.sample import RowSample
 
 
 def fitted(
-    wanted: Sequence[str], train: Dataset, outlook: Outlook, folder: str, is_coarse: bool = True
+    wanted: Sequence[str], train: Dataset, outlook: Outlook, folder: str, is_coarse: bool
 ) -> State:
     """Count the wanted side inputs, for the stage in `folder`. No hidden label is read."""
     schema, statistics = train.schema, {}
@@ -51,7 +51,7 @@ def _resumed_crosses(folder: str) -> list[Cross]:
         with suppress(UserError, KeyError, OSError):
             saved = Checkpoint.load(path)
             rows = read_rows(path, saved, name, 0, saved.tensors[name].shape[0])
-            return [(left, right) for left, right in rows.tolist()]
+            return tallies.crosses_of({"crosses": rows})
     return []
 
 
@@ -76,7 +76,7 @@ def remapped(state: State, maps: Sequence[IdMap], schema: Schema) -> State:
 
 
 def updated(
-    state: State, train: Dataset, outlook: Outlook, has_seen_rows: bool, is_coarse: bool = True
+    state: State, train: Dataset, outlook: Outlook, has_seen_rows: bool, is_coarse: bool
 ) -> State:
     """Add an update's rows. Tallies that hold the labels of some of them start again from zero."""
     statistics, ranks = within(state, STATISTICS), within(state, RANKS)
@@ -98,7 +98,7 @@ def _counted(
     return [sample, *outlook.without_labels()], edges
 
 
-def _joined(statistics: State, ranks: State, coarsens: bool = True) -> State:
+def _joined(statistics: State, ranks: State, coarsens: bool) -> State:
     if statistics and coarsens:
         statistics = with_coarse(statistics)
     parts = {STATISTICS: statistics, RANKS: ranks}
