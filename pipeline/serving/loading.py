@@ -1,6 +1,7 @@
 """Loading a model from a run or from an export."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from operator import not_
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from prectr.modules.inference.backbone import WholeTable, table_widths
+from prectr.modules.inference.backbone import InferenceBackbone, WholeTable, table_widths
 from prectr.modules.inference.model import InferenceModel
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
@@ -27,7 +28,7 @@ from prectr.pipeline.config.registry import (
     build_side_inputs,
 )
 from prectr.pipeline.config.schema import Config
-from prectr.pipeline.config.stage import FINETUNE
+from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.distributed.group import SINGLE_PROCESS
 from prectr.pipeline.errors import Damaged, UserError, quoted
@@ -52,7 +53,13 @@ class Export(Manifest):
     """The labels' names, if there are several."""
 
 
-def settings_of(folder: str, allow_import: bool) -> Config:
+def last_stage(folder: str) -> Stage:
+    """Return the stage whose weights a run or an export hands over."""
+    only_pretrained = RunManifest.is_in(folder) and RunDir(folder).begun_stages() == [PRETRAIN]
+    return PRETRAIN if only_pretrained else FINETUNE
+
+
+def settings_of(folder: str, allow_import: bool, stage: Stage = FINETUNE) -> Config:
     """Read a run's or an export's settings. An export's custom class needs `allow_import`."""
     if Export.is_in(folder):
         config = make_config(Export.load(folder).settings)
@@ -65,7 +72,7 @@ def settings_of(folder: str, allow_import: bool) -> Config:
         return config
     if not RunManifest.is_in(folder):
         raise UserError(f"{folder} is not a run folder or an export.")
-    RunDir(folder).require(FINETUNE)
+    RunDir(folder).require(stage)
     return make_config(RunDir(folder).settings)
 
 
@@ -76,10 +83,13 @@ def new_interaction(config: Config, schema: Schema) -> Interaction:
 
 
 class RunTensors:
-    """Read a run's finetuned weights, under the names that `InferenceModel` uses."""
+    """Read the weights of a run's stage, under the names that `InferenceModel` uses."""
 
-    def __init__(self, folder: str, config: Config, schema: Schema) -> None:
-        self.folder, self.schema = RunDir(folder).model_path, schema
+    def __init__(
+        self, folder: str, config: Config, schema: Schema, stage: Stage = FINETUNE
+    ) -> None:
+        run, self.schema, self._stage = RunDir(folder), schema, stage
+        self.folder = run.model_path if stage.supervised else run.stage_path(stage)
         self.weights = Weights.load(self.folder)
         self._negative_rate = config.data.negative_rate
         self._keys = [state_names.SHARED_TABLE] if config.tables.shared else list(schema.tables)
@@ -89,13 +99,17 @@ class RunTensors:
 
     def dense(self) -> dict[str, Tensor]:
         """Read every tensor but the tables. A scalar comes as one row."""
+        scores = self._stage.supervised
         tensors = {
             renamed: read_rows(self.folder, self.weights, name, 0, stored.shape[0])
             for name, stored in self.weights.tensors.items()
             if (renamed := state_names.inference_name(name))
+            and (scores or state_names.is_backbone(name))
         }
         labels = len(self.weights.labels) or 1
-        if lines := score_lines(self.weights.calibrations, labels, self._negative_rate):
+        if scores and (
+            lines := score_lines(self.weights.calibrations, labels, self._negative_rate)
+        ):
             tensors[state_names.CALIBRATION] = torch.tensor(lines, dtype=torch.float64).squeeze(1)
         return tensors
 
@@ -124,17 +138,23 @@ class RunTensors:
         return tensors
 
 
-def assemble(
-    config: Config, schema: Schema, interaction: Interaction, tensors: dict[str, Tensor]
-) -> InferenceModel:
-    """Build the inference model around the tensors, without copying the tables."""
-    tables = {
+def _whole_tables(
+    config: Config, interaction: Interaction, tensors: dict[str, Tensor]
+) -> dict[str, WholeTable]:
+    return {
         name: WholeTable(
             tensors[state_names.inference_rows(name)],
             tensors.get(state_names.inference_scales(name)),
         )
         for name in table_widths(config.model.table_width, interaction)
     }
+
+
+def assemble(
+    config: Config, schema: Schema, interaction: Interaction, tensors: dict[str, Tensor]
+) -> InferenceModel:
+    """Build the inference model around the tensors, without copying the tables."""
+    tables = _whole_tables(config, interaction, tensors)
     with torch.random.fork_rng(devices=[]):
         embedder, calibration = build_embedder(config, schema), tensors.get(state_names.CALIBRATION)
         heads = build_heads(config, schema, interaction.output_dim)
@@ -147,13 +167,35 @@ def assemble(
 def load_network(folder: str, config: Config, schema: Schema) -> InferenceModel:
     """Load the inference model of a run or an export."""
     interaction, width = new_interaction(config, schema), config.model.table_width
-    try:
+    with _reading(folder):
         if Export.is_in(folder):
             labels, tensors = Export.load(folder).labels, _exported(folder, schema)
         else:
             source = RunTensors(folder, config, schema)
             labels, tensors = source.weights.labels, source.whole(table_widths(width, interaction))
         return assemble(config, replace(schema, labels=labels), interaction, tensors)
+
+
+def load_backbone(folder: str, config: Config, schema: Schema, stage: Stage) -> InferenceBackbone:
+    """Load what a stage has learnt. Only a finetuned one is an `InferenceModel`, which scores."""
+    if stage.supervised:
+        return load_network(folder, config, schema)
+    interaction, source = new_interaction(config, schema), RunTensors(folder, config, schema, stage)
+    with _reading(folder), torch.random.fork_rng(devices=[]):
+        tensors = source.whole(table_widths(config.model.table_width, interaction))
+        tables, embedder = (
+            _whole_tables(config, interaction, tensors),
+            build_embedder(config, schema),
+        )
+        backbone = InferenceBackbone(schema, tables, interaction, embedder, None)
+        backbone.load_state_dict(tensors)
+    return backbone.eval().requires_grad_(False)
+
+
+@contextmanager
+def _reading(folder: str) -> Iterator[None]:
+    try:
+        yield
     except (KeyError, RuntimeError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:200]
         raise Damaged(f"{folder} is damaged, or holds another model: {cause}") from error
