@@ -1,6 +1,6 @@
 """What every kind of field has in common, which is also all that a category needs."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from prectr.modules.fields.counts import Counts
@@ -19,6 +19,9 @@ class Field:
     name: str
     counts: Counts
     """How often each id occurs in the training rows."""
+    _: KW_ONLY
+    is_absent: bool = False
+    """Whether no row has the field's column, so that its id is always that of a missing value."""
 
     is_jagged: ClassVar[bool] = False
     """Whether a row holds a list of at least one id, and not a single id."""

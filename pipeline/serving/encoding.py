@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from prectr.pipeline.data.encoding.absent import with_absent
 from prectr.pipeline.data.encoding.encoder import Encoded, Encoder
 from prectr.pipeline.data.encoding.ids import Bags, Ids
 from prectr.pipeline.data.encoding.sequences import first_unequal
@@ -58,7 +59,8 @@ class ChunkEncoder:
         An inferred role refuses only a first chunk of unreadable cells, since later ones may be
         the odd end of the very file that it was inferred from.
         """
-        encoded, columns = self.encoder.encode(cells, place), self.encoder.columns
+        cells = with_absent(columns := self.encoder.columns, cells)
+        encoded = self.encoder.encode(cells, place)
 
         def at(row: int) -> str:
             return place if first_row is None else f"{place}, row {first_row + row + 1}"
@@ -82,6 +84,7 @@ class ChunkEncoder:
 
     def cells_of(self, columns: Sequence[Values], warn: Callable[[str], None]) -> list[Cells]:
         """Return the cells of values in memory, whose types may tell what their text does not."""
+        columns = with_absent(self.encoder.columns, columns, as_cells=False)
         cells = [self.encoder.cells_of(*pair, PLACE) for pair in enumerate(columns)]
         for index in self._ambiguity_check.padded:
             if _are_numbers(columns[index]):

@@ -81,6 +81,8 @@ class Column(BaseModel, frozen=True):
     """Another view of the same cells, with fields of its own, where the role was not certain."""
     suffix: str = ""
     """What follows the column's name in that of a second view's one field."""
+    is_absent: bool = False
+    """Whether the model does without the column, whose fields then always hold a missing value."""
 
     inferred: bool = False
     """Whether the role was inferred, and not set by the user or a preset."""

@@ -5,6 +5,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from prectr.modules.fields.counts import Counts, is_large
 from prectr.modules.schema import UNKNOWN, Schema
+from prectr.pipeline.data.encoding.absent import present
 from prectr.pipeline.data.encoding.columns import UNREADABLE, BadCell, Column, Token
 from prectr.pipeline.data.encoding.ids import Bags, Ids, as_lists
 from prectr.pipeline.data.encoding.positions import Positions
@@ -74,9 +76,10 @@ def _schema(
 ) -> Schema:
     names = [name for column in columns for name in column.field_names]
     numbers = {name: number for number, name in enumerate(names)}
+    wholes = [column for column in columns for _ in column.field_names]
     fields = (
-        column.field(name, of_field, numbers)
-        for name, column, of_field in zip(names, owners(columns), counts, strict=True)
+        replace(view.field(name, of_field, numbers), is_absent=column.is_absent)
+        for name, view, column, of_field in zip(names, owners(columns), wholes, counts, strict=True)
     )
     return Schema(tuple(fields), fingerprint, rows)
 
@@ -136,7 +139,8 @@ class Encoder:
 
     @property
     def names(self) -> list[str]:
-        return [column.name for column in self.columns]
+        """The columns that rows must have."""
+        return [column.name for column in present(self.columns)]
 
     @cached_property
     def schema(self) -> Schema:

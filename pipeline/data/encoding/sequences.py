@@ -116,6 +116,8 @@ def first_unequal(
     for index, lengths in counts.items():
         column = columns[index]
         assert isinstance(column, SequenceColumn)
+        if column.is_absent:
+            continue
         first = firsts.setdefault(column.history, index)
         if first != index and len(rows := np.flatnonzero(np.not_equal(lengths, counts[first]))):
             row = int(rows[0])

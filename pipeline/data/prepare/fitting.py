@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import scratch
+from prectr.pipeline.data.encoding.absent import with_absent
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.encoder import Encoder, owners, tables_of
 from prectr.pipeline.data.encoding.sequences import first_unequal
@@ -149,6 +150,7 @@ class Fitting:
 
     def encode(self, origin: Origin, cells: Sequence[pa.Array], encoder: Encoder) -> list[pa.Array]:
         """Return each field's ids, and then any floats."""
+        cells = with_absent(encoder.columns, cells)
         encoded = origin.blaming(encoder.encode, cells)
         if unequal := first_unequal(encoder.columns, encoded.counts):
             complaint = f"{origin.place_of(unequal[0])}: {unequal[1]}"
@@ -202,7 +204,7 @@ def _count(
     held_out = np.flatnonzero(counts_now & np.isin(splits, list(map(SPLITS.index, refitted))))
     learnt = np.r_[np.flatnonzero(counts_now & np.isin(splits, (TRAIN, UNLABELLED))), held_out]
     with scratch.writer(path, COUNTS, compressed=False) as file:
-        for column, cells in zip(columns, piece.read().columns[:-1], strict=True):
+        for column, cells in zip(columns, piece.cells(columns), strict=True):
             tokens = piece.tokens(column, cells)
             if (bad := tokens.unreadable()) is not None:
                 bad = bad[cells.indices.to_numpy()]

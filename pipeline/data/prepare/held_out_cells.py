@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from prectr.modules.schema import UNKNOWN
 from prectr.pipeline.data import scratch
+from prectr.pipeline.data.encoding.absent import present
 from prectr.pipeline.data.encoding.encoder import Encoder, owners
 from prectr.pipeline.data.held_out import CELLS, HeldOut
 from prectr.pipeline.data.prepare.pieces import Piece
@@ -27,7 +28,7 @@ class HeldOutCells:
 
     def __init__(self, encoder: Encoder, layout: Layout, named: Sequence[str]) -> None:
         self._encoder, self._layout = encoder, layout
-        times = [column.name for column in encoder.columns if column.role == "time"]
+        times = [column.name for column in present(encoder.columns) if column.role == "time"]
         self._named = set(map(same_name, (*named, *times[:1])))
         self._categories = {
             column.name: number

@@ -70,9 +70,9 @@ class Lookups:
 
     def _ask(self, piece: Piece) -> None:
         """Write a batch for each part: the piece's distinct tokens that fall into it, in order."""
-        field = 0
+        field, columns = 0, self._encoder.columns
         with scratch.writer(_questions(piece), _TOKENS) as file:
-            for column, cells in zip(self._encoder.columns, piece.read().columns, strict=False):
+            for column, cells in zip(columns, piece.cells(columns), strict=True):
                 fields = range(field, field := field + len(column.field_names))
                 if self._stored.keys().isdisjoint(fields):
                     continue

@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from prectr.pipeline.data import scratch
+from prectr.pipeline.data.encoding.absent import with_absent
 from prectr.pipeline.data.encoding.columns import BadCell, Column
 from prectr.pipeline.data.encoding.encoder import bad_cell, tokens_of
 from prectr.pipeline.data.encoding.tokens import Tokens
@@ -51,6 +52,10 @@ class Piece(NamedTuple):
         """Read the columns' cells, named c0, c1 and so on, and then `label`."""
         (batch,) = scratch.read(self.path)
         return batch
+
+    def cells(self, columns: Sequence[Column]) -> list[pa.DictionaryArray]:
+        """Read the cells of an encoder's columns. The piece holds those that are present."""
+        return with_absent(columns, self.read().columns[:-1])
 
     def tokens(self, column: Column, cells: pa.DictionaryArray) -> Tokens:
         """Return the tokens of the distinct cells of one of the piece's columns."""

@@ -11,6 +11,7 @@ from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import dataset
 from prectr.pipeline.data.dataset import Dataset, Prepared, Split
+from prectr.pipeline.data.encoding.absent import present
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.encoder import Encoder, owners, tables_of
 from prectr.pipeline.data.encoding.id_map import IdMap
@@ -132,7 +133,7 @@ class Preparation:
             columns = self._columns(fitting, pieces, arrange, header)
             part_rows = rows_of_a_part(columns)
             arrange = partial(arrange, part_rows=part_rows)
-            log = Log(pieces, columns, scratch, group, threads_of(database))
+            log = Log(pieces, present(columns), scratch, group, threads_of(database))
             rows = split_rows(log, header, settings, self.earlier, arrange)
             encoder, late = self._fit(fitting, rows, columns, header, reader.layouts)
             named = [*self.for_metrics, *filter(None, [rows.splitting.column])]

@@ -17,7 +17,7 @@ _BLOCK_SIZE = 1 << 17
 
 
 class Candidates(NamedTuple):
-    """Raw values, by the number of their column in the model's encoder."""
+    """Raw values, by the place of their column in the encoder's `names`."""
 
     rows: int
     per_row: dict[int, Values]

@@ -32,7 +32,8 @@ class ColumnEncoder:
     """
 
     def __init__(self, encoder: Encoder, number: int, width: int) -> None:
-        self._column, self.name, self.width = encoder.columns[number], encoder.names[number], width
+        self._column, self.width = encoder.columns[number], width
+        self.name = self._column.name
         self._encoder, self._number = encoder, number
         self._recent: dict[Any, bytes] = {}
         self._room = 0 if self._column.role == "vector" else _CACHED_VALUES // len(encoder.columns)

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 from starlette.responses import Response
 
+from prectr.pipeline.data.encoding.absent import present
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.vectors import VectorColumn
 from prectr.pipeline.errors import quoted
@@ -46,7 +47,7 @@ def metadata(model: ServedModel, name: str) -> dict[str, Any]:
         "name": name,
         "versions": [model.name],
         "platform": "onnxruntime_onnx" if model.snapshot.engine == "onnx" else "pytorch",
-        "inputs": [{"name": column.name, **_form(column)} for column in model.encoder.columns],
+        "inputs": [{"name": c.name, **_form(c)} for c in present(model.encoder.columns)],
         "outputs": [{"name": score, "datatype": "FP64", "shape": [-1]} for score in model.outputs],
     }
 

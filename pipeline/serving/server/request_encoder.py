@@ -32,6 +32,10 @@ class RequestEncoder:
             is_id += record
             if isinstance(column, SequenceColumn):
                 self._histories.setdefault(column.history, []).append(number)
+        self._present = [n for n, column in enumerate(encoder.columns) if not column.is_absent]
+        self._absent: dict[int, Values] = {
+            n: [None] for n, column in enumerate(encoder.columns) if column.is_absent
+        }
         # A row is the records of all its columns, side by side.
         self._width, self._ids = len(is_id), np.flatnonzero(is_id)
         self._floats = np.flatnonzero(np.logical_not(is_id))
@@ -39,6 +43,9 @@ class RequestEncoder:
     def encode(self, candidates: Candidates, warnings: dict[str, str]) -> Ids:
         """Return the ids, and add a warning for each column that has unreadable cells."""
         rows, per_row, shared, first = candidates
+        if self._absent:
+            per_row = {self._present[place]: values for place, values in per_row.items()}
+            shared = {self._present[place]: v for place, v in shared.items()} | self._absent
         check_values((first + rows) * self._width)
         records, bags, counts = list[bytes](), dict[int, Bags](), dict[int, Any]()
         for number, column in enumerate(self._columns):
@@ -71,7 +78,8 @@ class RequestEncoder:
     def _check_histories(
         self, counts: Mapping[int, Any], shared: Mapping[int, Values], first: int
     ) -> None:
-        for members in self._histories.values():
+        for history in self._histories.values():
+            members = [number for number in history if number not in self._absent]
             lengths = np.broadcast_arrays(*(counts[number] for number in members))
             by_column = dict(zip(members, lengths, strict=True))
             if unequal := first_unequal(self._encoder.columns, by_column):

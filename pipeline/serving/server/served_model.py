@@ -41,12 +41,13 @@ class ServedModel:
         self.columns, self._watcher = ColumnNames(self.encoder.names), ChunkEncoder(self.encoder)
         self.counts = ModelCounts(snapshot, self.encoder, worker)
         self._requests = RequestEncoder(self.encoder)
-        self.blanks = list(map(blanks_of, self.encoder.columns, self.encoder.by_column))
+        by_column = zip(self.encoder.columns, self.encoder.by_column, strict=True)
+        self.blanks = [blanks_of(c, known) for c, known in by_column if not c.is_absent]
         self._quiet_until: dict[tuple[str, str], float] = {}
         for vocabulary in self.encoder.vocabularies:
             vocabulary.index()
         for rows in (FEW_ROWS + 1, 1):
-            empty = {number: [None] * rows for number in range(len(self.encoder.columns))}
+            empty = {number: [None] * rows for number in range(len(self.encoder.names))}
             self._requests.encode(Candidates(rows, empty, {}), {})
             self._engine(next(batches(random_ids(self.encoder.schema, rows), snapshot.footprint)))
 
