@@ -27,7 +27,7 @@ from prectr.pipeline.distributed.addresses import exchange_addresses
 from prectr.pipeline.distributed.group import GRACE_SECONDS, TIMEOUT, peer_timeout
 from prectr.pipeline.errors import ERROR_FILE, Interruption, UserError, report
 
-_WITHOUT_TORCHREC = ("prepare", "synth", "predict", "export", "history")
+_WITHOUT_TORCHREC = ("prepare", "synth", "predict", "embed", "export", "history")
 HEALTHY_SECONDS = 3600
 """Ranks that ran this long get their retries back, since a job of days meets many faults."""
 

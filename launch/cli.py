@@ -17,7 +17,7 @@ from prectr.pipeline.study.space import GRIDS
 _NEED_DATA = ("fit", "prepare", "pretrain", "compare", "tune", "predict", "history")
 _READING_SETTINGS = {
     "history": ("data.encoding=", "data.header=", "data.label=", "data.columns."),
-    "predict": ("data.encoding=", "data.header="),
+    **dict.fromkeys(("predict", "embed"), ("data.encoding=", "data.header=")),
     "evaluate": (
         "data.encoding=",
         "data.header=",
@@ -91,6 +91,14 @@ def _bench_flags(command: _Parser) -> None:
     command.add_argument("--json", action="store_true", help="print one JSON object")
     command.add_argument("--plot", metavar="FILE", help=".png, .svg or .pdf")
     command.add_argument("--trace", metavar="FILE", help="a profiler trace, as JSON for Perfetto")
+
+
+def _predict_flags(command: _Parser) -> None:
+    command.add_argument("run", metavar="RUN_OR_EXPORT")
+    command.add_argument("--keep", type=names, default=[], metavar="A,B", help="columns to copy")
+    command.add_argument("--allow-import", action="store_true", help="of an export's own class")
+    command.add_argument("data", nargs="*", metavar="DATA", help="raw rows; labels are ignored")
+    command.add_argument("--out", required=True, metavar="FILE", help=_OUT_HELP)
 
 
 def _history_flags(command: _Parser) -> None:
@@ -204,14 +212,10 @@ def _parser() -> _Parser:
     )
     command.add_argument("--onnx", action="store_true", help="also write model.onnx")
 
-    command = verb("predict", "score raw rows", _READING_HELP)
-    command.add_argument("run", metavar="RUN_OR_EXPORT")
-    command.add_argument("--keep", type=names, default=[], metavar="A,B", help="columns to copy")
-    command.add_argument("--allow-import", action="store_true", help="of an export's own class")
-    command.add_argument(
-        "data", nargs="*", metavar="DATA", help="rows to score; labels are ignored"
-    )
-    command.add_argument("--out", required=True, metavar="FILE", help=_OUT_HELP)
+    _predict_flags(verb("predict", "score raw rows", _READING_HELP))
+    command = verb("embed", "write the vectors of raw rows, or of a field's values", _READING_HELP)
+    _predict_flags(command)
+    command.add_argument("--field", metavar="COL", help="embed its values, in place of DATA")
 
     command = verb("serve", "score raw rows over HTTP, and take up each new model at the path")
     command.add_argument("run", metavar="RUN_OR_EXPORT", help="a folder, or a link to one")
@@ -258,7 +262,7 @@ def _parser() -> _Parser:
         "data", nargs="*", metavar="PATH", help="files to read, or folders to write, on all nodes"
     )
 
-    for name in ("fit", "finetune", "evaluate", "predict"):
+    for name in ("fit", "finetune", "evaluate", "predict", "embed"):
         verbs.choices[name].add_argument(
             "--allow-skew",
             action="store_true",
@@ -286,6 +290,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     arguments.data = [word for word in words if not _is_setting(word)]
     if not arguments.data and arguments.verb in _NEED_DATA:
         raise UserError(f"No DATA was given. See `prectr {arguments.verb} --help`.")
+    if arguments.verb == "embed":
+        of_rows = arguments.field is None
+        if bool(arguments.data) != of_rows or (arguments.keep and not of_rows):
+            raise UserError(
+                "Give either DATA, with any --keep, or --field. See `prectr embed --help`."
+            )
     return arguments
 
 

@@ -182,6 +182,25 @@ def predict(
     return app.define("predict", **locals())
 
 
+def embed(
+    *args: str,
+    j: str = "1x1",
+    h: Optional[str] = None,
+    cpu: int = 0,
+    gpu: int = 0,
+    memMB: int = 0,
+    image: Optional[str] = None,
+    env: Optional[Dict[str, str]] = None,
+    mounts: Optional[List[str]] = None,
+    max_retries: int = 3,
+    timeout: int = 0,
+    rdzv_port: int = 29500,
+    grace: int = 0,
+) -> specs.AppDef:
+    """Write the vectors of raw rows, or of a field's values."""
+    return app.define("embed", **locals())
+
+
 def export(
     *args: str,
     j: str = "1x1",
@@ -278,5 +297,5 @@ def doctor(
 
 
 _TRAINING = (fit, prepare, pretrain, finetune, compare, tune)
-for _component in (*_TRAINING, evaluate, predict, export, history, synth, bench, doctor):
+for _component in (*_TRAINING, evaluate, predict, embed, export, history, synth, bench, doctor):
     _component.__doc__ = f"{_component.__doc__}{_ARGUMENTS}"

@@ -21,6 +21,7 @@ def run(arguments: Namespace) -> None:
     on_all_ranks = {"evaluate": _evaluate, "bench": _bench, "prepare": _prepare}
     on_all_ranks |= dict.fromkeys(("fit", "pretrain", "finetune"), _train)
     on_all_ranks |= {"compare": _compare, "tune": _tune, "predict": _predict, "doctor": _doctor}
+    on_all_ranks["embed"] = _predict
     on_one_rank = {"plan": _plan, "export": _export, "synth": _synth}
     on_one_rank |= {"list": _list, "history": _history, "serve": _serve}
     if arguments.verb in on_all_ranks:
@@ -181,13 +182,17 @@ def _plan(arguments: Namespace) -> None:
 
 def _predict(arguments: Namespace) -> None:
     data = make_config(read_settings(None, arguments.settings)).data
-    from prectr.pipeline.serving.file_scorer import PredictRequest
-    from prectr.pipeline.serving.predict import predict
+    from prectr.pipeline.serving.file_scorer import SCORE, VECTOR, PredictRequest
+    from prectr.pipeline.serving.predict import embed_field, predict
 
     places = arguments.run, arguments.data, arguments.out
     with _group() as group:
+        if not arguments.data:
+            embed_field(arguments.run, arguments.field, arguments.out, group)
+            return
         reading = data.encoding, arguments.allow_import, data.header
-        predict(PredictRequest(*places, arguments.keep, *reading, arguments.allow_skew), group)
+        request = PredictRequest(*places, arguments.keep, *reading, arguments.allow_skew)
+        predict(request._replace(output=VECTOR if arguments.verb == "embed" else SCORE), group)
 
 
 def _serve(arguments: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""A finetuned backbone in plain torch, which looks rows up in whole tables."""
+"""A backbone in plain torch, which looks rows up in whole tables."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -80,7 +80,7 @@ def _replaced(embeddings: Tensor, changed: Mapping[int, Tensor]) -> Tensor:
 
 
 class InferenceBackbone(nn.Module):
-    """A finetuned backbone on whole tables, without TorchRec."""
+    """A pretrained or finetuned backbone on whole tables, without TorchRec."""
 
     offsets: Tensor
     order: Tensor
@@ -105,6 +105,11 @@ class InferenceBackbone(nn.Module):
         self.sequences = {i: (jagged.index(i), f.length) for i, f in schema.sequences.items()}
         """Each sequence's place among the bags, and its length."""
         self.dense_columns = [single.index(i) for i in embedder.dense_fields] if embedder else []
+
+    def forward(self, ids: Tensor, *others: Bag) -> tuple[Tensor, Tensor]:
+        """Return the [B, 0] logits of a model without labels, and q."""
+        q = self.encode(ids, *others)
+        return q[:, :0], q
 
     def encode(self, ids: Tensor, *others: Bag) -> Tensor:
         """Return q, of shape [B, Q].

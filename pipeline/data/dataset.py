@@ -93,6 +93,11 @@ class Prepared(Manifest):
     request: dict[str, Any]
     """The digests and settings that the folder was made from."""
 
+    @classmethod
+    def holds(cls, folder: str, fingerprint: str) -> bool:
+        """Tell whether a folder has prepared rows in this vocabulary."""
+        return cls.is_in(folder) and cls.load(folder).fingerprint == fingerprint
+
 
 def stored_columns(schema: Schema) -> pa.Schema:
     types = {

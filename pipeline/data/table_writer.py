@@ -6,10 +6,13 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 from pyarrow import csv
 
 from prectr.pipeline.data.compression import SUFFIXES
@@ -74,6 +77,12 @@ def check_format(path: str) -> None:
         raise UserError(f"--out {path}: Parquet compresses itself. End the name with {suffix}.")
 
 
+def vector_column(vectors: NDArray[Any]) -> pa.Array:
+    """Make a column of float32 lists from [rows, width] numbers."""
+    floats = vectors.astype(np.float32, copy=False).ravel()
+    return pa.FixedSizeListArray.from_arrays(floats, vectors.shape[1])
+
+
 @contextmanager
 def table_writer(path: str, columns: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
     """Yield a function that appends rows, in the format and compression that `path` names."""
@@ -117,6 +126,9 @@ class _TextWriter:
         """Append rows. Arrow quotes all text or none, so only a table that needs it is quoted."""
         columns, quoting = table.columns, "none"
         for place, column in enumerate(columns):
+            if pa.types.is_fixed_size_list(column.type):
+                numbers = pc.binary_join(column.cast(pa.list_(pa.string())), ",")
+                column = pc.binary_join_element_wise("[", numbers, "]", "")
             if column.type in (pa.string(), pa.large_string()):
                 columns[place] = self._inert(column.combine_chunks())
                 if pc.any(

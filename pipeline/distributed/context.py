@@ -68,6 +68,9 @@ class DistributedContext(RankGroup):
     def all_gather(self, value: T) -> list[T]:
         return _gather(value, self.control)
 
+    def add_up(self, array: Any) -> None:
+        dist.all_reduce(torch.from_numpy(array), group=self.control)
+
     def all_reduce_sum(self, values: Tensor) -> Tensor:
         """Return the sum of all ranks' values, as a new tensor on the CPU."""
         total = values.to("cpu", copy=True)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from prectr.pipeline.errors import UserError, system_refusals
 from prectr.pipeline.io.threads import in_threads
@@ -43,6 +43,9 @@ class RankGroup:
     def all_gather(self, value: T) -> list[T]:
         """Return every rank's value, on every rank."""
         return [value]
+
+    def add_up(self, array: Any) -> None:
+        """Put the sum of all ranks' contiguous NumPy arrays in the place of each."""
 
     def on_all_ranks(self, work: Callable[[], T]) -> list[T]:
         """Run on every rank and share the results. A user's error on any is raised on all."""

@@ -110,8 +110,7 @@ def _as_if_pretrained(
 
 def _rows_of(run: RunDir, job: Job) -> Splits:
     """Return the rows that a run trained on, or the job's if those are no longer there."""
-    fingerprint = job.splits["train"].schema.fingerprint
-    if Prepared.is_in(run.data) and Prepared.load(run.data).fingerprint == fingerprint:
+    if Prepared.holds(run.data, job.splits["train"].schema.fingerprint):
         return open_splits(run.data)
     logger.warning(f"The rows of {run.folder} are gone, so only the new ones are pretrained on.")
     return job.splits

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.jit._fuser import optimized_execution
 from torch.jit._trace import _get_trace_graph
 
-from prectr.modules.inference.backbone import Bag, Jagged
+from prectr.modules.inference.backbone import Bag, InferenceBackbone, Jagged
 from prectr.modules.inference.model import InferenceModel
 from prectr.modules.schema import Schema
 from prectr.pipeline.data.encoding.ids import Bags, Ids
@@ -23,14 +23,14 @@ from prectr.pipeline.serving.batches import Footprint, batches, padded, random_i
 from prectr.pipeline.sharding.live_bytes import bytes_per_row
 
 TOLERANCE = 1e-5
-_footprints = WeakKeyDictionary[InferenceModel, Footprint]()
+_footprints = WeakKeyDictionary[InferenceBackbone, Footprint]()
 
 
 class Engine(Protocol):
     def __call__(self, ids: Ids, /) -> NDArray[np.float64]: ...
 
 
-def _forward(network: InferenceModel, ids: Ids) -> tuple[Tensor, Tensor]:
+def _forward(network: InferenceBackbone, ids: Ids) -> tuple[Tensor, Tensor]:
     device = network.order.device
 
     def tensor(ids: Any) -> Tensor:
@@ -44,7 +44,7 @@ def _forward(network: InferenceModel, ids: Ids) -> tuple[Tensor, Tensor]:
     return found
 
 
-def footprint_of(network: InferenceModel) -> Footprint:
+def footprint_of(network: InferenceBackbone) -> Footprint:
     """Measure the network once. It pads each history to the full length, whatever a row holds."""
 
     @torch.inference_mode(False)
@@ -61,7 +61,7 @@ def footprint_of(network: InferenceModel) -> Footprint:
     return _footprints[network]
 
 
-def outputs(network: InferenceModel, ids: Ids) -> Iterator[tuple[Tensor, Tensor]]:
+def outputs(network: InferenceBackbone, ids: Ids) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the logits and the click head's input, for one batch after another."""
     footprint = footprint_of(network) if ids.rows > 1 else Footprint()
     for batch in batches(ids, footprint, network.order.device.type):
@@ -73,6 +73,11 @@ def outputs(network: InferenceModel, ids: Ids) -> Iterator[tuple[Tensor, Tensor]
 def scores(network: InferenceModel, ids: Ids) -> NDArray[np.float64]:
     logits = torch.cat([logits for logits, _ in outputs(network, ids)])
     return logits.cpu().double().sigmoid().numpy()
+
+
+def vectors(network: InferenceBackbone, ids: Ids) -> Iterator[NDArray[np.float32]]:
+    """Yield the rows' q, for one batch after another."""
+    return (q.cpu().contiguous().numpy() for _, q in outputs(network, ids))
 
 
 def traced(network: InferenceModel, schema: Schema) -> Engine:

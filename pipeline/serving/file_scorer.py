@@ -1,22 +1,27 @@
-"""Scoring the rows of a user's files chunk by chunk, on one rank."""
+"""Scoring or embedding the rows of a user's files chunk by chunk, on one rank."""
 
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from prectr.modules.inference.model import InferenceModel
+from prectr.pipeline.config.stage import FINETUNE
+from prectr.pipeline.data import scratch
 from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.ids import Ids
 from prectr.pipeline.data.prepare.header import Reader
 from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import RawFile
 from prectr.pipeline.data.skew.monitor import enforce, place_of
 from prectr.pipeline.data.skew.tally import Tally
 from prectr.pipeline.data.sql import Database
-from prectr.pipeline.data.table_writer import is_parquet
+from prectr.pipeline.data.table_writer import is_parquet, vector_column
 from prectr.pipeline.data.values.arrays import texts_of
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.data.values.text import LIST_MARK, NULL_MARK
@@ -24,13 +29,14 @@ from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
 from prectr.pipeline.serving.encoding import ChunkEncoder
-from prectr.pipeline.serving.engines import scores
-from prectr.pipeline.serving.loading import load_network, settings_of
+from prectr.pipeline.serving.engines import scores, vectors
+from prectr.pipeline.serving.loading import last_stage, load_backbone, settings_of
 from prectr.pipeline.serving.placement import place
 
 logger = logging.getLogger(__name__)
 
-SCORE = "score"
+SCORE, VECTOR = "score", "vector"
+_BATCH_FLOATS = 1 << 22
 _SUBJECT = re.compile(r'column "(?:[^"\\]|\\.)*" [a-z ]*')
 
 
@@ -44,6 +50,8 @@ class PredictRequest(NamedTuple):
     allow_import: bool = False
     header: Sequence[str] | None = None
     allow_skew: bool = False
+    output: str = SCORE
+    """What each row gets: its SCORE, or its VECTOR."""
 
 
 class FileScorer:
@@ -52,7 +60,8 @@ class FileScorer:
     def __init__(
         self, request: PredictRequest, database: Database, paths: Sequence[str], group: RankGroup
     ) -> None:
-        config = settings_of(request.folder, request.allow_import)
+        stage = last_stage(request.folder) if request.output == VECTOR else FINETUNE
+        config = settings_of(request.folder, request.allow_import, stage)
         self._request, self._database = request, database
         self._encoding = request.encoding or config.data.encoding
         if self._encoding and not request.encoding:
@@ -71,8 +80,11 @@ class FileScorer:
                     kinds.add(self._kinds(self._open(path)))
         typed = is_parquet(request.out) and len(kinds) == 1
         self._typed = kinds.pop() if typed else (None,) * len(request.keep)
-        self._network = load_network(request.folder, config, self.encoder.schema)
-        for name in self._network.score_names:
+        self._network = load_backbone(request.folder, config, self.encoder.schema, stage)
+        self._scorer = None
+        if request.output == SCORE and isinstance(self._network, InferenceModel):
+            self._scorer = self._network
+        for name in self._scorer.score_names if self._scorer else ():
             if same_name(name) in map(same_name, request.keep):
                 raise UserError(f"--keep cannot name {quoted(name)}, which is a column of scores.")
         place(self._network, group)
@@ -88,7 +100,8 @@ class FileScorer:
     def _kinds(self, file: RawFile) -> tuple[pa.DataType | None, ...]:
         return tuple(file.types.get(file.names[file.index(n)]) for n in self._request.keep)
 
-    def batches(self, path: str, turn: tuple[int, int]) -> Iterator[pa.RecordBatch]:
+    def batches(self, path: str, turn: tuple[int, int]) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """Yield the batches of output, each with the number of its chunk in the file."""
         encoder, keep = self.encoder, self._request.keep
         with storage.borrowed(path):
             try:
@@ -99,7 +112,7 @@ class FileScorer:
             indices, inputs = list(map(file.index, keep)), encoder.names
             chunks = file.chunks(self._database, inputs, indices, turn, typed=len(inputs))
             done = 0
-            for number, columns in enumerate(chunks, turn[0]):
+            for number, columns in zip(count(*turn), chunks):
                 cells, kept = columns[: len(encoder.names)], columns[len(encoder.names) :]
                 kept = [
                     _as_text(values) if kind is None else values.cast(kind)
@@ -110,9 +123,21 @@ class FileScorer:
                     cells, path, self._warn, not number, first_row, self.tally
                 ).ids
                 done += ids.rows
-                found, names = scores(self._network, ids).T, self._network.score_names
-                of_names = [found[0], *found][: len(names)]
-                yield pa.record_batch([*kept, *of_names], names=[*keep, *names])
+                for found in self._outputs(ids):
+                    copied, kept = [c[: len(found)] for c in kept], [c[len(found) :] for c in kept]
+                    names = [*keep, *found.schema.names]
+                    yield number, pa.record_batch([*copied, *found.columns], names=names)
+
+    def _outputs(self, ids: Ids) -> Iterator[pa.RecordBatch]:
+        """Yield a chunk's scores at once, or else its vectors, which are far larger, in parts."""
+        if self._scorer:
+            found, names = scores(self._scorer, ids).T, self._scorer.score_names
+            yield pa.record_batch([found[0], *found][: len(names)], names=names)
+            return
+        parts = (pa.record_batch({VECTOR: vector_column(q)}) for q in vectors(self._network, ids))
+        rows = _BATCH_FLOATS // self._network.interaction.output_dim
+        for table in scratch.gathered(parts, rows):
+            yield from table.combine_chunks().to_batches()
 
     def judge(self, tallies: Iterable[Tally], paths: Sequence[str]) -> Tally:
         """Compare all the scored rows together with the model's, and return their tally."""

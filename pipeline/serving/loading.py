@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from prectr.modules.inference.backbone import InferenceBackbone, WholeTable, table_widths
+from prectr.modules.inference.backbone import MAIN, InferenceBackbone, WholeTable, table_widths
 from prectr.modules.inference.model import InferenceModel
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
@@ -124,6 +124,15 @@ class RunTensors:
             for first in range(0, rows, step):
                 count = min(step, rows - first)
                 yield read_rows(self.folder, self.weights, name, first, count)[:, :width]
+
+    def field_rows(self, owner: int, first: int, count: int) -> Tensor:
+        """Read some rows, with their padding, of the main table of a field that owns one."""
+        key = self.schema.keys[owner]
+        if key not in self._keys:
+            key, first = state_names.SHARED_TABLE, first + int(self.schema.offsets[owner])
+        return read_rows(
+            self.folder, self.weights, state_names.table_weight(MAIN, key), first, count
+        )
 
     def whole(self, widths: dict[str, int]) -> dict[str, Tensor]:
         """Read all of the model's tensors into memory, with the tables that `widths` names."""

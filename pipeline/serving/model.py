@@ -6,14 +6,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
+from prectr.modules.inference.backbone import InferenceBackbone
 from prectr.modules.inference.model import InferenceModel
 from prectr.pipeline.data.encoding.ids import Ids
+from prectr.pipeline.errors import UserError
+from prectr.pipeline.io import storage
 from prectr.pipeline.serving.encoding import RowEncoder
-from prectr.pipeline.serving.engines import outputs, scores
-from prectr.pipeline.serving.loading import load_network, settings_of
+from prectr.pipeline.serving.engines import scores, vectors
+from prectr.pipeline.serving.loading import last_stage, load_backbone, settings_of
 
 _FIRST_PROCESS = os.getpid()
 
@@ -31,25 +35,29 @@ def _fork_safe() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _embeddings(network: InferenceModel, ids: Ids) -> NDArray[np.float32]:
-    return torch.cat([q for _, q in outputs(network, ids)]).numpy()
+def _embeddings(network: InferenceBackbone, ids: Ids) -> NDArray[np.float32]:
+    return np.concatenate(list(vectors(network, ids)))
 
 
 class Model(RowEncoder):
-    """A finetuned model with its vocabulary. Threads may share one.
+    """A model with its vocabulary. One that was only pretrained embeds, and does not score.
 
-    `rows` is an Arrow table, a pandas frame or a list of dicts, with the raw values.
+    Threads may share one. `rows` is an Arrow table, a pandas frame or a list of dicts, with the raw
+    values.
     """
 
     @_fork_safe()
     def __init__(
         self, folder: str | os.PathLike[str], allow_import: bool = False, allow_skew: bool = False
     ) -> None:
-        config = settings_of(os.fspath(folder), allow_import)
+        path = os.fspath(folder)
+        config = settings_of(path, allow_import, stage := last_stage(path))
         super().__init__(folder, allow_skew)
-        self._network = load_network(os.fspath(folder), config, self._encoder.schema)
-        label = config.data.label_or_preset or "label"
-        self._labels = self._network.labels or (label,)
+        self._network = load_backbone(path, config, self._encoder.schema, stage)
+        self._folder = path if storage.is_remote(path) else os.path.abspath(path)
+        self._labels: tuple[str, ...] = ()
+        if isinstance(self._network, InferenceModel):
+            self._labels = self._network.labels or (config.data.label_or_preset or "label",)
 
     @property
     def labels(self) -> list[str]:
@@ -62,13 +70,22 @@ class Model(RowEncoder):
 
     def predict_labels(self, rows: Any) -> dict[str, NDArray[np.float64]]:
         """Return each label's [rows] probabilities, by its name."""
+        if not self._labels:
+            raise UserError(f"{self._folder} was only pretrained, so finetune it before it scores.")
         found = self._each(scores, rows, np.empty((0, len(self._labels))))
         return dict(zip(self._labels, np.ascontiguousarray(found.T), strict=True))
 
     def embed(self, rows: Any) -> NDArray[np.float32]:
-        """Return what the click head sees of each row, as [rows, Q]."""
+        """Return what the head sees of each row, as [rows, Q]."""
         empty = np.empty((0, self._network.interaction.output_dim), np.float32)
         return self._each(_embeddings, rows, empty)
+
+    @_fork_safe()
+    def embed_field(self, name: str) -> pa.Table:
+        """Return a `vector` for each `value` of a field. This reads the run's folder again."""
+        from prectr.pipeline.serving.vectors.field import field_vectors
+
+        return pa.Table.from_batches(field_vectors(self._folder, name))
 
     @_fork_safe()
     def _each(

@@ -5,8 +5,7 @@ import logging
 import torch
 from torch import Tensor
 
-from prectr.modules.inference.backbone import WholeTable
-from prectr.modules.inference.model import InferenceModel
+from prectr.modules.inference.backbone import InferenceBackbone, WholeTable
 from prectr.pipeline.distributed.group import RankGroup
 
 logger = logging.getLogger(__name__)
@@ -22,7 +21,7 @@ class _HostTable(WholeTable):
         return super().forward(ids.cpu()).to(ids.device)
 
 
-def place(network: InferenceModel, group: RankGroup) -> None:
+def place(network: InferenceBackbone, group: RankGroup) -> None:
     """Move a model to this rank's GPU, if there is one. Ranks share those that they outnumber."""
     if not torch.cuda.is_available():
         return
@@ -34,7 +33,7 @@ def place(network: InferenceModel, group: RankGroup) -> None:
     logger.info(f"Scoring on {device}{', with the tables in host memory' * stay}.")
 
 
-def move(network: InferenceModel, device: torch.device, room: float) -> bool:
+def move(network: InferenceBackbone, device: torch.device, room: float) -> bool:
     """Move a model, and tell whether its tables stayed since they take more bytes than `room`."""
     if sum(buffer.nbytes for buffer in network.tables.buffers()) <= room:
         network.to(device)

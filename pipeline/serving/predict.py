@@ -1,4 +1,4 @@
-"""`prectr predict`: scoring files of any size into one file, in order, on any number of ranks."""
+"""`prectr predict` and `embed`: from files of any size to one file, on any number of ranks."""
 
 import logging
 import os
@@ -25,13 +25,13 @@ from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import outputs, storage
 from prectr.pipeline.observability.console import format_table
 from prectr.pipeline.serving.export import EXPORT
-from prectr.pipeline.serving.file_scorer import SCORE, FileScorer, PredictRequest, distinct_warnings
+from prectr.pipeline.serving.file_scorer import FileScorer, PredictRequest, distinct_warnings
 
 logger = logging.getLogger(__name__)
 
 
 def predict(request: PredictRequest, group: RankGroup = SINGLE_PROCESS) -> None:
-    """Write one score for each row, and report what the model did not know."""
+    """Write each row's score or vector, in order, and report what the model did not know."""
     keep_freed_memory()
     paths, out = group.on_rank0(lambda: _checked_paths(request)), request.out
     with scratch_database(group.ranks_on_host) as database, ExitStack() as stack:
@@ -39,7 +39,7 @@ def predict(request: PredictRequest, group: RankGroup = SINGLE_PROCESS) -> None:
         group.on_all_ranks(lambda: made.append(FileScorer(request, database, paths, group)))
         (scoring,) = made
         if group.size == 1:
-            batches = (batch for path in paths for batch in scoring.batches(path, (0, 1)))
+            batches = (batch for path in paths for _, batch in scoring.batches(path, (0, 1)))
             tallies = [scoring.tally]
         else:
             folder = stack.enter_context(scratch.scratch_beside(out, group))
@@ -55,18 +55,30 @@ def predict(request: PredictRequest, group: RankGroup = SINGLE_PROCESS) -> None:
     warn_of_empty([empty[path] for path in paths if path in empty])
     for warning in distinct_warnings(chain.from_iterable(group.all_gather(scoring.warnings))):
         logger.warning(warning)
-    logger.info(f"Wrote {rows:,} scores to {out}.")
+    logger.info(f"Wrote {rows:,} {request.output}s to {out}.")
+
+
+def embed_field(folder: str, name: str, out: str, group: RankGroup = SINGLE_PROCESS) -> None:
+    """Write a vector for each value of a field."""
+    from prectr.pipeline.serving.vectors.field import field_vectors
+
+    group.on_rank0(lambda: _checked_paths(PredictRequest(folder, [], out)))
+    batches = field_vectors(folder, name, group)
+    rows, _ = group.on_rank0(lambda: _write(batches, out, folder, Tally))
+    logger.info(f"Wrote {rows:,} vectors to {out}.")
 
 
 def _checked_paths(request: PredictRequest) -> list[str]:
     check_format(request.out)
-    paths, names = list_files(request.paths), list(map(same_name, [*request.keep, SCORE]))
+    paths, names = list_files(request.paths), list(map(same_name, [*request.keep, request.output]))
     out, model = request.out, request.folder
     outputs.check_not_an_input(out, chain(paths, *map(companions, paths)))
     if os.path.exists(os.path.realpath(out)) or storage.lies_in(out, model):
         outputs.check_not_an_input(out, outputs.files_of(model, {*RUN.names, *EXPORT.names}))
     if len(set(names)) < len(names):
-        raise UserError(f"--keep may name each column once, and none that is called {SCORE}.")
+        raise UserError(
+            f"--keep may name each column once, and none that is called {request.output}."
+        )
     with storage.writable(os.path.dirname(out) or "."):
         scratch.sweep_beside(out)
         return paths
@@ -79,9 +91,9 @@ def _score_share(
     for number, path in enumerate(paths):
         readers = range(number % group.size, group.size, len(paths))
         if group.rank in readers:
-            first = readers.index(group.rank)
-            for index, batch in enumerate(scoring.batches(path, (first, len(readers)))):
-                part = storage.join(folder, f"{number:09d}-{first + index * len(readers):09d}")
+            turn = readers.index(group.rank), len(readers)
+            for index, (chunk, batch) in enumerate(scoring.batches(path, turn)):
+                part = storage.join(folder, f"{number:09d}-{chunk:09d}-{index:09d}")
                 scratch.write(part, batch)
                 yield part
 

@@ -26,6 +26,7 @@ VERBS = [
     "evaluate",
     "export",
     "predict",
+    "embed",
     "history",
     "synth",
     "bench",

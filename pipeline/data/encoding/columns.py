@@ -95,16 +95,30 @@ class Column(BaseModel, frozen=True):
     """Whether an empty list is a value, since that is how Python gets an empty map from Arrow."""
     holds_lists: bool = False
     """Whether training had lists among single values, so that a whole list counts as one."""
+    stored_type: str = ""
+    """Arrow's name for the type of the values in the training files, if these had a plain one."""
 
     def rules(self) -> dict[str, Any]:
         """Return what decides the ids, without defaults, so that a new option changes nothing."""
         notes = {"inferred", "low", "high", "null_text", "holds_maps", "holds_lists"}
+        notes.add("stored_type")
         rules = self.model_dump(exclude_defaults=True, exclude=notes) | {"version": self.version}
         return rules | {"second": self.second.rules()} if self.second else rules
 
     def with_second(self, view: "Column") -> Self:
         suffix = ".code" if view.role == "category" else f".{view.role}"
         return self.model_copy(update={"second": view.model_copy(update={"suffix": suffix})})
+
+    def stored_as(self, kind: pa.DataType | None) -> Self:
+        """Note the type of the column in a file, which for a list is that of its items."""
+        while kind is not None and hasattr(kind, "value_type"):
+            kind = kind.value_type
+        try:
+            name = str(pa.type_for_alias(str(kind))) if kind else ""
+        except ValueError:
+            name = ""
+        second = self.second and self.second.stored_as(kind)
+        return self.model_copy(update={"stored_type": name, "second": second})
 
     @property
     def views(self) -> list["Column"]:

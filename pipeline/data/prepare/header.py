@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from prectr.pipeline.config.labels import MAX_LABELS, label_names, possible_names
 from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import DataSettings
@@ -40,6 +42,8 @@ class Header(NamedTuple):
     """All the columns, and those to drop."""
     order: str | None = None
     """The `--order` column, if `prectr history` wrote the training files."""
+    types: Mapping[str, pa.DataType] = {}
+    """The types of the first file's columns, if its format has types."""
 
     def warn_of_other_columns(self, files: Iterable[StagedFile]) -> None:
         """Name the columns that are left out because no row to learn from has them."""
@@ -141,7 +145,7 @@ class Reader:
         hashed = {file.names[file.index(name)]: size for name, size in settings.hash.items()}
         _check_inputs(files, roles)
         names = [*file.names, *settings.drop, *targets]
-        return Header(labels, roles, hashed, of_moments, file.path, names, order)
+        return Header(labels, roles, hashed, of_moments, file.path, names, order, file.types)
 
     def _deciding(self, paths: Sequence[str], trains: bool) -> list[RawFile]:
         files = []

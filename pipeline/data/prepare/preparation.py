@@ -245,7 +245,7 @@ class Preparation:
         )
         if (fields := len(owners(columns))) > MAX_COLUMNS:
             raise UserError(f"The columns make {fields:,} fields. The limit is {MAX_COLUMNS:,}.")
-        return columns
+        return [column.stored_as(header.types.get(column.name)) for column in columns]
 
     def _fit(
         self,

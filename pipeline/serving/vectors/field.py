@@ -1,0 +1,79 @@
+"""`prectr embed --field`: a vector for each value of a field."""
+
+import logging
+from collections.abc import Iterator
+from functools import reduce
+from operator import add
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from prectr.modules.schema import FIRST_VALUE
+from prectr.pipeline.checkpoint.run_dir import RunDir
+from prectr.pipeline.data.dataset import Dataset, Prepared, open_splits
+from prectr.pipeline.data.encoding.encoder import Encoder, owners
+from prectr.pipeline.data.table_writer import vector_column
+from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
+from prectr.pipeline.errors import UserError
+from prectr.pipeline.serving.loading import Export, RunTensors, last_stage, settings_of
+from prectr.pipeline.serving.vectors.context_averages import context_averages, unit
+from prectr.pipeline.serving.vectors.values import table_of, typed_values
+
+logger = logging.getLogger(__name__)
+
+_BATCH_FLOATS = 1 << 22
+
+
+def field_vectors(
+    folder: str, name: str, group: RankGroup = SINGLE_PROCESS
+) -> Iterator[pa.RecordBatch]:
+    """Return batches of `value` and `vector`. Every rank must call this, and one may read them.
+
+    A vector is the value's context average. In a finetuned run its table row follows, which holds
+    what the labels taught. Both parts weigh alike, and the whole has unit length.
+    """
+    if group.on_rank0(lambda: Export.is_in(folder)):
+        raise UserError(f"{folder} is an export, which holds no raw values. Give its run.")
+    stage = group.on_rank0(lambda: last_stage(folder))
+    config = group.on_rank0(lambda: settings_of(folder, False, stage))
+    encoder, width = Encoder.load(folder, group=group), config.model.table_width
+    owner = table_of(encoder, name, folder)
+    source = group.on_rank0(lambda: RunTensors(folder, config, encoder.schema, stage))
+    size, step, averages = encoder.schema.sizes[owner], _BATCH_FLOATS // width, None
+
+    def table(first: int, count: int) -> NDArray[np.float32]:
+        return source.field_rows(owner, first, min(count, size - first))[:, :width].numpy()
+
+    if rows := _counted_rows(folder, encoder, stage.supervised, group):
+        blocks = (table(first, step) for first in range(0, size, step))
+        averages = context_averages(blocks, width, owner, rows, group)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        first, vocabulary = FIRST_VALUE, encoder.vocabularies[owner]
+        for block in typed_values(owners(encoder.columns)[owner], vocabulary):
+            for values in (block.slice(start, step) for start in range(0, len(block), step)):
+                parts = [] if averages is None else [averages[first : first + len(values)]]
+                if stage.supervised:
+                    parts.append(unit(table(first, len(values)).astype(float)))
+                first += len(values)
+                vectors = vector_column(unit(np.hstack(parts)))
+                yield pa.record_batch({"value": values, "vector": vectors})
+
+    return batches()
+
+
+def _counted_rows(
+    folder: str, encoder: Encoder, is_finetuned: bool, group: RankGroup
+) -> Dataset | None:
+    """Return the run's rows that its vocabulary counts, if they are still there."""
+    data, fingerprint = RunDir(folder).data, encoder.schema.fingerprint
+    if group.on_rank0(lambda: Prepared.holds(data, fingerprint)):
+        splits = open_splits(data)
+        names = ("train", "unlabelled", *splits["train"].splitting.refitted)
+        return reduce(add, (splits[name] for name in names if name in splits))
+    gone = f"The prepared rows of {folder} are no longer in {data}"
+    if not is_finetuned:
+        raise UserError(f"{gone}, and a value's vector is averaged over them. Put them back.")
+    logger.warning(f"{gone}, so each vector is its table row alone, without a context average.")
+    return None
