@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from prectr.modules.added_fields import ADDED_FIELDS
 from prectr.modules.embedding.embedder import Embedder, Items
 from prectr.modules.embedding.number_addends import NumberAddends
 from prectr.modules.embedding.tables import Tables, named_tables
@@ -142,6 +143,8 @@ class Backbone(nn.Module):
         self._interaction_frozen = True
         for layers in self._above_embeddings():
             layers.requires_grad_(False).eval()
+        if added := getattr(self.interaction, ADDED_FIELDS, None):
+            added.requires_grad_()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

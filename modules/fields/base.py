@@ -22,6 +22,8 @@ class Field:
     _: KW_ONLY
     is_absent: bool = False
     """Whether no row has the field's column, so that its id is always that of a missing value."""
+    is_added: bool = False
+    """Whether the field reaches the interaction through `AddedFields`. Such fields come last."""
 
     is_jagged: ClassVar[bool] = False
     """Whether a row holds a list of at least one id, and not a single id."""

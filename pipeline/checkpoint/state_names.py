@@ -5,6 +5,7 @@ A training model's state dict has these names, which are part of the stored form
     backbone.tables.bags.embedding_bags.KEY.weight            the table of a field
     backbone.more.TABLE.tables.bags.embedding_bags.KEY.weight an extra table of the same field
     backbone.interaction.*                                    the dense layers
+    backbone.interaction.added_fields.*                       the maps of a warm start's new fields
     backbone.embedder.*                                       the layers of floats and sequences
     side_inputs.*                                             target statistics and ranks
     objective.head.*                                          the head
@@ -20,13 +21,16 @@ KEY is `fN` for the N-th field, or `all` for a shared table. An export holds the
 
 import re
 
+from prectr.modules.added_fields import ADDED_FIELDS
 from prectr.modules.inference.backbone import MAIN
+from prectr.modules.schema import Schema
 
 SHARED_TABLE = "all"
 CALIBRATION = "calibration"
 SIDE_INPUTS = "side_inputs"
 _OPTIMIZER = "optimizer."
 _CLICK_HEAD = "objective.head."
+_ADDED_FIELDS = f"backbone.interaction.{ADDED_FIELDS}."
 _FIELD_TABLE = re.compile(
     r"(?:optimizer\.)?backbone\.(?:more\.\w+\.)?tables\.(?:bags\.\w+\.)?(f\d+|all)\."
 )
@@ -48,6 +52,34 @@ def is_side_input(name: str) -> bool:
 def is_trained_side_input(name: str) -> bool:
     """Tell whether a tensor of the side inputs is a weight, and not one that was counted."""
     return is_side_input(name) and name.endswith(".weight")
+
+
+def is_map_of_added_fields(name: str) -> bool:
+    return name.startswith(_ADDED_FIELDS)
+
+
+def layers_of_added_fields(schema: Schema, first: int) -> tuple[str, ...]:
+    """Return the prefixes of the dense layers that serve the added fields from the `first` on."""
+    fields = [n for n, field in enumerate(schema.fields) if field.is_added and n >= first]
+    histories = list(dict.fromkeys(field.history for field in schema.sequences.values()))
+    own = [
+        f"histories.{histories.index(schema.sequences[n].history)}"
+        if n in schema.sequences
+        else f"dense.{n}"
+        for n in fields
+    ]
+    return (_ADDED_FIELDS, *(f"backbone.embedder.{layer}." for layer in own)) if fields else ()
+
+
+def may_grow_with_fields(name: str) -> bool:
+    """Tell whether new fields can bring or enlarge this dense weight or its optimizer state."""
+    name = name.removeprefix(_OPTIMIZER)
+    return is_map_of_added_fields(name) or name.startswith(("backbone.embedder.", SIDE_INPUTS))
+
+
+def mask_of_table(name: str) -> str:
+    """Name the mask vector that goes with a table of the backbone."""
+    return f"{name.partition('.tables.bags.')[0]}.mask.vector"
 
 
 def is_bias(name: str) -> bool:

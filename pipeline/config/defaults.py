@@ -86,7 +86,7 @@ def finetune_defaults(config: Config) -> dict[str, Any]:
     return {f"finetune.{key}": value for key, value in chosen.items() if key not in overrides}
 
 
-def _usual_lr(config: Config) -> float:
+def usual_lr(config: Config) -> float:
     usual = finetune_defaults(Config(model=config.model))
     return float(usual.get("finetune.lr", Config().finetune.lr))
 
@@ -97,7 +97,7 @@ def update_defaults(config: Config) -> dict[str, Any]:
     One gentle pass keeps what the model knows. Decay would wear away the rows of every value that
     the new data lacks.
     """
-    chosen = {"epochs": 1, "lr": _usual_lr(config) / 10, "table_lr": 0.05, "label_fraction": 1.0}
+    chosen = {"epochs": 1, "lr": usual_lr(config) / 10, "table_lr": 0.05, "label_fraction": 1.0}
     chosen |= {"table_decay": 0.0, "table_l2": 0.0}
     return {f"finetune.{key}": value for key, value in chosen.items()}
 
@@ -162,7 +162,7 @@ def _small_data_lr(config: Config, rows: int) -> dict[str, float]:
     enough = find_interaction(config.model.name).defaults.small_data_rows
     if rows >= enough or not _is_normalised(config):
         return {}
-    return {"lr": float(f"{_usual_lr(config) * min(enough / rows, _MAX_LR_FACTOR):.2g}")}
+    return {"lr": float(f"{usual_lr(config) * min(enough / rows, _MAX_LR_FACTOR):.2g}")}
 
 
 def _patience(config: Config, chosen: Mapping[str, Any]) -> dict[str, int]:

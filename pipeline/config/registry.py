@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from prectr.modules.added_fields import accept_added_fields
 from prectr.modules.embedding.embedder import Embedder
 from prectr.modules.ensemble import Ensemble
 from prectr.modules.errors import Unsuitable
@@ -73,17 +74,24 @@ def _import_class(what: str, name: str, base: type[T]) -> type[T]:
 
 def build_interaction(config: Config, schema: Schema, stage: Stage = PRETRAIN) -> Interaction:
     """Build the dense part of the model. The stage decides only its dropout rate."""
+    model, added = config.model, sum(field.is_added for field in schema.fields)
+    interaction = _interaction_of(config, own := len(schema.fields) - added, stage)
+    if added:
+        accept_added_fields(interaction, own, added, model.table_width, model.members)
+    return interaction
+
+
+def _interaction_of(config: Config, fields: int, stage: Stage) -> Interaction:
     model, options = config.model, config.model.options
     model_class: Any = find_interaction(model.name)
     if stage.supervised and config.finetune.dropout is not None:
         options["dropout"] = config.finetune.dropout
     settings = validate(model_class.Config, options, "model.")
     if model_class is Committee:
-        return Committee(settings, len(schema.fields), model.embedding_dim, model.members)
+        return Committee(settings, fields, model.embedding_dim, model.members)
     try:
         members: list[Interaction] = [
-            model_class(settings, len(schema.fields), model.embedding_dim)
-            for _ in range(model.members)
+            model_class(settings, fields, model.embedding_dim) for _ in range(model.members)
         ]
     except Unsuitable as reason:
         raise UserError(f"model.name={model.name} cannot be used: {reason}.") from reason

@@ -113,7 +113,7 @@ class DataSettings(Settings):
     label's column. A file that has a header is still read by it."""
     preset: Annotated[PresetName, BeforeValidator(normal_name)] | None = None
     """The public data set whose columns and roles to assume. This is the same as `--preset`."""
-    drop: CommaList[str] = ()
+    drop: Annotated[CommaList[str], OnWarmStart.FREE] = ()
     """The columns to leave out."""
     columns: dict[str, str] = Field(default_factory=dict)
     """The role of one column, which overrules the preset and the inference."""

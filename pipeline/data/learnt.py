@@ -27,7 +27,7 @@ MAX_ROWS = 1 << 21
 ALL_KEYS = 2**64 - 1
 NEW, HELD_OUT, COUNTED, LEARNT = range(4)
 """A model has never met a row, has only held it out, has counted its values, or has learnt it."""
-_LONGEST_RUN = 128
+_LONGEST_RUN, _LONGEST_RUN_OF_LABELS = 128, 8192
 _BY_CHANCE = 1e-8
 """A new run of rows equals one on record with at most this chance."""
 
@@ -68,6 +68,7 @@ class RowRecord:
     limit: int = ALL_KEYS
     least_chance: float = 0.0
     """The least that `chance` can be, where copies hid it."""
+    longest_run: int = _LONGEST_RUN
 
     @classmethod
     def joined(cls, records: Iterable[Self]) -> Self:
@@ -103,6 +104,13 @@ class RowRecord:
     def for_another_label(self) -> Self:
         return replace(self, labels=np.full_like(self.labels, -1))
 
+    def apart_from(self, earlier: Self) -> Self:
+        """Keep these new rows' `chance`, which earlier keys of more columns would hide."""
+        if not len(self.keys):
+            return self
+        unlike = (earlier.states_of(self.keys) != LEARNT).mean()
+        return replace(self, least_chance=float(1 - (1 - self.chance) * unlike))
+
     def states_of(self, keys: Keys) -> Codes:
         """Return the furthest state of any row with each key."""
         states = np.full(len(keys), NEW, np.int8)
@@ -135,11 +143,19 @@ class RowRecord:
                 places[found + step] = starts[last[found]] + step
         return places
 
+    def places_of_labels(self, labels: Codes) -> NDArray[np.intp]:
+        """Do as `places_of`, for rows that are known by their labels alone."""
+        return self._of_labels.places_of(labels.astype(np.uint64))
+
+    @cached_property
+    def _of_labels(self) -> Self:
+        return replace(self, keys=self.labels.astype(np.uint64), longest_run=_LONGEST_RUN_OF_LABELS)
+
     @cached_property
     def _runs(self) -> tuple[int, Keys, NDArray[np.intp]]:
         """A length of run that never recurs by chance, and each such run's key and start."""
         length, rows = 8, len(self.keys)
-        while length <= min(_LONGEST_RUN, rows):
+        while length <= min(self.longest_run, rows):
             counts = np.unique(runs_of(self.keys, length // 4), return_counts=True)[1]
             collision = np.square(counts / counts.sum()).sum()
             if collision**4 * rows < _BY_CHANCE:

@@ -36,6 +36,7 @@ from prectr.pipeline.training.warm_start import (
     IdMaps,
     WarmStart,
     carried_side,
+    fields_of,
     lazy_id_maps,
     rate_shift,
     start_from,
@@ -152,13 +153,15 @@ def _started(job: Job, source: WarmStart | None, rows: _Rows, train: Dataset) ->
     outlook = Outlook(rows.train, rows.valid, splits, is_refit)
     train = _with_hiding(job, train, outlook, maps if updated else list)
     manifest = context.on_rank0(lambda: RunManifest.load(run.folder))
-    is_coarse = not manifest.exact_tallies
+    is_coarse, wanted = not manifest.exact_tallies, config.finetune.side_inputs or ()
     side: State
     if updated:
         old = context.on_rank0(lambda: Weights.load(updated.folder))
         side = carried_side(updated, old, maps, train.schema, context)
+        side = context.on_rank0(
+            lambda: fitting.widened(side, wanted, train, outlook, fields_of(updated))
+        )
     else:
-        wanted = config.finetune.side_inputs or ()
         folder = run.path(REFIT) if is_refit else run.stage_path(FINETUNE)
         side = context.on_rank0(lambda: fitting.fitted(wanted, train, outlook, folder, is_coarse))
     trainer = new_trainer(config, FINETUNE, train, context, side)

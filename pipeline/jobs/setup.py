@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from prectr.pipeline.checkpoint.manifests import Weights
-from prectr.pipeline.checkpoint.run_dir import DATA, RUN, RunDir
+from prectr.pipeline.checkpoint.run_dir import DATA, RUN, RunDir, RunManifest
 from prectr.pipeline.config.defaults import DataSize
 from prectr.pipeline.config.keys import typed
 from prectr.pipeline.config.loading import FROM_DATA, Overrides
@@ -26,6 +26,7 @@ from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.outputs import check_apart, check_free
 from prectr.pipeline.io.record import recording
+from prectr.pipeline.jobs.changed_columns import check_changed_columns
 from prectr.pipeline.jobs.choice import as_chosen, choose, stored_choice
 from prectr.pipeline.jobs.inputs import (
     Paths,
@@ -45,7 +46,7 @@ from prectr.pipeline.metrics.review.columns import find_cuts
 from prectr.pipeline.migrations.runs import former_split
 from prectr.pipeline.sharding.planner import Cluster, check_device
 from prectr.pipeline.training.preflight import check_suitable
-from prectr.pipeline.training.warm_start import WarmStart
+from prectr.pipeline.training.warm_start import WarmStart, encoder_of
 
 logger = logging.getLogger(__name__)
 
@@ -120,6 +121,8 @@ def set_up(
         stages = [stage for stage in stages if stage in settings.config.stages]
         config = _with_data(run, settings, splits, stages, context)
         job, cluster = Job(run, config, splits, context), Cluster.of(context)
+        if source:
+            context.on_rank0(lambda: check_changed_columns(source, config, splits))
         context.on_rank0(lambda: _check(job, folder, stages, cluster))
         yield job
 
@@ -147,7 +150,7 @@ def _preparation(
         Preparation,
         paths,
         needs_label=needs_label,
-        encoder=Encoder.load(source.run.folder, group=context) if source else None,
+        encoder=encoder_of(source, context) if source else None,
         group=context,
         grows=bool(source and source.grows),
         carryover=Carryover(source.run.folder) if source else None,
@@ -160,7 +163,15 @@ def _preparation(
         request = preparation.request
         if split := context.on_rank0(lambda: former_split(source.run, request)):
             return prepare(config.data.model_copy(update=split))
+        if not source.grows and context.on_rank0(lambda: _brings_values(source, request)):
+            return prepare(config.data, grows=True)
     return preparation
+
+
+def _brings_values(source: WarmStart, request: Mapping[str, Any]) -> bool:
+    """Tell whether a pretrained backbone is given files that its vocabulary has not counted."""
+    counted = RunManifest.load(source.run.folder).inputs.get("train files", ())
+    return not source.stage.supervised and not {*request["train files"]} <= {*counted}
 
 
 def _lacks_columns(run: RunDir, config: Config) -> bool:

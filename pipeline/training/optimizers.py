@@ -160,11 +160,18 @@ class Optimizer:
                 self._rules[path] = FusedRule(
                     tables, lr, table_decay, settings.table_l2, batch_size, wire
                 )
-        self._adams = [
-            Adam(decayed, settings.weight_decay, settings.decoupled_decay),
-            Adam(spared, 0.0, settings.decoupled_decay),
-        ]
+        self._groups = (decayed, settings.weight_decay), (spared, 0.0)
+        self._decouples = settings.decoupled_decay
+        self.set_own_rate((), settings.lr)
         self._trained = [*decayed, *spared, *self._replicas]
+
+    def set_own_rate(self, prefixes: tuple[str, ...], lr: float) -> None:
+        """Give the parameters whose names start so another learning rate. Adam starts anew."""
+        self._adams: dict[Adam, float] = {}
+        for parameters, decay in self._groups:
+            for is_own, rate in ((False, self._lr), (True, lr)):
+                chosen = [p for p in parameters if self._names[p].startswith(prefixes) == is_own]
+                self._adams[Adam(chosen, decay, self._decouples)] = rate
 
     def average_gradients(self, of_dense_layers: bool, in_bf16: bool) -> None:
         """From now on, average the replicated tables' gradients over the ranks before each step."""
@@ -183,8 +190,8 @@ class Optimizer:
     def step(self) -> None:
         if self._average:
             self._average()
-        for adam in self._adams:
-            adam.step(self._lr * self.factor)
+        for adam, lr in self._adams.items():
+            adam.step(lr * self.factor)
         self._steps += 1
         for rule in self._rules.values():
             rule.step(self._steps)

@@ -16,16 +16,18 @@ from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest
 from prectr.pipeline.checkpoint.tensor_files import verify
 from prectr.pipeline.config.changes import first_difference, is_finetuning_only, on_warm_start
-from prectr.pipeline.config.defaults import update_defaults
-from prectr.pipeline.config.labels import positive_values
+from prectr.pipeline.config.defaults import update_defaults, usual_lr
+from prectr.pipeline.config.labels import positive_values, possible_names
 from prectr.pipeline.config.loading import Overrides, over_earlier_run
 from prectr.pipeline.config.registry import find_head
 from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.config.schema import HEAD_SETTINGS, Config, OnWarmStart
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
 from prectr.pipeline.config.validation import make_config
-from prectr.pipeline.data.encoding.encoder import load_columns
+from prectr.pipeline.data.encoding.absent import present
+from prectr.pipeline.data.encoding.encoder import Encoder, load_columns, owners
 from prectr.pipeline.data.encoding.id_map import IdMap
+from prectr.pipeline.data.prepare.column_changes import excluded
 from prectr.pipeline.data.prepare.labels import clicks_meant
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.context import DistributedContext
@@ -130,14 +132,30 @@ def inherited_settings(source: WarmStart, overrides: Mapping[str, Any], out: str
         {key: value for key, value in flat.items() if on_warm_start(key) not in free}
         for flat in (base, resolve(merged).config.flat())
     )
-    # Giving a column the role that it has changes nothing, and says that it is no leak.
-    for column in load_columns(source.run.folder):
-        if after.get(key := f"data.columns.{column.name}") == column.role:
-            before.setdefault(key, column.role)
+    roles = {same_name(c.name): c.role for c in present(load_columns(source.run.folder))}
+    for key in filter(lambda key: key.startswith(("data.columns.", "data.hash.")), list(after)):
+        role = roles.get(same_name(key.split(".", 2)[2]))
+        if not role or after[key] == "drop":  # The source fixes only the columns that stay.
+            before[key] = after[key]
+        elif after[key] == role:  # This changes nothing, and says that the column is no leak.
+            before.setdefault(key, role)
     if changed := first_difference(before, after):
         raise UserError(f"{source.run.folder} fixes this setting: {changed}.")
     _check_negative_rate(source, merged, overrides)
     return merged
+
+
+def encoder_of(source: WarmStart, context: DistributedContext) -> Encoder:
+    """Load the source's encoder. One that lists no excluded columns gets those of its settings."""
+    encoder = Encoder.load(source.run.folder, group=context)
+    data = context.on_rank0(lambda: make_config(source.run.settings).data)
+    named = [*data.drop, *possible_names(data.label_or_preset), *filter(None, [data.weight])]
+    encoder.excluded = encoder.excluded or excluded(named, (), encoder.columns)
+    return encoder
+
+
+def fields_of(source: WarmStart) -> int:
+    return len(owners(load_columns(source.run.folder)))
 
 
 def lazy_id_maps(source: WarmStart, data: str) -> IdMaps:
@@ -152,6 +170,11 @@ def start_from(source: WarmStart, trainer: Trainer, maps: IdMaps, schema: Schema
     """
     context, weights = trainer.context, Weights.load(source.folder)
     verify(source.folder, weights, context)
+    # An update is gentle with what is known. Layers that have had no step start as in a first run.
+    first = context.on_rank0(lambda: fields_of(source)) if weights.epoch else 0
+    if source.continues and (layers := state_names.layers_of_added_fields(schema, first)):
+        config = trainer.config
+        trainer.optimizer.set_own_rate(layers, max(config.finetune.lr, usual_lr(config)))
     model = list(local_shards(trainer.model))
     shards = [shard for shard in model if state_names.is_backbone(shard.name)]
     if source.continues:

@@ -49,9 +49,8 @@ def features(run):
 
 def update(context, later, old, out, overrides):
     table_growth._BLOCK_ROWS = 7
-    jobs.update(
-        {"train": [str(later)]}, read_settings(None, overrides), str(old), str(out), context
-    )
+    given = read_settings(None, [*overrides, "data.drop=buy"])
+    jobs.update({"train": [str(later)]}, given, str(old), str(out), context)
 
 
 @pytest.mark.parametrize(

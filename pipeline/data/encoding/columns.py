@@ -83,6 +83,8 @@ class Column(BaseModel, frozen=True):
     """What follows the column's name in that of a second view's one field."""
     is_absent: bool = False
     """Whether the model does without the column, whose fields then always hold a missing value."""
+    is_added: bool = False
+    """Whether the column came in a warm start, when the interaction had been built without it."""
 
     inferred: bool = False
     """Whether the role was inferred, and not set by the user or a preset."""

@@ -53,6 +53,7 @@ class _EncoderManifest(Manifest):
     rows: int
     """The number of training rows."""
     profile: Profile | None = None
+    excluded: tuple[str, ...] = ()
 
 
 def owners(columns: Sequence[Column]) -> list[Column]:
@@ -78,8 +79,8 @@ def _schema(
     numbers = {name: number for number, name in enumerate(names)}
     wholes = [column for column in columns for _ in column.field_names]
     fields = (
-        replace(view.field(name, of_field, numbers), is_absent=column.is_absent)
-        for name, view, column, of_field in zip(names, owners(columns), wholes, counts, strict=True)
+        replace(view.field(name, of_field, numbers), is_absent=c.is_absent, is_added=c.is_added)
+        for name, view, c, of_field in zip(names, owners(columns), wholes, counts, strict=True)
     )
     return Schema(tuple(fields), fingerprint, rows)
 
@@ -121,6 +122,8 @@ class Encoder:
         self.rows = rows
         self.profile: Profile | None = None
         """The shares that the validation rows had, if there were any."""
+        self.excluded: list[str] = []
+        """The columns that were labels, weights, dropped or ignored, here or in an earlier run."""
         self.is_stored = False
         """Whether it was loaded, and so may meet other files than those it was fitted on."""
         self._take(vocabularies)
@@ -275,6 +278,7 @@ class Encoder:
             sizes=self.schema.sizes,
             rows=self.rows,
             profile=self.profile,
+            excluded=tuple(self.excluded),
         ).save(folder)
 
     @staticmethod
@@ -313,6 +317,7 @@ class Encoder:
             for column, (first, *_) in zip(encoder.columns, encoder.by_column, strict=True)
         ]
         encoder.profile, encoder.is_stored = manifest.profile, True
+        encoder.excluded = list(manifest.excluded)
         return encoder
 
 

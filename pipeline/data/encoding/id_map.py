@@ -37,6 +37,10 @@ class IdMap:
             kept[old_ids] = True
         return cls(len(kept), len(known), np.packbits(kept), np.packbits(known))
 
+    @classmethod
+    def of_new_field(cls, size: int) -> "IdMap":
+        return cls(0, size, np.zeros(0, np.uint8), np.packbits(np.zeros(size, np.bool_)))
+
     @property
     def kept(self) -> NDArray[np.bool_]:
         """Tell for each old id whether its value is still in the vocabulary."""

@@ -1,7 +1,7 @@
 """The rules are fitted on a sample of the training rows, and the vocabulary on all of them."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -67,8 +67,9 @@ class Fitting:
         hashed: Mapping[str, int],
         labels: Sequence[str],
         settings: DataSettings,
+        known: Sequence[Column] = (),
     ) -> list[Column]:
-        """Decide each column's rules on a sample of the rows that a random layout trains on."""
+        """Decide the new columns' rules on a sample of the rows that a random layout trains on."""
         sample = partial(_write_sample, layout=layout)
         samples = self.group.map_sharded(sample, pieces, threads_of(self.database))
         names = list(roles)
@@ -82,7 +83,7 @@ class Fitting:
 
         file = pieces[0].origin.files
         return self.group.on_rank0(
-            lambda: decide_all(roles, hashed, labels, settings, sample_of, rows_of, file)
+            lambda: decide_all(roles, hashed, labels, settings, sample_of, rows_of, file, known)
         )
 
     def vocabularies(
@@ -94,17 +95,20 @@ class Fitting:
         limits: Limits,
         old: Encoder | None = None,
         carryover: Carryover | None = None,
+        grows: bool = True,
     ) -> tuple[list[Vocabulary], LateValues]:
-        """Ranks share the pieces to count, and then the fields to add up, on top of any `old`."""
-        threads = threads_of(self.database)
+        """Ranks share the pieces to count, and then the fields to add up, on top of any `old`.
+
+        Unless the vocabulary `grows`, the rows count only for the columns that `old` lacks.
+        """
+        threads, stored = threads_of(self.database), len(old.columns) if old else 0
         counted = self.group.map_sharded(
-            lambda piece: _count(piece, layout, refitted, columns, bool(old)), pieces, threads
+            lambda piece: _count(piece, layout, refitted, columns, stored, grows), pieces, threads
         )
         for _, warnings in counted:
             self._warn(warnings)
-        fields = owners(columns)
-
-        tables = tables_of(columns)
+        fields, tables = owners(columns), tables_of(columns)
+        is_absent = [column.is_absent for column in columns for _ in column.field_names]
 
         def parts_of(number: int, is_held_out: bool) -> Iterator[pa.RecordBatch]:
             return (scratch.read_one(path, 2 * number + is_held_out) for path, _ in counted)
@@ -112,15 +116,16 @@ class Fitting:
         def merge(numbers: list[int]) -> tuple[VocabularyFile, Bits | None]:
             """Choose one table's tokens by the counts of all fields that share it."""
             owner, path = numbers[0], storage.join(self.folder, f"vocabulary-{numbers[0]}")
+            # A table that only absent columns use forgets its values.
+            is_used = not all(is_absent[n] for n in numbers)
+            olds = dict(enumerate(old.vocabularies)) if old and is_used else {}
             members = [
-                Member(
-                    partial(parts_of, n, False),
-                    partial(parts_of, n, True),
-                    old.vocabularies[n] if old else None,
-                )
+                Member(partial(parts_of, n, False), partial(parts_of, n, True), olds.get(n))
                 for n in numbers
             ]
-            carried = carryover.read(owner, old.schema.fingerprint) if old and carryover else ()
+            carried: Iterable[pa.RecordBatch] = ()
+            if old and carryover and owner in olds:
+                carried = carryover.read(owner, old.schema.fingerprint)
             with own_connection(self.database) as connection:
                 table = TableCounts(connection, fields[owner], members, limits)
                 with scratch.writer(self._carried_path(owner), CARRIED, compressed=False) as file:
@@ -195,21 +200,31 @@ def _count(
     layout: Layout,
     refitted: Sequence[str],
     columns: Sequence[Column],
-    are_stored: bool,
+    stored: int,
+    grows: bool,
 ) -> tuple[str, dict[str, str]]:
     """Write two batches for each field: how often each token is in the piece's rows that will be
-    learnt, and in those of them that are first held out. No row counts twice."""
+    learnt, and in those of them that are first held out. No row counts twice.
+
+    The first columns are `stored` ones.
+    """
     path, warnings, splits = f"{piece.path}-counts", dict[str, str](), layout.splits(piece.places())
-    counts_now = ~piece.are_copies() & (piece.states() < COUNTED)
-    held_out = np.flatnonzero(counts_now & np.isin(splits, list(map(SPLITS.index, refitted))))
-    learnt = np.r_[np.flatnonzero(counts_now & np.isin(splits, (TRAIN, UNLABELLED))), held_out]
+
+    def by_split(chosen: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        held_out = np.flatnonzero(chosen & np.isin(splits, list(map(SPLITS.index, refitted))))
+        trained = np.flatnonzero(chosen & np.isin(splits, (TRAIN, UNLABELLED)))
+        return np.r_[trained, held_out], held_out
+
+    originals = ~piece.are_copies()
+    every, uncounted = by_split(originals), by_split(originals & (piece.states() < COUNTED) & grows)
     with scratch.writer(path, COUNTS, compressed=False) as file:
-        for column, cells in zip(columns, piece.cells(columns), strict=True):
+        for number, (column, cells) in enumerate(zip(columns, piece.cells(columns), strict=True)):
             tokens = piece.tokens(column, cells)
             if (bad := tokens.unreadable()) is not None:
                 bad = bad[cells.indices.to_numpy()]
-                warnings |= _check(piece.origin, column, cells, bad, are_stored)
-            of_tokens = [_token_counts(tokens, cells, rows) for rows in (learnt, held_out)]
+                warnings |= _check(piece.origin, column, cells, bad, number < stored)
+            parts = every if number >= stored or column.is_absent else uncounted
+            of_tokens = [_token_counts(tokens, cells, rows) for rows in parts]
             for texts in tokens.fields:
                 for counts in of_tokens:
                     file.write_batch(_counted(texts[: len(counts)], counts))

@@ -44,6 +44,10 @@ class Header(NamedTuple):
     """The `--order` column, if `prectr history` wrote the training files."""
     types: Mapping[str, pa.DataType] = {}
     """The types of the first file's columns, if its format has types."""
+    refused: Sequence[str] = ()
+    """The labels, the weight and the columns to drop."""
+    left_out: Sequence[str] = ()
+    """The columns that would be new inputs, had the run to start from not excluded them."""
 
     def warn_of_other_columns(self, files: Iterable[StagedFile]) -> None:
         """Name the columns that are left out because no row to learn from has them."""
@@ -127,12 +131,16 @@ class Reader:
                         f"The {what} {quoted(name)} is one of the model's inputs."
                         f" Pretrain again with {setting} or data.drop naming it."
                     )
+        if self._encoder and not trains:
             for name in self._encoder.names:
                 file.index(name)
             inputs: dict[str, str | None] = dict.fromkeys(self._encoder.names)
             return Header(labels, inputs, {}, of_moments, file.path, file.names, order)
-        for name in (*settings.drop, *targets):
-            if file.find(name) is not None or not self._any_has(paths, name):
+        refused, met = [*settings.drop, *targets], self._met
+        for name in refused:
+            if file.find(name) is not None or not (
+                same_name(name) in met or self._any_has(paths, name)
+            ):
                 chosen[file.index(name)] = "drop"
         roles = {
             name: chosen.get(index)
@@ -140,12 +148,37 @@ class Reader:
             # A column without a name is a data frame's index, or a separator at the line's end.
             if name and name != PANDAS_INDEX and chosen.get(index, "").strip().lower() != "drop"
         }
+        left_out: list[str] = []
+        if self._encoder:
+            roles, left_out = _beside_source(self._encoder, file, roles, settings)
         if not roles:
             raise UserError(f"{file.path} has no column left to learn from.")
-        hashed = {file.names[file.index(name)]: size for name, size in settings.hash.items()}
+        hashed = {
+            file.names[file.index(name)]: size
+            for name, size in settings.hash.items()
+            if file.find(name) is not None or same_name(name) not in met
+        }
         _check_inputs(files, roles)
-        names = [*file.names, *settings.drop, *targets]
-        return Header(labels, roles, hashed, of_moments, file.path, names, order, file.types)
+        names = [*file.names, *refused]
+        return Header(
+            labels,
+            roles,
+            hashed,
+            of_moments,
+            file.path,
+            names,
+            order,
+            file.types,
+            refused,
+            left_out,
+        )
+
+    @property
+    def _met(self) -> set[str]:
+        """The columns that earlier runs have met, which inherited settings may name."""
+        if not (encoder := self._encoder):
+            return set()
+        return {*encoder.excluded, *(same_name(column.name) for column in encoder.columns)}
 
     def _deciding(self, paths: Sequence[str], trains: bool) -> list[RawFile]:
         files = []
@@ -185,6 +218,24 @@ class Reader:
             for name, role in set_roles
             if (role != "drop" and not self._encoder) or file.find(name) is not None
         }
+
+
+def _beside_source(
+    source: Encoder, file: RawFile, roles: Mapping[str, str | None], settings: DataSettings
+) -> tuple[dict[str, str | None], list[str]]:
+    """Return the source's columns that stay and then the new ones, and those that stay out."""
+    dropped = [name for name, role in settings.columns.items() if role.strip().lower() == "drop"]
+    usable = set(map(same_name, file.names)) - set(map(same_name, (*settings.drop, *dropped)))
+    if not (shared := [name for name in source.names if same_name(name) in usable]):
+        raise UserError(
+            f"{file.path} shares no column with the run to start from, which reads"
+            f" {', '.join(map(quoted, source.names[:10]))}{' and more' * (len(source.names) > 10)}."
+            " Give the columns those names, or train a new model."
+        )
+    old = set(map(same_name, shared))
+    new = {name: role for name, role in roles.items() if same_name(name) not in old}
+    left_out = [name for name in new if same_name(name) in source.excluded and not new[name]]
+    return dict.fromkeys(shared) | {n: new[n] for n in new if n not in left_out}, left_out
 
 
 def _union(files: Sequence[RawFile]) -> RawFile:

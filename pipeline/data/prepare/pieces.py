@@ -21,6 +21,7 @@ from prectr.pipeline.data.prepare.splits.layout import LEFT_OUT, SPLITS, TRAIN, 
 from prectr.pipeline.data.targets import LABEL, NO_LABEL, label_matrix
 
 KEYS, TIMES, MOMENTS, COPIES, STATES = "keys", "times", "moments", "copies", "states"
+IDENTITIES = "identities"
 """Splitting may store these arrays beside a piece, with an entry for each row."""
 
 
@@ -92,6 +93,10 @@ class Piece(NamedTuple):
 
     def keys(self) -> Keys:
         return self.load(KEYS)
+
+    def identities(self) -> Keys:
+        """Return the keys by which a record of learnt rows knows the rows."""
+        return self.load(IDENTITIES if IDENTITIES in self.stored else KEYS)
 
     def states(self) -> Codes:
         """Return what the run to start from has done with each row."""

@@ -16,7 +16,7 @@ from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.encoder import Encoder, owners, tables_of
 from prectr.pipeline.data.encoding.id_map import IdMap
 from prectr.pipeline.data.late_values import LateValues
-from prectr.pipeline.data.prepare import balance, review
+from prectr.pipeline.data.prepare import balance, column_changes, review
 from prectr.pipeline.data.prepare.carryover import Carryover
 from prectr.pipeline.data.prepare.counting import Limits
 from prectr.pipeline.data.prepare.fitting import Fitting
@@ -53,7 +53,8 @@ logger = logging.getLogger(__name__)
 class Preparation:
     """One request to prepare files, whose paths are listed by split.
 
-    With an `encoder`, its rules and vocabulary are used, and that only `grows` if asked to. The
+    With an `encoder`, its rules and vocabulary are used, and that only `grows` if asked to.
+    Training files may lack some of its columns and add others. The
     `carryover` is that of the encoder's run. The held-out rows keep the columns `for_metrics`, if
     they have them. A column that has plainly changed since the encoder was fitted is refused,
     unless `allow_skew`. The rows that the `earlier` model has learnt are in no metric. Every rank
@@ -120,7 +121,7 @@ class Preparation:
             header = group.on_rank0(lambda: reader.header(self.paths, self.needs_label))
             labels, settings = header.labels, self.settings
             targets = TargetReader(labels, settings.weight, settings.positive or ())
-            pieces = self._stage(database, scratch, reader, header, targets)
+            pieces, seen = self._stage(database, scratch, reader, header, targets)
             fitting = Fitting(database, scratch, group, self.skew)
             shares = self.preset.shares if labels else None
             arrange = partial(
@@ -134,8 +135,12 @@ class Preparation:
             part_rows = rows_of_a_part(columns)
             arrange = partial(arrange, part_rows=part_rows)
             log = Log(pieces, present(columns), scratch, group, threads_of(database))
-            rows = split_rows(log, header, settings, self.earlier, arrange)
+            has_lost = any(column.is_absent and not column.is_added for column in columns)
+            earlier = replace(self.earlier, has_lost_columns=has_lost)
+            rows = split_rows(log, header, settings, earlier, arrange)
             encoder, late = self._fit(fitting, rows, columns, header, reader.layouts)
+            refused = [*header.refused, *(self.encoder.excluded if self.encoder else ())]
+            encoder.excluded = column_changes.excluded(refused, seen, columns)
             named = [*self.for_metrics, *filter(None, [rows.splitting.column])]
             splits = write_splits(
                 folder, fitting, rows, encoder, part_rows, targets.extra_columns, named
@@ -190,9 +195,9 @@ class Preparation:
             logger.info(
                 f"{name}: {split.rows:,} rows, {unused if name == 'unlabelled' else clicks}"
             )
-        if not self.encoder:
-            for warning in group.on_rank0(lambda: list(review.useless_columns(encoder))):
-                logger.warning(f"column {warning} data.drop leaves it out.")
+        old = len(self.encoder.columns) if self.encoder else 0
+        for warning in group.on_rank0(lambda: list(review.useless_columns(encoder, old))):
+            logger.warning(f"column {warning} data.drop leaves it out.")
 
     @property
     def _files(self) -> list[str]:
@@ -219,7 +224,8 @@ class Preparation:
         reader: Reader,
         header: Header,
         targets: TargetReader,
-    ) -> list[Piece]:
+    ) -> tuple[list[Piece], set[str]]:
+        """Return the pieces, and the names of all the files' columns."""
         inputs, settings = list(header.roles), self.settings
         needed = [*filter(None, [settings.split_by, settings.split_group])] if header.labels else []
         searched = [] if settings.preset else filter(may_tell_structure, header.names)
@@ -230,22 +236,29 @@ class Preparation:
         others = [name for key, name in named.items() if key not in map(same_name, inputs)]
         staging = Staging(database, scratch, inputs, targets, needed, reader.open, others)
         pieces, files = staging.run(self.paths, self.group)
-        if not self.encoder:
+        if "train" in self.paths:
             header.warn_of_other_columns(files)
-        return pieces
+        return pieces, {name for file in files for name in file.names}
 
     def _columns(
         self, fitting: Fitting, pieces: Sequence[Piece], arrange: Arrange, header: Header
     ) -> list[Column]:
-        if self.encoder:
-            return self.encoder.columns
-        pieces, sources = numbered(pieces)
-        columns = fitting.columns(
-            pieces, arrange(sources), header.roles, header.hashed, header.labels, self.settings
-        )
+        old, roles = self.encoder.columns if self.encoder else [], header.roles
+        if "train" not in self.paths and old:
+            return old
+        shared, columns = [column for column in present(old) if column.name in roles], []
+        if len(shared) < len(roles):
+            pieces, sources = numbered(pieces)
+            columns = fitting.columns(
+                pieces, arrange(sources), roles, header.hashed, header.labels, self.settings, shared
+            )
+            columns = [column.stored_as(header.types.get(column.name)) for column in columns]
+        if old:
+            columns = column_changes.changed(old, [column.name for column in shared], columns)
+            column_changes.describe(old, columns, header.left_out)
         if (fields := len(owners(columns))) > MAX_COLUMNS:
             raise UserError(f"The columns make {fields:,} fields. The limit is {MAX_COLUMNS:,}.")
-        return [column.stored_as(header.types.get(column.name)) for column in columns]
+        return columns
 
     def _fit(
         self,
@@ -256,7 +269,7 @@ class Preparation:
         layouts: Sequence[Sequence[str]],
     ) -> tuple[Encoder, LateValues]:
         old, min_count = self.encoder, self.settings.min_count or self.preset.min_count
-        if old and not self.grows:
+        if old and not self.grows and columns == old.columns:
             return old, self._earlier_late_values(old)
         limits = Limits(min_count, self.settings.max_vocabulary)
         rows = sum(len(split.layout.places.get(name, ())) for name in ("train", "unlabelled"))
@@ -268,12 +281,13 @@ class Preparation:
             limits,
             old,
             self.carryover,
+            self.grows,
         )
         encoder = Encoder(columns, vocabularies, layouts, max(rows, old.rows if old else 0))
+        if new := {c.name: header.roles[c.name] for c in columns[len(old.columns) if old else 0 :]}:
+            self.group.on_rank0(lambda: review.describe(encoder, new))
         if old:
             self.group.on_rank0(lambda: _describe_change(old, encoder))
-        else:
-            self.group.on_rank0(lambda: review.describe(encoder, header.roles))
         return encoder, late
 
     def _earlier_late_values(self, old: Encoder) -> LateValues:
@@ -301,13 +315,13 @@ class Preparation:
 
 
 def _describe_change(old: Encoder, new: Encoder) -> None:
-    evicted = {}
-    for owner, *_ in tables_of(new.columns):
+    evicted, features = {}, new.schema.features
+    added = features - old.schema.features
+    for owner, *_ in tables_of(old.columns):
         kept = IdMap.between(old.vocabularies[owner], new.vocabularies[owner]).kept
-        if not kept.all():
-            evicted[new.schema.fields[owner].name] = len(kept) - kept.sum()
-    features = new.schema.features
-    added = features - old.schema.features + sum(evicted.values())
+        added += (lost := len(kept) - kept.sum())
+        if lost and not (field := new.schema.fields[owner]).is_absent:
+            evicted[field.name] = lost
     if not evicted:
         logger.info(f"The vocabulary grows by {added:,} features, to {features:,}.")
         return

@@ -17,7 +17,7 @@ _UNIQUE_SHARE = 0.95
 
 
 def describe(encoder: Encoder, roles: Mapping[str, str | None]) -> None:
-    """Log each field's role and size, and its shares of missing and rare values."""
+    """Log the role, the size and the shares of missing and rare values of these columns' fields."""
     fields = encoder.schema.fields
     rows = (
         (
@@ -29,14 +29,17 @@ def describe(encoder: Encoder, roles: Mapping[str, str | None]) -> None:
             f"{field.counts[UNKNOWN] / summary_of(field.counts).total:.1%}",
         )
         for column, field in zip(owners(encoder.columns), fields, strict=True)
+        if column.name in roles
     )
     logger.info(format_table(("field", "role", "", "values", "missing", "rare"), rows))
     logger.info(f"{len(fields)} fields, {encoder.schema.features:,} features")
 
 
-def useless_columns(encoder: Encoder) -> Iterator[str]:
-    """Yield a warning about each column that teaches nothing."""
-    for column, vocabularies in zip(encoder.columns, encoder.by_column, strict=True):
+def useless_columns(encoder: Encoder, skipped: int = 0) -> Iterator[str]:
+    """Yield a warning about each column after the first `skipped` that teaches nothing."""
+    for column, vocabularies in zip(
+        encoder.columns[skipped:], encoder.by_column[skipped:], strict=True
+    ):
         counts, name = vocabularies[0].counts, quoted(column.name)
         total, _, once = summary_of(counts)
         alone = counts[UNKNOWN] + once - np.count_nonzero(counts[:FIRST_VALUE] == 1)

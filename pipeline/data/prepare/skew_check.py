@@ -44,6 +44,7 @@ class SkewCheck:
                 AmbiguityCheck(encoder).of_chunk(encoded, cells) if encoder.is_stored else {}
             )
             tally = Tally.of(encoder, encoded, cells, encoder.names, ambiguities)
+            tally.columns = {name: tally.columns[name] for name in encoder.names}
             if not encoder.is_stored:  # What is unknown to a grown vocabulary is only rare.
                 for counts in tally.fields.values():
                     counts[1] = 0
@@ -66,6 +67,7 @@ class SkewCheck:
     def profile(self, encoder: Encoder, valid: Dataset | None) -> Profile:
         """Return what later rows are compared with. A change that was allowed is the new normal."""
         columns = dict(self._monitor.columns) if self._monitor else {}
+        columns = {name: columns[name] for name in encoder.names if name in columns}
         for name, tally in self._tallies["train"].columns.items():
             new, rows = tally.profile(), tally.counts["rows"]
             if self._stored and name in columns and name not in self._changed:

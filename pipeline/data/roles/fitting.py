@@ -32,14 +32,19 @@ def decide_all(
     sample_of: Callable[[int], Sample],
     rows_of: Callable[[int], Sequence[pa.DictionaryArray]],
     file: str,
+    known: Sequence[Column] = (),
 ) -> list[Column]:
-    """Return each column's rules.
+    """Return the rules of each column but the `known` ones, which a sequence may still list.
 
     `sample_of` gives a column's sample by its place, and `rows_of` its cells in some whole chunks.
     """
     places = {name: index for index, name in enumerate(roles)}
     by_name = (lambda name: sample_of(places[name])), (lambda name: rows_of(places[name]))
-    return _ColumnFitter(roles, hashed, labels, settings, *by_name, file).columns()
+    old = {column.name for column in known}
+    new = {name: role for name, role in roles.items() if name not in old}
+    # A sequence reads its items by today's rules.
+    fixed = {column.name: column for column in known if column.version > 1}
+    return _ColumnFitter(new, hashed, labels, settings, *by_name, file, fixed).columns()
 
 
 @dataclass(frozen=True)
@@ -51,19 +56,24 @@ class _ColumnFitter:
     sample_of: Callable[[str], Sample]
     rows_of: Callable[[str], Sequence[pa.DictionaryArray]]
     file: str
+    known: Mapping[str, Column]
 
     def columns(self) -> list[Column]:
-        columns, targets = dict[str, Column](), dict[str, tuple[str, str]]()
+        columns, targets = dict(self.known), dict[str, tuple[str, str]]()
+        names = [*self.known, *self.roles, *self.labels]
         for name, role in self.roles.items():
             sample = self.sample_of(name)
-            if target := histories.declared_target(sample, role, [*self.roles, *self.labels]):
+            if target := histories.declared_target(sample, role, names):
                 targets[name] = target
             else:
                 columns[name] = self._alone(sample)
         bags = {
             name: column
             for name, column in columns.items()
-            if column.role == "bag" and column.inferred and not column.hash_size
+            if name in self.roles
+            and column.role == "bag"
+            and column.inferred
+            and not column.hash_size
         }
         targets |= self._found_targets(bags, targets, columns)
         sequences = {}
@@ -142,7 +152,9 @@ class _ColumnFitter:
             raise UserError(f"Column {quoted(name)} shares a table. Hash {quoted(target)}.")
         # The target may itself be a sequence, which is refused as any other list is.
         item = columns.get(target, Column(name=target, role="sequence"))
-        if item.second:
+        if target in self.known:
+            item = item.model_copy(update={"second": None})
+        elif item.second:
             sample = self.sample_of(target)
             is_code = sample.hint != "quantity" and "category" in (item.role, item.second.role)
             view = item.second if is_code and item.role != "category" else item

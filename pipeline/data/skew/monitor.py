@@ -129,7 +129,7 @@ class SkewMonitor:
         """One user's candidates share the user's gaps, and a value of a column that has many."""
         encoder = self._encoder
         for column, vocabularies in zip(encoder.columns, encoder.by_column, strict=True):
-            cells = tally.columns[column.name].cells
+            cells = tally.columns[column.name].cells if column.name in tally.columns else set()
             is_constant = column is not but and len(cells) == 1 and not _is_blank(cells)
             if is_constant and column.role != "time" and len(vocabularies[0].counts) > _MANY_VALUES:
                 return True

@@ -97,7 +97,11 @@ def choose_crosses(
         return list(islice(lasting, most))
 
     sizes = [schema.sizes[field] for field in schema.single_valued]
-    fields = [(place, place) for place, size in enumerate(sizes) if size <= ID_LIMIT]
+    fields = [
+        (place, place)
+        for place, field in enumerate(schema.single_valued)
+        if sizes[place] <= ID_LIMIT and not schema.fields[field].is_absent
+    ]
     alone = {field: evidence.t_statistic(field) for field in fields}
     telling = {
         field: t
@@ -112,11 +116,15 @@ def choose_crosses(
     return sorted(singles) + best(convincing, _MAX_PAIRS)
 
 
-def hosts(crosses: Sequence[Cross], schema: Schema) -> NDArray[np.int64]:
-    """Give each cross to whichever of its fields has fewer, and return each field's slots."""
+def hosts(crosses: Sequence[Cross], schema: Schema, first: int = 0) -> NDArray[np.int64]:
+    """Give each cross to whichever of its fields has fewer, and return each field's slots.
+
+    No field before the `first` gets any.
+    """
     hosted: list[list[int]] = [[] for _ in schema.fields]
     fields = schema.single_valued
     for number, cross in enumerate(crosses):
-        min((hosted[fields[place]] for place in cross), key=len).append(number)
+        able = (hosted[fields[place]] for place in cross if fields[place] >= first)
+        min(able, key=len).append(number)
     slots = max(map(len, hosted))
     return np.array([numbers + [len(crosses)] * (slots - len(numbers)) for numbers in hosted])

@@ -10,6 +10,7 @@ from prectr.modules.schema import Schema
 from prectr.modules.side_inputs.coarsening import with_coarse
 from prectr.modules.side_inputs.key_index import State, within
 from prectr.modules.side_inputs.layer import RANKS, STATISTICS
+from prectr.modules.side_inputs.tally_table import MAX_CROSSES
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.manifests import Checkpoint, checkpoints_in
 from prectr.pipeline.checkpoint.tensor_files import TensorIndex, read_rows
@@ -22,6 +23,7 @@ from prectr.pipeline.training.side_inputs.folds import choose_edges
 from prectr.pipeline.training.side_inputs.outlook import Outlook
 from prectr.pipeline.training.side_inputs.remapping import remapped_statistics
 from prectr.pipeline.training.side_inputs.sample import RowSample
+from prectr.pipeline.training.side_inputs.widening import widened_statistics
 
 
 def fitted(
@@ -32,16 +34,34 @@ def fitted(
     if not schema.single_valued:
         return {}
     if STATISTICS in wanted:
-        balanced = [
-            n for n, field in enumerate(schema.fields) if field.name in train.splitting.balanced
-        ]
-        crosses = _resumed_crosses(folder) or choose_crosses(
-            outlook.earlier, schema, outlook.later, balanced
-        )
+        crosses = _resumed_crosses(folder) or _chosen(train, outlook)
         if crosses:
             statistics = tallies.first_tallies(crosses, schema, *_counted(train, crosses, outlook))
     ranks = levels.first_levels(train.folder, schema) if RANKS in wanted else {}
     return _joined(statistics, ranks, is_coarse)
+
+
+def _chosen(train: Dataset, outlook: Outlook) -> list[Cross]:
+    fields = enumerate(train.schema.fields)
+    balanced = [n for n, field in fields if field.name in train.splitting.balanced]
+    return choose_crosses(outlook.earlier, train.schema, outlook.later, balanced)
+
+
+def widened(
+    state: State, wanted: Sequence[str], train: Dataset, outlook: Outlook, first: int
+) -> State:
+    """Give an update's new fields, from the `first` on, side inputs that `updated` then counts."""
+    schema, statistics, ranks = train.schema, within(state, STATISTICS), within(state, RANKS)
+    if first == len(schema.fields):
+        return state
+    if statistics:
+        fields, room = schema.single_valued, MAX_CROSSES - len(statistics["crosses"])
+        crosses = [cross for cross in _chosen(train, outlook) if fields[max(cross)] >= first]
+        samples = [outlook.sample_of(train), *outlook.without_labels()]
+        statistics = widened_statistics(statistics, crosses[:room], schema, samples)
+    if RANKS in wanted:
+        ranks = levels.first_levels(train.folder, schema, first, ranks)
+    return _joined(statistics, ranks, coarsens=False)
 
 
 def _resumed_crosses(folder: str) -> list[Cross]:

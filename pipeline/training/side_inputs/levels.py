@@ -23,15 +23,20 @@ _LARGEST_SHARE = 1 / 32
 Levels = NDArray[np.int16]
 
 
-def first_levels(folder: str, schema: Schema) -> State:
-    """Rank the small fields whose values are numbers, but for a few words."""
-    small = [field for field in schema.single_valued if schema.sizes[field] <= MAX_VALUES]
+def first_levels(folder: str, schema: Schema, first: int = 0, old: State | None = None) -> State:
+    """Rank the small fields whose values are numbers, but for a few words.
+
+    The fields before the `first` have the ranks of the `old` state, if any.
+    """
+    sizes, starts = schema.sizes, old["starts"].tolist() if old else []
+    kept = {n: old["levels"].numpy()[at:][: sizes[n]] for n, at in enumerate(starts) if old and at}
+    small = [n for n in schema.single_valued if n >= first and sizes[n] <= MAX_VALUES]
     numeric = {
         field: levels
         for field, levels in _ranked(folder, schema, small).items()
         if np.count_nonzero(levels) >= max(_FEWEST_NUMBERS, 0.75 * (len(levels) - FIRST_VALUE))
     }
-    return _state(numeric, schema)
+    return _state(kept | numeric, schema)
 
 
 def ranked_again(state: State, folder: str, schema: Schema) -> State:

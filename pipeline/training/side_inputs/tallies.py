@@ -83,12 +83,14 @@ def _added(
 ) -> State:
     crosses, dealt, sample = crosses_of(state), _Dealt.of(samples, edges), samples[0]
     sizes = np.array(schema.sizes, np.float64)[schema.single_valued]
+    is_absent = np.array([field.is_absent for field in schema.fields])[schema.single_valued]
     smallest_first = np.argsort([sizes[list({*cross})].prod() for cross in crosses], kind="stable")
     (old_keys, old_tallies), rates = _tallies_of(state), _fold_rates(sample, sample.folds(edges))
     of_cross, room, parts = old_keys // ID_LIMIT**2, MAX_TALLIES // len(sample.weights), []
     for done, number in enumerate(smallest_first.tolist()):
         old = old_keys[of_cross == number], old_tallies[of_cross == number]
-        most = room // (len(crosses) - done)
+        # An absent field would only repeat the tallies of the field that it is paired with.
+        most = 0 if is_absent[list(crosses[number])].any() else room // (len(crosses) - done)
         parts.append(_counted(dealt, number, crosses[number], rates, old, most))
         room -= len(parts[-1][0])
     keys, by_fold = np.concatenate([keys for keys, _ in parts]), [sums for _, sums in parts]

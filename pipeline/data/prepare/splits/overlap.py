@@ -20,7 +20,8 @@ from prectr.pipeline.data.learnt import (
     Keys,
     RowRecord,
 )
-from prectr.pipeline.data.prepare.pieces import STATES, TIMES, Piece
+from prectr.pipeline.data.prepare.pieces import IDENTITIES, STATES, TIMES, Piece
+from prectr.pipeline.data.prepare.splits.keys import row_keys
 from prectr.pipeline.data.prepare.splits.log import Log
 from prectr.pipeline.errors import UserError
 
@@ -86,12 +87,36 @@ def has_learnt(record: RowRecord, rows: RowRecord) -> bool:
     return bool(compared.states(is_overlap).any())
 
 
+def with_identities(log: Log, record: RowRecord | None, has_lost_columns: bool) -> Log:
+    """Know the rows as a record does that began before the columns changed.
+
+    Added columns are no part of a row's key. A key that held a column which is gone cannot be made
+    again, so a row takes that of its place in a long run of the same labels.
+    """
+    first = [place for place, column in enumerate(log.columns) if not column.is_added]
+    by_labels = record if has_lost_columns and record and record.limit == ALL_KEYS else None
+    if len(first) == len(log.columns) and not by_labels:
+        return log
+
+    def store(piece: Piece) -> Piece:
+        keys = piece.keys().copy()
+        if 0 < len(first) < len(log.columns):
+            keys = row_keys([log.columns[n] for n in first], piece.read().select(first).columns)
+        if by_labels:
+            rows = np.flatnonzero(piece.are_labelled())
+            places = by_labels.places_of_labels(piece.first_labels()[rows])
+            keys[rows[places >= 0]] = by_labels.keys[places[places >= 0]]
+        return piece.store(IDENTITIES, keys)
+
+    return log.changed(store)
+
+
 def with_states(log: Log, record: RowRecord, split: str) -> Log:
     """Store what the record's model has done with each row of one split's files."""
     pieces = [piece for piece in log.pieces if piece.split == split]
 
     def compare(piece: Piece) -> tuple[Comparison, NDArray[np.bool_]]:
-        keys = piece.keys()
+        keys = piece.identities()
         sampled = (keys <= record.limit) & piece.are_labelled()
         return Comparison(record, keys[sampled], piece.first_labels()[sampled]), sampled
 

@@ -21,7 +21,7 @@ from prectr.pipeline.data.prepare.splits.groups import ID_WORDS, names_an_event
 from prectr.pipeline.data.prepare.splits.keys import row_keys
 from prectr.pipeline.data.prepare.splits.layout import LEFT_OUT, SPLITS, Layout, Numbers
 from prectr.pipeline.data.prepare.splits.log import Log
-from prectr.pipeline.data.prepare.splits.overlap import with_states
+from prectr.pipeline.data.prepare.splits.overlap import with_identities, with_states
 from prectr.pipeline.data.prepare.splits.sharing import find_sharing
 from prectr.pipeline.data.prepare.splits.splitter import Splitter
 from prectr.pipeline.data.prepare.splits.stratifying import stratified
@@ -49,6 +49,8 @@ class Earlier:
     """The prepared folder that it was trained on."""
     left_out: Numbers = field(default_factory=lambda: np.empty(0, np.int64))
     """The numbers of further rows to leave out, which a model to compare it with has learnt."""
+    has_lost_columns: bool = False
+    """Whether a column is absent by which the record knew some of its rows."""
 
     @property
     def digest(self) -> str:
@@ -77,6 +79,7 @@ def split_rows(
     trains, record = bool(header.labels and log.training), earlier.record
     if trains or record:
         log = log.changed(lambda p: p.store(KEYS, row_keys(log.columns, p.read().columns)))
+        log = with_identities(log, record, earlier.has_lost_columns)
     splitting, copies, own = Splitting(), None, None
     if trains:
         log, splitting, copies = _split(log, header, settings, earlier)
@@ -90,6 +93,7 @@ def split_rows(
     log.each(lambda piece: piece.write_places(layout), log.pieces)
     if trains:
         own = _record_of(log, layout, copies)
+        own = own.apart_from(record) if record and earlier.has_lost_columns else own
         if not settings.preset:  # A paper's files are its splits, whatever they share.
             learnt_now = own.after_training(splitting.refitted)
             record = RowRecord.joined(filter(None, (record, learnt_now)))
@@ -166,7 +170,7 @@ def _record_of(log: Log, layout: Layout, copies: Copies | None) -> RowRecord:
     chance = copies.twinned / copies.excess if copies else 0.0
 
     def record(piece: Piece) -> RowRecord:
-        keys, splits = piece.keys(), layout.splits(piece.places())
+        keys, splits = piece.identities(), layout.splits(piece.places())
         whole = RowRecord(keys, piece.first_labels(), splits, limit, chance)
         is_new = piece.are_labelled() & ~piece.are_copies() & (piece.states() != LEARNT)
         return whole.where(is_new & (keys <= limit))

@@ -160,7 +160,8 @@ def test_a_vocabulary_of_version_1_grows_by_its_old_rules(tmp_path):
     Encoder([old.columns[i] for i in kept], vocabularies, [], old.rows).save(str(tmp_path))
     before = Encoder.load(str(tmp_path))
     shutil.copy(STORED / "rows.parquet", tmp_path)
-    grown = prepared(tmp_path / "rows.parquet", tmp_path / "grown", before, grows=True)
+    drop = set(pq.read_schema(STORED / "rows.parquet").names) - set(before.names)
+    grown = prepared(tmp_path / "rows.parquet", tmp_path / "grown", before, True, drop=tuple(drop))
     assert Encoder.load(str(grown)).schema.fingerprint == before.schema.fingerprint
     found = by_name(before, pq.read_table(grown / "train").sort_by("row").columns[:-2])
     assert not differing(found, pq.read_table(STORED / "ids.parquet").to_pydict())

@@ -1,0 +1,194 @@
+"""Warm starts on data that lacks some of the source's columns, and adds others."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+from support import on_ranks, result
+from support.reference import read_whole
+from support.shapes import saved, shuffled
+
+import prectr as library
+from prectr.launch.cli import main
+from prectr.pipeline.config.loading import read_settings
+from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.jobs import train as jobs
+from prectr.pipeline.serving.server.candidates import Candidates
+from prectr.pipeline.serving.server.request_encoder import RequestEncoder
+
+pytestmark = pytest.mark.usefixtures("no_report")
+QUICK = ["metrics.importance_rows=0", "finetune.refit=false", "precision=fp32"]
+UNTRAINED = "finetune.epochs=0"
+FIRST = ["visitor", "ad", "slot", "slot_history", "margin"]
+KINDS = ["promo", "floor", "price", "joined", "tags", "content", "ad_history"]
+
+
+def day(seed, columns, rows=3000):
+    """Draw rows in which every column but the slots' history moves the click."""
+    random, world = np.random.default_rng(seed), np.random.default_rng(0)
+
+    def named(prefix, ids):
+        return np.char.add(prefix, ids.astype(str)).tolist()
+
+    log, logit = {}, 0
+    for name, size in (("visitor", 100), ("ad", 30), ("slot", 6), ("promo", 40)):
+        ids = random.integers(size, size=rows)
+        log[name], logit = named(name[0], ids), logit + world.normal(size=size)[ids]
+    for name, prefix, size in (("tags", "t", 8), ("ad_history", "a", 30)):
+        ids = random.integers(size, size=(rows, 2))
+        log[name], logit = named(prefix, ids), logit + world.normal(size=size)[ids].mean(1) * 1.4
+    content, days = random.normal(size=(rows, 8)), random.integers(700, size=rows)
+    log |= {
+        "slot_history": named("s", random.integers(6, size=(rows, 3))),
+        "margin": random.normal(size=rows),
+        "price": random.normal(size=rows),
+        "floor": random.integers(20, size=rows),
+        "content": content.tolist(),
+        "joined": np.datetime64("2001-01-01T12:00:00") + days.astype("m8[D]"),
+    }
+    logit += log["margin"] + log["price"] + content[:, 0] + (log["floor"] - 10) / 6
+    logit += 2 * (days % 7 > 4)
+    click = random.random(rows) < 1 / (1 + np.exp(-logit))
+    return pd.DataFrame(log)[columns].assign(click=click.astype(int))
+
+
+def fit(folder, name, log, start=None, *settings):
+    way = ["--init-from", start] if start else ["--label", "click", "pretrain.objective=none"]
+    words = [saved(log, folder / f"{name}.parquet"), "--out", folder / name, *way, *QUICK]
+    assert main(["fit", *map(str, words), "data.split_by=", *settings]) == 0
+    return folder / name
+
+
+def scores(run, log):
+    return library.load(run).predict(log)
+
+
+NEXT = day(99, [*FIRST, *KINDS], 4000)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("prectr.launch.verbs._report", lambda _: None)
+        yield tmp_path_factory.mktemp("columns")
+
+
+@pytest.fixture(scope="module")
+def monday(folder):
+    log = day(1, FIRST).assign(cost=1.5, share=np.arange(3000) % 3 + 1)
+    return fit(folder, "monday", log, None, "data.drop=cost", "data.weight=share")
+
+
+@pytest.fixture(scope="module")
+def tuesday(folder, monday):
+    return fit(folder, "tuesday", day(2, [*KINDS, *FIRST], 12_000), monday, "data.weight=")
+
+
+def test_added_columns_change_no_score_before_a_step(monday, tmp_path, capsys):
+    log = day(2, [*KINDS, *FIRST]).assign(cost=np.arange(3000) % 4, share=np.arange(3000) % 5)
+    run = fit(tmp_path, "run", log, monday, UNTRAINED, "data.weight=", "data.drop=")
+    printed = capsys.readouterr().err
+    assert 'start from: "visitor", "ad", "slot", "slot_history", "margin".' in printed
+    assert f"Columns added: {', '.join(map(json.dumps, KINDS))}." in printed
+    assert 'gives them a role: "cost", "share".' in printed
+    assert library.load(run).columns == [*FIRST, *KINDS]
+    roles = [column.role for column in Encoder.load(str(run)).columns[len(FIRST) + 2 :]]
+    assert roles == ["number", "time", "bag", "vector", "sequence"]
+    np.testing.assert_allclose(scores(run, NEXT), scores(monday, NEXT), atol=1e-6)
+
+
+@pytest.mark.parametrize("column", KINDS)
+def test_an_added_column_is_learnt(tuesday, column):
+    mixed = NEXT.assign(**{column: shuffled(NEXT)[column].to_numpy()})
+    whole, without = (roc_auc_score(NEXT["click"], scores(tuesday, log)) for log in (NEXT, mixed))
+    assert whole > without + 0.01
+
+
+def test_an_added_column_gets_its_statistics(tuesday):
+    tensors = read_whole(tuesday / "finetune")
+    crosses, keys, tallies = (
+        tensors[f"side_inputs.statistics.{name}"] for name in ("crosses", "index.keys", "tallies")
+    )
+    # The fields of one id are the visitor, the ad, the slot, the margin and then the promo.
+    rows = [tallies[keys >> 56 == crosses.tolist().index([n, n]), 0].sum() for n in (2, 4)]
+    assert rows == pytest.approx([2400 + 9600, 9600], abs=1)
+
+
+@pytest.mark.filterwarnings("ignore:.*(gone empty|is missing)")
+def test_columns_go_and_come_back(tuesday, tmp_path, prectr):
+    gone = ["ad", "margin", "slot_history", "promo", "joined", "tags", "content"]
+    kept = [name for name in (*FIRST, *KINDS) if name not in gone]
+    wednesday = fit(tmp_path, "wednesday", day(3, kept), tuesday, UNTRAINED)
+    emptied = library.load(tuesday, allow_skew=True).predict(NEXT.assign(**dict.fromkeys(gone)))
+    np.testing.assert_allclose(scores(wednesday, NEXT[kept]), emptied, atol=1e-6)
+
+    night = fit(tmp_path, "night", day(4, kept), wednesday)
+    back = [*kept, "margin", "promo"]
+    morning = fit(tmp_path, "morning", day(5, back), night, UNTRAINED)
+    np.testing.assert_allclose(scores(morning, NEXT[back]), scores(night, NEXT[kept]), atol=1e-6)
+    thursday = fit(tmp_path, "thursday", day(6, back, 8000), morning)
+    before, after = (roc_auc_score(NEXT["click"], scores(run, NEXT)) for run in (night, thursday))
+    assert after > before + 0.03
+
+    rows, export = NEXT[back], tmp_path / "export"
+    expected, scored = scores(thursday, rows), tmp_path / "scores.parquet"
+    prectr("export", thursday, "--out", export, "--onnx")
+    prectr("predict", export, saved(rows, tmp_path / "rows.parquet"), "--out", scored)
+    np.testing.assert_allclose(pd.read_parquet(scored)["score"], expected, atol=1e-6)
+    inputs = library.load_encoder(export).encode(rows)
+    session = onnxruntime.InferenceSession(export / "model.onnx")
+    np.testing.assert_allclose(session.run(["score"], inputs)[0], expected, atol=1e-5)
+    encoder = Encoder.load(str(export))
+    request = {place: rows[name][:5].tolist() for place, name in enumerate(encoder.names)}
+    served = RequestEncoder(encoder).encode(Candidates(5, request, {}), {})
+    np.testing.assert_array_equal(served.single.T, inputs["ids"][:5])
+    np.testing.assert_allclose(served.dense, inputs["dense"][:5])
+
+
+def test_what_a_change_of_columns_must_not_hide(monday, tmp_path, refused):
+    def reason(log, *settings):
+        out = tmp_path / str(len(list(tmp_path.iterdir())))
+        words = saved(log, out.with_suffix(".parquet")), "--init-from", monday, "--out", out
+        return refused("fit", *words, "data.weight=", *settings)
+
+    log = day(7, FIRST)
+    assert "shares no column with the run to start from" in reason(day(7, KINDS))
+    assert '"margin" has gone empty' in reason(log.assign(margin=np.nan))
+    assert '"paid" gives the label "click" away' in reason(log.assign(paid=log["click"] * 2))
+    assert 'no column "prmo"' in reason(day(7, [*FIRST, "promo"]), "data.drop=prmo")
+    assert "fixes this setting" in reason(log, "data.columns.margin=category")
+    frozen = reason(day(7, [*FIRST, "promo"]), "finetune.freeze=embeddings")
+    assert 'random embeddings for the new field "promo"' in frozen
+    grown = pd.concat([day(1, FIRST), log]).drop(columns="margin")
+    assert 'without "margin" the model cannot tell which' in reason(shuffled(grown))
+
+
+@pytest.mark.parametrize("columns", [[*FIRST, "promo"], FIRST[:-1]])
+def test_learnt_rows_are_known_under_other_columns(monday, tmp_path, capsys, columns):
+    grown = pd.concat([day(1, columns), day(8, columns)])
+    fit(tmp_path, "run", grown, monday, UNTRAINED, "data.weight=")
+    assert "2,400 of the 6,000 rows are among the model's training rows" in capsys.readouterr().err
+
+
+def update(context, log, source, out):
+    given = read_settings(None, QUICK)
+    jobs.update({"train": [str(log)]}, given, str(source), str(out), context)
+
+
+def test_two_ranks_add_and_drop_as_one_does(tmp_path):
+    plain = ["model.batch_norm=false", "model.dropout=0", "tables.shared=true"]
+    source = fit(
+        tmp_path,
+        "source",
+        day(1, ["visitor", "ad", "margin"], 1500),
+        None,
+        *plain,
+        "finetune.epochs=1",
+    )
+    fit(tmp_path, "one", day(2, ["ad", "margin", *KINDS], 1500), source)
+    on_ranks(2, update, tmp_path / "one.parquet", source, tmp_path / "two")
+    one, two = (result(tmp_path / name)["test"]["logloss"] for name in ("one", "two"))
+    assert one == pytest.approx(two, abs=1e-4)
