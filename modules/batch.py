@@ -38,6 +38,8 @@ class Batch:
     position: BatchPosition
     masked: Tensor | None = None
     """[rows of all views, F] tensor, true where the backbone must see the mask vector."""
+    lacking: Tensor | None = None
+    """In pretraining on several logs, [B, F] marks of the fields that each row's file lacks."""
     lookup_only: int = 0
     """The number of last rows of `features` that are looked up, but kept from the interaction."""
     candidates: KeyedJaggedTensor | None = None

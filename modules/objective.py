@@ -10,6 +10,7 @@ from prectr.modules.embedding.embedder import Embedder
 from prectr.modules.embedding.unrolling import Unrolling
 from prectr.modules.interaction import Interaction
 from prectr.modules.pretraining.corruption import SharedNumbering
+from prectr.modules.pretraining.lacking import MaskingOfLacking
 from prectr.modules.schema import Schema
 from prectr.modules.settings import Settings
 from prectr.modules.side_inputs.layer import SideInputs
@@ -93,11 +94,14 @@ class TrainingModel(nn.Module):
         super().__init__()
         # The pipeline runs a module ahead of the step only if it lies beside the sharded ones.
         self.corruption = objective.corruption()
+        if schema.lacking:
+            self.corruption = MaskingOfLacking(self.corruption)
         if shared:
             self.corruption = SharedNumbering(schema, self.corruption)
         if schema.sequences:
             self.corruption = Unrolling(schema, self.corruption)
-        self.backbone = Backbone(schema, width, interaction, shared, objective.masks, embedder)
+        masks = objective.masks or bool(schema.lacking)
+        self.backbone = Backbone(schema, width, interaction, shared, masks, embedder)
         self.side_inputs = side_inputs
         self.objective = objective
 

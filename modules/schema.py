@@ -25,6 +25,8 @@ class Schema:
     """The training rows that were counted, or after updates the most that one run counted."""
     labels: tuple[str, ...] = ()
     """The labels' names, if there are several."""
+    lacking: tuple[tuple[int, ...], ...] = ()
+    """The fields that each kind of file lacks, if the rows are read with those masked."""
 
     @property
     def keys(self) -> list[str]:

@@ -55,19 +55,28 @@ class Corruption(nn.Module):
 
     def __init__(self, schema: Schema, ratio: float, uniform: bool = False) -> None:
         super().__init__()
-        self.fields = len(schema.fields)
+        self.fields, self.ratio = len(schema.fields), ratio
         self.count = corrupted_fields(schema, ratio)
         spared = [not field.is_corrupted for field in schema.fields]
         self.spares = any(spared)
         self.register_buffer("spared", torch.tensor(spared), persistent=False)
         self.sampler = FeatureSampler(schema, uniform)
 
-    def pick(self, draws: Draws) -> Tensor:
-        """Return the [B, m] numbers of the picked fields."""
+    def pick(self, draws: Draws, lacking: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Return the [B, m] numbers of the picked fields.
+
+        A row that is `lacking` fields has the ratio of its others corrupted. So then a [B, m] mask
+        tells which of the picks hold.
+        """
         lots = draws.per_row(self.fields)
-        if self.spares:
-            lots = lots.masked_fill(self.spared, -1)
-        return lots.topk(self.count).indices
+        if lacking is None:
+            lots = lots.masked_fill(self.spared, -1) if self.spares else lots
+            return lots.topk(self.count).indices, None
+        # There is nothing to draw from a field that only held-out rows have.
+        spared = lacking | self.spared | (self.sampler.totals == 0)
+        best, fields = lots.masked_fill(spared, -1).topk(self.count)
+        wanted = ((~spared).sum(1, keepdim=True).double() * self.ratio + 1e-9).floor().clamp(min=1)
+        return fields, (torch.arange(self.count, device=lots.device) < wanted) & (best >= 0)
 
     def mark(self, fields: Tensor, marks: Tensor) -> Tensor:
         """Spread [B, m] marks over [B, F], with false in the fields that were not picked."""
@@ -85,7 +94,7 @@ class FeatureReplacement(Corruption):
     def forward(self, batch: Batch) -> Batch:
         draws = Draws(batch, "replace")
         replacing = self._in_bags if bags.is_jagged(batch.features) else self._single_ids
-        values, replaced = replacing(batch.features, self.pick(draws), draws)
+        values, replaced = replacing(batch.features, *self.pick(draws, batch.lacking), draws)
         features = bags.with_values(batch.features, values)
         return replace(batch, features=features, targets={"replaced": replaced})
 
@@ -95,15 +104,18 @@ class FeatureReplacement(Corruption):
         return self.sampler.within(homes, uniform)
 
     def _single_ids(
-        self, features: KeyedJaggedTensor, fields: Tensor, draws: Draws
+        self, features: KeyedJaggedTensor, fields: Tensor, holds: Tensor | None, draws: Draws
     ) -> tuple[Tensor, Tensor]:
         """Return what `_in_bags` does, for bags of one id each."""
         old = features.values().view(self.fields, -1)
-        new = old.scatter(0, fields.T, self._draw(fields, draws.per_row(self.count)).T)
+        drawn = self._draw(fields, draws.per_row(self.count))
+        if holds is not None:
+            drawn = drawn.where(holds, old.T.gather(1, fields))
+        new = old.scatter(0, fields.T, drawn.T)
         return new.view(-1), (new != old).T
 
     def _in_bags(
-        self, features: KeyedJaggedTensor, fields: Tensor, draws: Draws
+        self, features: KeyedJaggedTensor, fields: Tensor, holds: Tensor | None, draws: Draws
     ) -> tuple[Tensor, Tensor]:
         """Return the new values, and a [B, F] mask of the bags that changed."""
         owner, place, position = bags.members(features, bags_of(fields).flatten())
@@ -111,6 +123,8 @@ class FeatureReplacement(Corruption):
         start, stride = (draws.per_row(self.count).flatten()[owner] for _ in range(2))
         new = self._draw(fields.flatten()[owner], (start + place * stride).frac())
         values = features.values()
+        if holds is not None:
+            new = new.where(holds.flatten()[owner], values[position])
         # A draw can equal the original, and then nothing was replaced.
         changed = self._differ(values[position], new, owner, fields.numel())
         return values.index_put((position,), new), self.mark(fields, changed.view_as(fields))
@@ -128,7 +142,7 @@ class FeatureMasking(Corruption):
 
     def forward(self, batch: Batch) -> Batch:
         draws, features = Draws(batch, "mask"), batch.features
-        fields = self.pick(draws)
+        fields, holds = self.pick(draws, batch.lacking)
         if bags.is_jagged(features):
             picked = bags_of(fields)
             place = (draws.per_row(self.count) * features.lengths()[picked]).long()
@@ -136,8 +150,9 @@ class FeatureMasking(Corruption):
         else:
             true = features.values().view(self.fields, -1).T.gather(1, fields)
         true = true + self.sampler.offsets[fields]
-        masked = self.mark(fields, torch.ones_like(fields, dtype=torch.bool))
-        return replace(batch, masked=masked, targets={"fields": fields, "true": true})
+        targets = {"fields": fields, "true": true} | ({} if holds is None else {"holds": holds})
+        marks = torch.ones_like(fields, dtype=torch.bool) if holds is None else holds
+        return replace(batch, masked=self.mark(fields, marks), targets=targets)
 
 
 class SharedNumbering(nn.Module):

@@ -63,7 +63,7 @@ class FromOtherLabel(FeatureReplacement):
 
     def forward(self, batch: Batch) -> Batch:
         draws, features, labels = Draws(batch, "replace"), batch.features, batch.labels[:, 0]
-        fields = self.pick(draws)
+        fields, holds = self.pick(draws, batch.lacking)
         rows, by_label = len(labels), labels.argsort(stable=True)
         unlabelled, clicked = (labels < 0).sum(), (labels > 0).sum()
         first = torch.where(labels > 0, unlabelled, rows - clicked)
@@ -74,6 +74,10 @@ class FromOtherLabel(FeatureReplacement):
         given = (fields * rows + donors).flatten()[owner]
         values = features.values()
         new = values[features.offsets()[given] + place % features.lengths()[given]]
+        if holds is not None and batch.lacking is not None:
+            new = new.where(
+                (holds & ~batch.lacking[donors, fields]).flatten()[owner], values[position]
+            )
         changed = self._differ(values[position], new, owner, fields.numel())
         return replace(
             batch,

@@ -8,6 +8,7 @@ from prectr.modules.backbone import Encoding
 from prectr.modules.batch import Batch
 from prectr.modules.objective import Objective, ObjectiveOutput, Sizes
 from prectr.modules.pretraining.corruption import Corruption, FeatureMasking, corrupted_fields
+from prectr.modules.pretraining.lacking import mean_over
 from prectr.modules.pretraining.mfp import of_masked_fields
 from prectr.modules.schema import Schema
 
@@ -43,4 +44,5 @@ class MF4UIP(Objective):
         hidden = of_masked_fields(self.project(encoding.q), batch, self.config.head_dim)
         true = batch.targets["true"]
         losses = cross_entropy(self.output(hidden).float(), true.flatten(), reduction="none")
-        return ObjectiveOutput({"mf4uip": batch.mean(losses.view_as(true).mean(1))})
+        losses = mean_over(losses.view_as(true), batch.targets.get("holds"))
+        return ObjectiveOutput({"mf4uip": batch.mean(losses)})

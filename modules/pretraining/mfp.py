@@ -15,6 +15,7 @@ from prectr.modules.embedding.tables import Table, Tables
 from prectr.modules.objective import Objective, ObjectiveOutput, Sizes
 from prectr.modules.pretraining.bags import single_valued
 from prectr.modules.pretraining.corruption import Corruption, FeatureMasking, corrupted_fields
+from prectr.modules.pretraining.lacking import mean_over
 from prectr.modules.pretraining.sampling import Draws
 from prectr.modules.schema import Schema
 
@@ -134,4 +135,5 @@ class NoiseContrast(nn.Module):
         noise = noise.view(-1, samples)[before : before + count]
 
         losses = softplus(-true) + softplus(noise).sum(1)
-        return ObjectiveOutput({"mfp": batch.mean(losses.view(-1, per_row).mean(1))})
+        losses = mean_over(losses.view(-1, per_row), batch.targets.get("holds"))
+        return ObjectiveOutput({"mfp": batch.mean(losses)})

@@ -14,6 +14,7 @@ from prectr.modules.pretraining.corruption import (
     Strategy,
     corrupted_fields,
 )
+from prectr.modules.pretraining.lacking import mean_over
 from prectr.modules.schema import Schema
 
 
@@ -50,17 +51,19 @@ class ReplacedFeatureDetection(Objective):
         logits: Tensor = self.head(encoding.q).float()
         replaced = batch.targets["replaced"].float()
         losses = binary_cross_entropy_with_logits(logits, replaced, reduction="none")
-        output = ObjectiveOutput({"rfd": batch.mean(losses.mean(1))})
+        had = None if batch.lacking is None else ~batch.lacking
+        output = ObjectiveOutput({"rfd": batch.mean(mean_over(losses, had))})
         if self.training:
             return output
         # A field is flagged if its replacement seems likelier than a blind guess would have it.
         chance = corrupted_fields(self.schema, self.config.corrupt_ratio) / sum(
             field.is_corrupted for field in self.schema.fields
         )
-        rates = _rates(logits.sigmoid() > chance, replaced > 0, batch.real)
+        real = batch.real[:, None] if had is None else batch.real[:, None] & had
+        rates = _rates(logits.sigmoid() > chance, replaced > 0, real)
         return output._replace(rates=rates)
 
 
 def _rates(flagged: Tensor, replaced: Tensor, real: Tensor) -> dict[str, Tensor]:
-    cases = {"detected": replaced & real[:, None], "false_alarms": ~replaced & real[:, None]}
+    cases = {"detected": replaced & real, "false_alarms": ~replaced & real}
     return {name: torch.stack([case & flagged, case]).sum(1) for name, case in cases.items()}

@@ -36,7 +36,7 @@ R = TypeVar("R")
 GROUP_ROWS = 16_384
 """A row group is what a rank reads, and what an epoch shuffles."""
 GROUPS_PER_PART = 16
-MOMENT = "moment"
+MOMENT, LACKING = "moment", "lacking"
 
 
 class RowGroup(NamedTuple):
@@ -90,6 +90,8 @@ class Prepared(Manifest):
     """The labels' names, if there are several."""
     splits: dict[str, Split]
     splitting: Splitting = AT_RANDOM
+    lacking: tuple[tuple[int, ...], ...] = Field(default=(), exclude_if=not_)
+    """The fields that each kind of file lacks, if any do. A row's LACKING is its place here."""
     request: dict[str, Any]
     """The digests and settings that the folder was made from."""
 
@@ -158,6 +160,7 @@ class Dataset:
     """A stored column to read too, as floats under the name MOMENT."""
     hiding: Callable[[pa.RecordBatch, int], pa.RecordBatch] | None = None
     """In each epoch, a loader passes the rows through this, with a seed."""
+    lacking: tuple[tuple[int, ...], ...] = ()
 
     @classmethod
     def of(cls, folder: str, schema: Schema, split: Split) -> "Dataset":
@@ -209,6 +212,17 @@ class Dataset:
         by_number = "row" if self.splitting.is_timed else None
         return replace(self, order=MOMENT if self.splitting.has_moments else by_number)
 
+    def masked(self) -> "Dataset":
+        """Tell the fields that a row's file lacks from its empty cells, as pretraining does."""
+        return replace(self, schema=replace(self.schema, lacking=self.lacking))
+
+    def lacking_in(self, rows: pa.RecordBatch) -> NDArray[np.bool_] | None:
+        """Return the [rows, F] marks of what the files lack, for rows that were read `masked`."""
+        if not (kinds := self.schema.lacking):
+            return None
+        marks = np.array([np.isin(np.arange(len(self.schema.fields)), kind) for kind in kinds])
+        return np.asarray(marks[rows[LACKING].to_numpy()])
+
     def share(self, fraction: float) -> "Dataset":
         """Return the first rows, which are a random sample as training rows are stored shuffled."""
         wanted, kept = max(1, round(len(self) * fraction)), []
@@ -223,7 +237,7 @@ class Dataset:
 
         With `extra_targets`, the other labels and any weight follow. Any MOMENT comes last.
         """
-        names = stored_columns(self.schema).names[:-1]
+        names = stored_columns(self.schema).names[:-1] + [LACKING] * bool(self.schema.lacking)
         names += self._extra_targets if extra_targets else []
         rows = self._read(group, [*names, *filter(None, [self.order])])
         if self.order:
@@ -271,7 +285,8 @@ class Dataset:
 def open_splits(folder: str) -> dict[str, Dataset]:
     prepared = Prepared.load(folder)
     schema = replace(load_schema(folder), labels=prepared.labels)
+    splitting, lacking = prepared.splitting, prepared.lacking
     return {
-        name: replace(Dataset.of(folder, schema, split), splitting=prepared.splitting)
+        name: replace(Dataset.of(folder, schema, split), splitting=splitting, lacking=lacking)
         for name, split in prepared.splits.items()
     }

@@ -168,6 +168,7 @@ class BatchLoader:
             "labels": labels.astype(np.float32),
             "numbers": rows["number"].to_numpy(),
             "moments": rows[MOMENT].to_numpy() if self.rows.order else None,
+            "lacking": self.rows.lacking_in(rows),
             "weights": weights,
             "traffic_weights": traffic_weights,
         }

@@ -167,7 +167,7 @@ def _pretrain(job: Job) -> None:
         return
     splits, folder = job.splits, job.run.stage_path(PRETRAIN)
     rows = splits["train"] + splits["unlabelled"] if "unlabelled" in splits else splits["train"]
-    rows, valid = rows.before_refit(), splits.get("valid")
+    rows, valid = rows.before_refit().masked(), splits.get("valid")
     trainer = new_trainer(job.config, PRETRAIN, rows, job.context)
 
     def finish(kept: Weights) -> Weights:

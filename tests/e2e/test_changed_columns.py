@@ -1,4 +1,4 @@
-"""Warm starts on data that lacks some of the source's columns, and adds others."""
+"""Warm starts on data whose columns have changed, and several logs in pretraining."""
 
 import json
 
@@ -7,7 +7,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
-from support import on_ranks, result
+from support import logged, on_ranks, result
 from support.reference import read_whole
 from support.shapes import saved, shuffled
 
@@ -192,3 +192,61 @@ def test_two_ranks_add_and_drop_as_one_does(tmp_path):
     on_ranks(2, update, tmp_path / "one.parquet", source, tmp_path / "two")
     one, two = (result(tmp_path / name)["test"]["logloss"] for name in ("one", "two"))
     assert one == pytest.approx(two, abs=1e-4)
+
+
+LOGS = {
+    "a": day(11, ["visitor", "ad", "ad_history", "margin"], 1500),
+    "b": day(12, ["ad", "slot", "promo", "price", "tags", "content"], 1000),
+}
+LOGS["b"].loc[:49, "slot"] = None
+PRETRAINING = ["pretrain.epochs=1", "precision=fp32", "model.dropout=0", "model.batch_norm=false"]
+
+
+def pretrain(context, folder, name):
+    paths = {"train": [str(folder / f"{log}.parquet") for log in LOGS]}
+    given = read_settings(None, ["pretrain.objective=joint", *PRETRAINING])
+    jobs.pretrain(paths, given, str(folder / name), context)
+
+
+@pytest.fixture(scope="module")
+def backbone(folder):
+    files = [saved(v.drop(columns="click"), folder / f"{k}.parquet") for k, v in LOGS.items()]
+    words = "pretrain", *files, "--out", folder / "backbone", "pretrain.objective=joint"
+    assert main([*map(str, words), *PRETRAINING]) == 0
+    return folder / "backbone"
+
+
+def test_what_a_log_lacks_is_not_counted_as_empty(backbone):
+    encoder = Encoder.load(str(backbone))
+    counts = {field.name: field.counts for field in encoder.schema.fields}
+    totals = {"visitor": 1500, "ad": 2500, "margin": 1500, "slot": 1000, "tags": 2000}
+    assert {name: counts[name].sum() for name in totals} == totals
+    assert {name: own[0] for name, own in counts.items() if own[0]} == {"slot": 50}
+    empty = {name: column.empty for name, column in encoder.profile.columns.items()}
+    assert empty == dict.fromkeys(counts, 0) | {"slot": 0.05}
+
+
+def test_two_ranks_pretrain_on_several_logs_as_one_does(backbone, folder):
+    on_ranks(2, pretrain, folder, "on-two")
+    one, two = (logged(run, "pretrain")[-1] for run in (backbone, folder / "on-two"))
+    assert one["loss"] == pytest.approx(two["loss"], abs=1e-4)
+
+
+def test_a_backbone_is_finetuned_with_other_columns(backbone, tmp_path, prectr):
+    log = day(13, ["visitor", "ad", "floor"]).replace({"visitor": {"v1": "newcomer"}})
+    command = "finetune", "--pretrained", backbone, "--label", "click", *QUICK
+    prectr(*command, saved(log, tmp_path / "task.parquet"), "--out", tmp_path / "run")
+    encoder = Encoder.load(str(tmp_path / "run"))
+    assert encoder.names == ["visitor", "ad", "floor"]
+    assert "newcomer" in encoder.vocabularies[0].values.to_pylist()
+    mixed = NEXT.assign(floor=shuffled(NEXT)["floor"])
+    aucs = [roc_auc_score(NEXT["click"], scores(tmp_path / "run", rows)) for rows in (NEXT, mixed)]
+    assert aucs[0] > aucs[1] + 0.02
+
+    # Frozen tables show what stands for the other log.
+    frozen = "--out", tmp_path / "frozen", "finetune.freeze=embeddings", "finetune.epochs=1"
+    prectr(*command, saved(LOGS["a"], tmp_path / "a.parquet"), *frozen)
+    tables = read_whole(tmp_path / "frozen" / "finetune")
+    mask = read_whole(backbone / "pretrain")["backbone.mask.vector"]
+    for key in ("f4", "f6", "f7"):
+        assert tables[f"backbone.tables.rows.{key}"][0].equal(mask)

@@ -70,16 +70,23 @@ class Fitting:
         known: Sequence[Column] = (),
     ) -> list[Column]:
         """Decide the new columns' rules on a sample of the rows that a random layout trains on."""
-        sample = partial(_write_sample, layout=layout)
+        names, kinds = list(roles), dict[tuple[str, ...], list[Piece]]()
+        for piece in pieces:
+            kinds.setdefault(piece.lacking, []).append(piece)
+        rows = {kind: sum(piece.origin.size for piece in own) for kind, own in kinds.items()}
+        held = [sum(size for kind, size in rows.items() if name not in kind) for name in names]
+        # A column that few of the rows have is sampled among more of them.
+        reaches = [sum(rows.values()) / max(1, size) for size in held]
+        sample = partial(_write_sample, layout=layout, reaches=reaches)
         samples = self.group.map_sharded(sample, pieces, threads_of(self.database))
-        names = list(roles)
 
         def sample_of(index: int) -> Sample:
             parts = [scratch.read_one(path, index) for path in samples]
             return Sample.of(names[index], *pa.Table.from_batches(parts).combine_chunks().columns)
 
         def rows_of(index: int) -> list[pa.DictionaryArray]:
-            return [piece.read()[index] for piece in pieces[:: len(pieces) // 4 + 1]]
+            probed = (piece for own in kinds.values() for piece in own[:: len(own) // 4 + 1])
+            return [piece.read()[index] for piece in probed]
 
         file = pieces[0].origin.files
         return self.group.on_rank0(
@@ -153,9 +160,9 @@ class Fitting:
     def _carried_path(self, owner: int) -> str:
         return storage.join(self.folder, f"carried-{owner}")
 
-    def encode(self, origin: Origin, cells: Sequence[pa.Array], encoder: Encoder) -> list[pa.Array]:
+    def encode(self, piece: Piece, cells: Sequence[pa.Array], encoder: Encoder) -> list[pa.Array]:
         """Return each field's ids, and then any floats."""
-        cells = with_absent(encoder.columns, cells)
+        origin, cells = piece.origin, with_absent(encoder.columns, cells)
         encoded = origin.blaming(encoder.encode, cells)
         if unequal := first_unequal(encoder.columns, encoded.counts):
             complaint = f"{origin.place_of(unequal[0])}: {unequal[1]}"
@@ -165,7 +172,7 @@ class Fitting:
         if encoder.is_stored:  # Otherwise the cells were checked as they were counted.
             for index, bad in encoded.unreadable.items():
                 self._warn(_check(origin, encoder.columns[index], cells[index], bad, True))
-        self.skew.add(origin, cells, encoded, encoder)
+        self.skew.add(piece, cells, encoded, encoder)
         return encoded.ids.to_columns(encoder.schema)
 
     def _warn(self, warnings: Mapping[str, str]) -> None:
@@ -176,7 +183,7 @@ class Fitting:
                 logger.warning(warning)
 
 
-def _write_sample(piece: Piece, layout: Layout) -> str:
+def _write_sample(piece: Piece, layout: Layout, reaches: Sequence[float]) -> str:
     """Write a batch for each column: how often the piece's sampled rows hold each cell."""
     path, places = f"{piece.path}-sample", piece.placed(layout)
 
@@ -185,11 +192,11 @@ def _write_sample(piece: Piece, layout: Layout) -> str:
         return np.flatnonzero(layout.among_first(places, count))
 
     with scratch.writer(path, COUNTS, compressed=False) as file:
-        for cells in piece.read().columns[:-1]:
+        for cells, reach in zip(piece.read().columns[:-1], reaches, strict=True):
             fitting = SAMPLE_BYTES * len(cells) // (cells.dictionary.nbytes + 1)
             if are_float_lists(cells.type.value_type):
                 fitting //= _FLOAT_TEXT_COST
-            counts = _occurrences(cells, among_first(min(SAMPLE_ROWS, fitting)))
+            counts = _occurrences(cells, among_first(int(reach * min(SAMPLE_ROWS, fitting))))
             texts = texts_of(cells.dictionary.filter(counts > 0))
             file.write_batch(pa.record_batch([texts, counts[counts > 0]], schema=COUNTS))
     return path
@@ -224,7 +231,8 @@ def _count(
                 bad = bad[cells.indices.to_numpy()]
                 warnings |= _check(piece.origin, column, cells, bad, number < stored)
             parts = every if number >= stored or column.is_absent else uncounted
-            of_tokens = [_token_counts(tokens, cells, rows) for rows in parts]
+            most = 0 if column.name in piece.lacking else None
+            of_tokens = [_token_counts(tokens, cells, rows[:most]) for rows in parts]
             for texts in tokens.fields:
                 for counts in of_tokens:
                     file.write_batch(_counted(texts[: len(counts)], counts))

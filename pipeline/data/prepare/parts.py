@@ -7,7 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from prectr.pipeline.data import dataset, held_out, late_values, learnt
-from prectr.pipeline.data.dataset import MOMENT, Prepared, Split, stored_columns, write_part
+from prectr.pipeline.data.dataset import (
+    LACKING,
+    MOMENT,
+    Prepared,
+    Split,
+    stored_columns,
+    write_part,
+)
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.encoding.sequences import SequenceColumn
@@ -17,7 +24,7 @@ from prectr.pipeline.data.prepare.fitting import Fitting
 from prectr.pipeline.data.prepare.held_out_cells import HeldOutCells
 from prectr.pipeline.data.prepare.lookups import Lookups
 from prectr.pipeline.data.prepare.ordering import buckets_of, deal, in_order
-from prectr.pipeline.data.prepare.pieces import Piece
+from prectr.pipeline.data.prepare.pieces import Piece, kinds_of_lacking
 from prectr.pipeline.data.prepare.splits.layout import LEFT_OUT, SPLITS
 from prectr.pipeline.data.prepare.splits.rows import SplitRows
 from prectr.pipeline.data.sql import threads_of
@@ -65,11 +72,12 @@ def write_splits(
     )
     lookups = Lookups(encoder, work.folder, pieces)
     lookups.run(group, threads)
+    kinds = list(kinds_of_lacking(pieces, encoder.columns))
     narrow = _narrowed(columns, encoder.schema.sizes)
 
     def encode(piece: Piece) -> pa.RecordBatch:
         *cells, labels = piece.read().columns
-        ids = work.encode(piece.origin, cells, lookups.encoder_of(piece))
+        ids = work.encode(piece, cells, lookups.encoder_of(piece))
         held_cells.add(piece, cells, ids)
         rows = pa.record_batch([*ids, labels, piece.rows], schema=columns)
         rows = _with_types(rows, narrow)
@@ -80,6 +88,9 @@ def write_splits(
             rows = rows.append_column(WEIGHT, pa.array(1.0 - piece.are_copies()))
         if splitting.has_moments:
             rows = rows.append_column(MOMENT, pa.array(piece.moments()))
+        if kinds:
+            kind = np.full(len(rows), kinds.index(piece.lacking), np.int32)
+            rows = rows.append_column(LACKING, pa.array(kind))
         storage.remove(piece.path)
         rows = rows.append_column("place", pa.array(piece.places()))
         return rows.filter(piece.places() >= 0) if piece.sizes[LEFT_OUT] else rows

@@ -44,6 +44,8 @@ class Piece(NamedTuple):
     """The piece has these columns that are no inputs."""
     stored: frozenset[str] = frozenset()
     """The arrays that lie beside the piece."""
+    lacking: tuple[str, ...] = ()
+    """The piece's files lack these inputs, whose cells are empty."""
 
     @property
     def rows(self) -> Numbers:
@@ -152,6 +154,16 @@ class Piece(NamedTuple):
     def places(self) -> Numbers:
         """Read the places that `write_places` found."""
         return self.load("places")
+
+
+def kinds_of_lacking(
+    pieces: Sequence[Piece], columns: Sequence[Column]
+) -> dict[tuple[str, ...], tuple[int, ...]]:
+    """Return the fields of each set of columns that a piece lacks, unless all are whole."""
+    names = [column.name for column in columns for _ in column.field_names]
+    kinds = sorted({piece.lacking for piece in pieces})
+    fields = {kind: tuple(n for n, name in enumerate(names) if name in kind) for kind in kinds}
+    return fields if any(kinds) else {}
 
 
 def numbered(pieces: Sequence[Piece]) -> tuple[list[Piece], dict[str, int]]:

@@ -23,7 +23,7 @@ from prectr.pipeline.data.prepare.fitting import Fitting
 from prectr.pipeline.data.prepare.header import Header, Reader
 from prectr.pipeline.data.prepare.leaks import refuse_leaks
 from prectr.pipeline.data.prepare.parts import rows_of_a_part, write_splits
-from prectr.pipeline.data.prepare.pieces import Piece, numbered
+from prectr.pipeline.data.prepare.pieces import Piece, kinds_of_lacking, numbered
 from prectr.pipeline.data.prepare.skew_check import SkewCheck
 from prectr.pipeline.data.prepare.splits.layout import Numbers, lay_out
 from prectr.pipeline.data.prepare.splits.log import Log
@@ -151,7 +151,7 @@ class Preparation:
             if record := rows.record:
                 group.on_rank0(lambda: record.save(folder))
             # Large vocabularies lie in the scratch folder until the encoder is saved.
-            self._finish(folder, encoder, splits, labels, rows.splitting, late)
+            self._finish(folder, encoder, splits, labels, rows, late)
             return rows.left_out
 
     def _finish(
@@ -160,11 +160,12 @@ class Preparation:
         encoder: Encoder,
         splits: dict[str, Split],
         labels: Sequence[str],
-        splitting: Splitting,
+        split_up: SplitRows,
         late: LateValues,
     ) -> None:
         """Check the written splits, store what describes them, and report on them."""
         group, settings, trains = self.group, self.settings, "train" in self.paths
+        splitting = split_up.splitting
         if labels:
             balance.check_classes(splits, labels, partial(self._way_to_both_classes, splitting))
             splits = balance.with_negative_rates(splits, settings, list(self.paths))
@@ -179,6 +180,7 @@ class Preparation:
             labels=tuple(labels) if len(labels) > 1 else (),
             splits=splits,
             splitting=splitting,
+            lacking=tuple(kinds_of_lacking(split_up.pieces, encoder.columns).values()),
             request=self.request,
         )
         valid = Dataset.of(folder, encoder.schema, splits["valid"]) if "valid" in splits else None

@@ -25,8 +25,8 @@ def describe(encoder: Encoder, roles: Mapping[str, str | None]) -> None:
             column.describe(),
             "set" if roles[column.name] else "inferred",
             f"{field.size - FIRST_VALUE:,}",
-            f"{field.counts[MISSING] / summary_of(field.counts).total:.1%}",
-            f"{field.counts[UNKNOWN] / summary_of(field.counts).total:.1%}",
+            f"{field.counts[MISSING] / max(1, summary_of(field.counts).total):.1%}",
+            f"{field.counts[UNKNOWN] / max(1, summary_of(field.counts).total):.1%}",
         )
         for column, field in zip(owners(encoder.columns), fields, strict=True)
         if column.name in roles
@@ -45,7 +45,7 @@ def useless_columns(encoder: Encoder, skipped: int = 0) -> Iterator[str]:
         alone = counts[UNKNOWN] + once - np.count_nonzero(counts[:FIRST_VALUE] == 1)
         if column.role == "vector":  # Its one id only tells that it is present.
             continue
-        if alone >= _UNIQUE_SHARE * total and not column.second:
+        if alone >= _UNIQUE_SHARE * total > 0 and not column.second:
             yield f"{name} has a value of its own in nearly every row, and teaches nothing."
-        elif all(summary_of(vocabulary.counts).seen == 1 for vocabulary in vocabularies):
+        elif all(summary_of(vocabulary.counts).seen <= 1 for vocabulary in vocabularies):
             yield f"{name} is the same in every training row, and teaches nothing."

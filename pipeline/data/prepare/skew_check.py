@@ -11,7 +11,7 @@ from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.encoder import Encoded, Encoder
 from prectr.pipeline.data.encoding.profile import Profile
 from prectr.pipeline.data.encoding.vocabulary import flat
-from prectr.pipeline.data.prepare.origin import Origin
+from prectr.pipeline.data.prepare.pieces import Piece
 from prectr.pipeline.data.skew.ambiguity import AmbiguityCheck
 from prectr.pipeline.data.skew.monitor import SkewMonitor, enforce, place_of
 from prectr.pipeline.data.skew.reference import blended
@@ -36,15 +36,19 @@ class SkewCheck:
         self._changed: set[str] = set()
 
     def add(
-        self, origin: Origin, cells: Sequence[pa.Array], encoded: Encoded, encoder: Encoder
+        self, piece: Piece, cells: Sequence[pa.Array], encoded: Encoded, encoder: Encoder
     ) -> None:
-        split = self._splits.get(origin.spans[0].file, "train")
+        split = self._splits.get(piece.origin.spans[0].file, "train")
         if self._monitor or split == "train":
             ambiguities = (
                 AmbiguityCheck(encoder).of_chunk(encoded, cells) if encoder.is_stored else {}
             )
             tally = Tally.of(encoder, encoded, cells, encoder.names, ambiguities)
-            tally.columns = {name: tally.columns[name] for name in encoder.names}
+            # Finetuning reads what a file lacks as empty, and so may the rows that are scored.
+            masked = () if any(map(any, piece.classes)) else piece.lacking
+            tally.columns = {n: tally.columns[n] for n in encoder.names if n not in masked}
+            for column in filter(lambda column: column.name in masked, encoder.columns):
+                tally.fields |= {name: 0 * tally.fields[name] for name in column.field_names}
             if not encoder.is_stored:  # What is unknown to a grown vocabulary is only rare.
                 for counts in tally.fields.values():
                     counts[1] = 0

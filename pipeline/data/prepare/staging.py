@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, groupby
 from typing import NamedTuple
@@ -54,6 +55,7 @@ class _Wanted(NamedTuple):
     inputs: list[str]
     targets: list[str]
     others: list[str]
+    lacking: tuple[str, ...]
 
     @property
     def names(self) -> list[str]:
@@ -104,15 +106,21 @@ class Staging(NamedTuple):
         warn_of_empty([file.why_empty for file in files if file.why_empty])
         files = [file for file in files if not file.why_empty]
         self.targets.warn_of_unweighted([(f.path, f.names) for f in files if f.split != "train"])
+        # A column that only files without rows have is simply empty.
+        unheld = set(self.names).intersection(*(p.lacking for p in pieces if p.split == "train"))
+        pieces = [
+            p._replace(lacking=tuple(n for n in p.lacking if n not in unheld)) for p in pieces
+        ]
         firsts = accumulate((piece.origin.size for piece in pieces), initial=0)
         return [p._replace(first_row=row) for p, row in zip(pieces, firsts, strict=False)], files
 
     def _open(self, path: str, split: str) -> RawFile:
-        """A training file may lack some inputs, which are then missing in its rows."""
+        """A training file may lack some inputs, which are then empty in its rows."""
         file = self.open_file(path).without_blank_rows()
         if split != "train" or all(file.find(name) is None for name in self.names):
             return file
-        return file.with_constants(dict.fromkeys(self.names))
+        lacking = tuple(name for name in self.names if file.find(name) is None)
+        return replace(file.with_constants(dict.fromkeys(lacking)), lacking=lacking)
 
     def _checked(self, bundle: _Bundle) -> Iterator[tuple[str, RawFile]]:
         for path in bundle.paths:
@@ -154,7 +162,7 @@ class Staging(NamedTuple):
     def _piece(
         self, path: str, split: str, origin: Origin, wanted: _Wanted, chunk: Sequence[pa.Array]
     ) -> Piece:
-        inputs, targets, others = wanted
+        inputs, targets, others, lacking = wanted
         if others:
             scratch.write(f"{path}-others", pa.record_batch(chunk[-len(others) :], others))
         parsed = self.targets.parse(dict(zip(targets, chunk[len(inputs) :], strict=False)), origin)
@@ -167,7 +175,8 @@ class Staging(NamedTuple):
         if self.targets.labels:
             splits[(labels == NO_LABEL).all(1)] = UNLABELLED
         classes = zip(*((labels == value).sum(0).tolist() for value in (0, 1)), strict=True)
-        return Piece(path, split, origin, classes=tuple(classes), others=others).with_splits(splits)
+        piece = Piece(path, split, origin, classes=tuple(classes), others=others, lacking=lacking)
+        return piece.with_splits(splits)
 
     def _wanted(self, file: RawFile, split: str) -> _Wanted:
         """Check a file's columns, and return those to read from it."""
@@ -175,7 +184,8 @@ class Staging(NamedTuple):
         inputs = list(self.names)
         for name in (*inputs, *(self.needed if split == "train" else ())):
             file.index(name)
-        return _Wanted(inputs, targets, [n for n in self.others if file.find(n) is not None])
+        others = [name for name in self.others if file.find(name) is not None]
+        return _Wanted(inputs, targets, others, file.lacking)
 
 
 def _bundles(split: str, paths: Sequence[str]) -> Iterator[_Bundle]:

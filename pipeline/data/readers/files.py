@@ -39,6 +39,8 @@ class RawFile:
     """The `--order` column, if `prectr history` wrote the file."""
     spark_vectors: Sequence[str] = ()
     """The columns that hold Spark ML's records of vectors."""
+    lacking: tuple[str, ...] = ()
+    """The empty constants that only stand in for other files' columns."""
 
     @cached_property
     def names(self) -> list[str]:

@@ -59,7 +59,7 @@ class Outlook:
         if len(self.train) < len(whole):
             found.append(RowSample.after(whole, len(self.train)))
         if "unlabelled" in self.splits:
-            rows = replace(self.splits["unlabelled"], late=self.train.late)
+            rows = replace(self.splits["unlabelled"].masked(), late=self.train.late)
             found.append(RowSample.after(rows, 0)._replace(may_be_scored=True))
         return found
 

@@ -43,6 +43,8 @@ class RowSample(NamedTuple):
             span = slice(end - len(read), end)
             labels, given, _ = rows.weighting.targets(read)
             ids[:, span] = [read.column(field).to_numpy() for field in fields]
+            if (lacking := rows.lacking_in(read)) is not None:
+                ids[:, span][lacking.T[fields]] = UNKNOWN
             weights[:, span] = (labels.T >= 0) * (1 if given is None else given / train.copies)
             clicks[:, span] = weights[:, span] * (labels.T > 0)
             if moments is not None:
