@@ -71,6 +71,11 @@ def test_the_guides_run_in_turn(prectr, log, tmp_path, monkeypatch):
         for code in blocks(page, "python"):
             exec(code, names := {})
             assert names["scores"].shape == (50,)
+    for verb, *words in commands("vectors.md"):
+        prectr(verb, *words, *(BRIEF if verb == "pretrain" else []))
+    exec(blocks("vectors.md", "python")[0], names := {})
+    assert len(names["vectors"]) == 50
+    assert set(names["items"]["value"]) <= set(rows["item"])
 
 
 @pytest.mark.parametrize("page", PAGES)

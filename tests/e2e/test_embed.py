@@ -139,6 +139,23 @@ def test_a_history_alone_links_items_and_the_newest_ones_have_vectors_too(
     assert share_of_like_neighbours(matrix(items), group_of[values]) >= 0.97
 
 
+@pytest.mark.usefixtures("no_report")
+def test_clicks_tell_the_groups_unless_they_were_kept_from_the_model(prectr, embedded, tmp_path):
+    random = np.random.default_rng(0)
+    user, item = random.integers(60, size=(2, 3000))
+    click = random.random(3000) < np.where(user % 4 == item % 4, 0.7, 0.1)
+    pd.DataFrame({"user": user, "item": item, "click": click}).to_csv(log := tmp_path / "log.csv")
+    shares = []
+    for fraction in (1, 0.1):
+        settings = ["pretrain.objective=none", "finetune.epochs=1"]
+        settings.append(f"finetune.label_fraction={fraction}")
+        prectr("fit", log, "--label", "click", "--out", run := tmp_path / str(fraction), *settings)
+        items = embedded(run, "--field", "item")
+        shares.append(share_of_like_neighbours(matrix(items), items["value"].to_numpy() % 4))
+    assert shares[0] >= 0.9
+    assert shares[1] < 0.5
+
+
 def test_values_have_the_type_and_the_spelling_of_the_user_s_table(embedded, pretrained):
     run, log = pretrained
     rows, model = pq.read_table(log), library.load(run)

@@ -21,6 +21,7 @@ from scipy import sparse
 from prectr.modules.schema import FIRST_VALUE
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.vocabulary import flat
+from prectr.pipeline.data.targets import LABEL
 from prectr.pipeline.data.values.arrays import lengths_of
 from prectr.pipeline.distributed.group import RankGroup
 
@@ -44,6 +45,8 @@ class _Side(NamedTuple):
 
     starts: dict[int, int]
     size: int
+    by_label: bool = False
+    """Whether each id counts as two, of which the second stands for its clicked rows."""
 
     def held_by(self, rows: pa.RecordBatch) -> tuple[NDArray[np.int64], sparse.csr_array]:
         """Return the distinct known ids in the rows, and each row's [B, ids] share of each."""
@@ -55,16 +58,24 @@ class _Side(NamedTuple):
             row, known = np.arange(len(rows)).repeat(lengths), ids >= FIRST_VALUE
             parts.append((row[known], ids[known] + np.int64(start), 1 / lengths[row[known]]))
         row, ids, shares = map(np.concatenate, zip(*parts, strict=True))
+        if self.by_label:
+            ids = 2 * ids + rows[LABEL].fill_null(0).to_numpy()[row]
         distinct, places = np.unique(ids, return_inverse=True)
         return distinct, sparse.csr_array((shares, (row, places)), (len(rows), len(distinct)))
 
 
 def context_averages(
-    table: Iterable[NDArray[np.float32]], width: int, owner: int, rows: Dataset, group: RankGroup
+    table: Iterable[NDArray[np.float32]],
+    width: int,
+    owner: int,
+    rows: Dataset,
+    by_label: bool,
+    group: RankGroup,
 ) -> Floats:
     """Average the table of the field `owner`, which comes in blocks. Every rank must call this.
 
-    The result has a centred vector of unit length for each id.
+    The result has a centred vector of unit length for each id. With `by_label`, a user's clicks
+    are one context and the rest of that user's rows another.
     """
     vectors, first = _on_disk(rows.schema.sizes[owner], width), 0
     for block in table:
@@ -72,7 +83,7 @@ def context_averages(
         first += len(block)
     if len(rows.schema.fields) == 1:
         return _centred(vectors, np.ones(len(vectors)))
-    graph = _Graph(owner, rows, group)
+    graph = _Graph(owner, rows, by_label, group)
     ones, variety = np.ones((len(vectors), 1)), group.on_rank0(graph.variety)
     counts, context_counts = graph.counts(), graph.to_contexts(ones).clip(_TINY)
     for number in range(_WHITENED_ROUNDS + 1):
@@ -101,14 +112,15 @@ def context_averages(
 class _Graph:
     """The rows, as links between the values of one table and their contexts. Ranks share them."""
 
-    def __init__(self, owner: int, rows: Dataset, group: RankGroup) -> None:
+    def __init__(self, owner: int, rows: Dataset, by_label: bool, group: RankGroup) -> None:
         self._rows, self._group, schema = rows, group, rows.schema
         sharing = (field for field, table in enumerate(schema.owners) if table == owner)
         self._values = _Side(dict.fromkeys(sharing, 0), schema.sizes[owner])
         others = [field for field in range(len(schema.fields)) if field != owner]
-        self._sizes = np.array(schema.sizes)[others]
-        starts = self._sizes.cumsum() - self._sizes
-        self._contexts = _Side(dict(zip(others, starts, strict=True)), self._sizes.sum())
+        sizes = np.array(schema.sizes)[others]
+        starts = dict(zip(others, sizes.cumsum() - sizes, strict=True))
+        self._sizes = sizes * (1 + by_label)
+        self._contexts = _Side(starts, self._sizes.sum(), by_label)
 
     def counts(self) -> Floats:
         """Return the [V] weight of each value's rows."""

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from prectr.modules.schema import FIRST_VALUE
-from prectr.pipeline.checkpoint.run_dir import RunDir
+from prectr.pipeline.checkpoint.run_dir import REFIT, RunDir
 from prectr.pipeline.data.dataset import Dataset, Prepared, open_splits
 from prectr.pipeline.data.encoding.encoder import Encoder, owners
 from prectr.pipeline.data.table_writer import vector_column
@@ -46,8 +46,12 @@ def field_vectors(
         return source.field_rows(owner, first, min(count, size - first))[:, :width].numpy()
 
     if rows := _counted_rows(folder, encoder, stage.supervised, group):
+        # A vector may tell of no label that was kept from the model.
+        is_whole = config.finetune.label_fraction == 1
+        is_refitted = source.folder == RunDir(folder).path(REFIT)
+        by_label = stage.supervised and is_whole and (is_refitted or not rows.splitting.refitted)
         blocks = (table(first, step) for first in range(0, size, step))
-        averages = context_averages(blocks, width, owner, rows, group)
+        averages = context_averages(blocks, width, owner, rows, by_label, group)
 
     def batches() -> Iterator[pa.RecordBatch]:
         first, vocabulary = FIRST_VALUE, encoder.vocabularies[owner]
