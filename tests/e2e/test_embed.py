@@ -240,7 +240,7 @@ def test_a_finetuned_vector_ends_in_its_table_row(prectr, embedded, log, tmp_pat
     expected = table / np.linalg.norm(table, axis=1, keepdims=True)
     found = embedded(run, "--field", "item")
     assert found["value"].to_pylist() == list(map(int, known["value"]))
-    np.testing.assert_allclose(matrix(found)[:, table.shape[1] :] * 2**0.5, expected, atol=1e-6)
+    np.testing.assert_allclose(matrix(found)[:, table.shape[1] :] * 5**0.5, expected, atol=1e-6)
     shutil.rmtree(run / "data")
     np.testing.assert_allclose(matrix(embedded(run, "--field", "item")), expected, atol=1e-6)
 
@@ -275,6 +275,19 @@ def test_two_ranks_write_what_one_does(embedded, pretrained, tmp_path):
         found, expected = pq.read_table(tmp_path / f"{name}.parquet"), embedded(run, *arguments)
         assert found.column(0) == expected.column(0)
         np.testing.assert_allclose(matrix(found), matrix(expected), atol=1e-6)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_value_that_an_update_s_rows_lack_keeps_its_table_row(
+    prectr, embedded, run, fresh_log, tmp_path
+):
+    rows = pd.read_csv(fresh_log)
+    rows[rows["item"] != 1].to_csv(log := tmp_path / "day.csv", index=False)
+    prectr("fit", log, "--init-from", run, "--out", tmp_path / "day")
+    items = embedded(tmp_path / "day", "--field", "item")
+    averages, table_rows = np.hsplit(matrix(items), 2)
+    assert items["value"].filter(~averages.any(1)).to_pylist() == [1]
+    assert table_rows.any(1).all()
 
 
 @pytest.mark.parametrize("version", sorted(path.name for path in STORED.iterdir()))

@@ -74,8 +74,8 @@ def context_averages(
 ) -> Floats:
     """Average the table of the field `owner`, which comes in blocks. Every rank must call this.
 
-    The result has a centred vector of unit length for each id. With `by_label`, a user's clicks
-    are one context and the rest of that user's rows another.
+    The result has a centred vector of unit length for each id, or zeros if no row holds it. With
+    `by_label`, a user's clicks are one context and the rest of that user's rows another.
     """
     vectors, first = _on_disk(rows.schema.sizes[owner], width), 0
     for block in table:
@@ -106,7 +106,8 @@ def context_averages(
     pulls *= shares
     vectors /= shares
     vectors += pulls
-    return _centred(vectors, counts)
+    _centred(vectors, counts)[counts == 0] = 0
+    return vectors
 
 
 class _Graph:

@@ -23,6 +23,8 @@ from prectr.pipeline.serving.vectors.values import table_of, typed_values
 logger = logging.getLogger(__name__)
 
 _BATCH_FLOATS = 1 << 22
+_ROW_LENGTH = 0.5
+"""The length of a table row beside its context average, which finds neighbours far better."""
 
 
 def field_vectors(
@@ -31,7 +33,7 @@ def field_vectors(
     """Return batches of `value` and `vector`. Every rank must call this, and one may read them.
 
     A vector is the value's context average. In a finetuned run its table row follows, which holds
-    what the labels taught. Both parts weigh alike, and the whole has unit length.
+    what the labels taught. The whole has unit length.
     """
     if group.on_rank0(lambda: Export.is_in(folder)):
         raise UserError(f"{folder} is an export, which holds no raw values. Give its run.")
@@ -59,7 +61,7 @@ def field_vectors(
             for values in (block.slice(start, step) for start in range(0, len(block), step)):
                 parts = [] if averages is None else [averages[first : first + len(values)]]
                 if stage.supervised:
-                    parts.append(unit(table(first, len(values)).astype(float)))
+                    parts.append(_ROW_LENGTH * unit(table(first, len(values)).astype(float)))
                 first += len(values)
                 vectors = vector_column(unit(np.hstack(parts)))
                 yield pa.record_batch({"value": values, "vector": vectors})
