@@ -205,8 +205,6 @@ def test_what_has_no_vectors_is_refused(refused, pretrained, tmp_path):
     assert "no finished finetune stage" in refused("predict", run, log, "--out", out)
     with pytest.raises(library.UserError, match="was only pretrained"):
         library.load(run).predict(pq.read_table(log))
-    moved = shutil.copytree(run, tmp_path / "moved", ignore=shutil.ignore_patterns("data"))
-    assert "are no longer in" in refused("embed", moved, "--field", "item", "--out", out)
 
 
 def test_a_pretrained_run_embeds_a_row_as_its_stored_weights_do(prectr, embedded, tmp_path):
@@ -223,6 +221,11 @@ def test_a_pretrained_run_embeds_a_row_as_its_stored_weights_do(prectr, embedded
     expected = torch.nn.functional.linear(torch.cat([own[:, :6] for own in looked_up], 1), **layer)
     found = matrix(embedded(tmp_path / "run", log))
     np.testing.assert_allclose(found, expected.relu(), atol=1e-6)
+    shutil.rmtree(tmp_path / "run" / "data")
+    out = tmp_path / "items.parquet"
+    assert "no longer in" in prectr("embed", tmp_path / "run", "--field", "item", "--out", out).err
+    table_rows = torch.nn.functional.normalize(looked_up[1][:, :6])
+    np.testing.assert_allclose(matrix(pq.read_table(out))[rows["item"]], table_rows, atol=1e-6)
 
 
 @pytest.mark.parametrize("shared", [False, True])

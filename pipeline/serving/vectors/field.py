@@ -47,7 +47,7 @@ def field_vectors(
     def table(first: int, count: int) -> NDArray[np.float32]:
         return source.field_rows(owner, first, min(count, size - first))[:, :width].numpy()
 
-    if rows := _counted_rows(folder, encoder, stage.supervised, group):
+    if rows := _counted_rows(folder, encoder, group):
         # A vector may tell of no label that was kept from the model.
         is_whole = config.finetune.label_fraction == 1
         is_refitted = source.folder == RunDir(folder).path(REFIT)
@@ -60,7 +60,7 @@ def field_vectors(
         for block in typed_values(owners(encoder.columns)[owner], vocabulary):
             for values in (block.slice(start, step) for start in range(0, len(block), step)):
                 parts = [] if averages is None else [averages[first : first + len(values)]]
-                if stage.supervised:
+                if stage.supervised or averages is None:
                     parts.append(_ROW_LENGTH * unit(table(first, len(values)).astype(float)))
                 first += len(values)
                 vectors = vector_column(unit(np.hstack(parts)))
@@ -69,17 +69,15 @@ def field_vectors(
     return batches()
 
 
-def _counted_rows(
-    folder: str, encoder: Encoder, is_finetuned: bool, group: RankGroup
-) -> Dataset | None:
+def _counted_rows(folder: str, encoder: Encoder, group: RankGroup) -> Dataset | None:
     """Return the run's rows that its vocabulary counts, if they are still there."""
     data, fingerprint = RunDir(folder).data, encoder.schema.fingerprint
     if group.on_rank0(lambda: Prepared.holds(data, fingerprint)):
         splits = open_splits(data)
         names = ("train", "unlabelled", *splits["train"].splitting.refitted)
         return reduce(add, (splits[name] for name in names if name in splits))
-    gone = f"The prepared rows of {folder} are no longer in {data}"
-    if not is_finetuned:
-        raise UserError(f"{gone}, and a value's vector is averaged over them. Put them back.")
-    logger.warning(f"{gone}, so each vector is its table row alone, without a context average.")
+    logger.warning(
+        f"The prepared rows of {folder} are no longer in {data}, so each vector is its table row"
+        " alone, whose neighbours may be no better than chance. Put the rows back to average them."
+    )
     return None
