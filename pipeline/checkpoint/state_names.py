@@ -20,6 +20,7 @@ KEY is `fN` for the N-th field, or `all` for a shared table. An export holds the
 """
 
 import re
+from collections.abc import Iterable
 
 from prectr.modules.added_fields import ADDED_FIELDS
 from prectr.modules.inference.backbone import MAIN
@@ -75,6 +76,11 @@ def may_grow_with_fields(name: str) -> bool:
     """Tell whether new fields can bring or enlarge this dense weight or its optimizer state."""
     name = name.removeprefix(_OPTIMIZER)
     return is_map_of_added_fields(name) or name.startswith(("backbone.embedder.", SIDE_INPUTS))
+
+
+def masks(extra_tables: Iterable[str]) -> list[str]:
+    """Name the mask vectors of the main table and of these extra ones."""
+    return ["backbone.mask.vector", *(f"backbone.more.{name}.mask.vector" for name in extra_tables)]
 
 
 def mask_of_table(name: str) -> str:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from prectr.modules.inference.backbone import InferenceBackbone
 from prectr.modules.inference.model import InferenceModel
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.data import scratch
@@ -31,6 +32,7 @@ from prectr.pipeline.io import storage
 from prectr.pipeline.serving.encoding import ChunkEncoder
 from prectr.pipeline.serving.engines import scores, vectors
 from prectr.pipeline.serving.loading import last_stage, load_backbone, settings_of
+from prectr.pipeline.serving.masked_columns import MaskedColumns
 from prectr.pipeline.serving.placement import place
 
 logger = logging.getLogger(__name__)
@@ -68,6 +70,7 @@ class FileScorer:
             logger.info(f"Text is read with data.encoding={self._encoding}, as in training.")
         self.encoder = Encoder.load(request.folder)
         self._chunk_encoder = ChunkEncoder(self.encoder)
+        self._masked = MaskedColumns(request.folder, stage, self._chunk_encoder)
         reading = {"encoding": self._encoding, "header": request.header or config.data.header}
         self._reader = Reader(database, config.data.model_copy(update=reading), self.encoder)
         self.empty: dict[str, str] = {}
@@ -93,7 +96,7 @@ class FileScorer:
 
     def _open(self, path: str) -> RawFile:
         file = self._reader.open(path)
-        for name in (*self.encoder.names, *self._request.keep):
+        for name in (*self._masked.encoder_for(file.names).encoder.names, *self._request.keep):
             file.index(name)
         return file
 
@@ -102,13 +105,15 @@ class FileScorer:
 
     def batches(self, path: str, turn: tuple[int, int]) -> Iterator[tuple[int, pa.RecordBatch]]:
         """Yield the batches of output, each with the number of its chunk in the file."""
-        encoder, keep = self.encoder, self._request.keep
         with storage.borrowed(path):
             try:
                 file = self._open(path)
             except NoRows as error:
                 self.empty[path] = str(error)
                 return
+            chunk_encoder, keep = self._masked.encoder_for(file.names), self._request.keep
+            encoder = chunk_encoder.encoder
+            network = self._masked.network_for(chunk_encoder, self._network)
             indices, inputs = list(map(file.index, keep)), encoder.names
             chunks = file.chunks(self._database, inputs, indices, turn, typed=len(inputs))
             done = 0
@@ -119,22 +124,22 @@ class FileScorer:
                     for values, kind in zip(kept, self._typed, strict=True)
                 ]
                 first_row = done if turn[1] == 1 else None  # Other ranks count the rest.
-                ids = self._chunk_encoder.encode(
+                ids = chunk_encoder.encode(
                     cells, path, self._warn, not number, first_row, self.tally
                 ).ids
                 done += ids.rows
-                for found in self._outputs(ids):
+                for found in self._outputs(network, ids):
                     copied, kept = [c[: len(found)] for c in kept], [c[len(found) :] for c in kept]
                     names = [*keep, *found.schema.names]
                     yield number, pa.record_batch([*copied, *found.columns], names=names)
 
-    def _outputs(self, ids: Ids) -> Iterator[pa.RecordBatch]:
+    def _outputs(self, network: InferenceBackbone, ids: Ids) -> Iterator[pa.RecordBatch]:
         """Yield a chunk's scores at once, or else its vectors, which are far larger, in parts."""
         if self._scorer:
             found, names = scores(self._scorer, ids).T, self._scorer.score_names
             yield pa.record_batch([found[0], *found][: len(names)], names=names)
             return
-        parts = (pa.record_batch({VECTOR: vector_column(q)}) for q in vectors(self._network, ids))
+        parts = (pa.record_batch({VECTOR: vector_column(q)}) for q in vectors(network, ids))
         rows = _BATCH_FLOATS // self._network.interaction.output_dim
         for table in scratch.gathered(parts, rows):
             yield from table.combine_chunks().to_batches()

@@ -1,5 +1,6 @@
 """Scoring rows in Python. A `Model` stays on the CPU, and so may be forked."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,11 +14,13 @@ from numpy.typing import NDArray
 from prectr.modules.inference.backbone import InferenceBackbone
 from prectr.modules.inference.model import InferenceModel
 from prectr.pipeline.data.encoding.ids import Ids
+from prectr.pipeline.data.readers.dataframes import names_of
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 from prectr.pipeline.serving.encoding import RowEncoder
 from prectr.pipeline.serving.engines import scores, vectors
 from prectr.pipeline.serving.loading import last_stage, load_backbone, settings_of
+from prectr.pipeline.serving.masked_columns import MaskedColumns
 
 _FIRST_PROCESS = os.getpid()
 
@@ -55,6 +58,7 @@ class Model(RowEncoder):
         super().__init__(folder, allow_skew)
         self._network = load_backbone(path, config, self._encoder.schema, stage)
         self._folder = path if storage.is_remote(path) else os.path.abspath(path)
+        self._masked = MaskedColumns(self._folder, stage, self._chunk_encoder)
         self._labels: tuple[str, ...] = ()
         if isinstance(self._network, InferenceModel):
             self._labels = self._network.labels or (config.data.label_or_preset or "label",)
@@ -78,7 +82,10 @@ class Model(RowEncoder):
     def embed(self, rows: Any) -> NDArray[np.float32]:
         """Return what the head sees of each row, as [rows, Q]."""
         empty = np.empty((0, self._network.interaction.output_dim), np.float32)
-        return self._each(_embeddings, rows, empty)
+        suited, encoder = copy.copy(self), self._masked.encoder_for(names_of(rows))
+        suited._chunk_encoder, suited._names = encoder, tuple(encoder.encoder.names)
+        suited._network = self._masked.network_for(encoder, self._network)
+        return suited._each(_embeddings, rows, empty)
 
     @_fork_safe()
     def embed_field(self, name: str) -> pa.Table:

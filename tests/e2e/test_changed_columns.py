@@ -1,23 +1,33 @@
 """Warm starts on data whose columns have changed, and several logs in pretraining."""
 
 import json
+import shutil
 
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
-from support import logged, on_ranks, result
-from support.reference import read_whole
+from support import ROOT, logged, on_ranks, result
+from support.reference import plain_model, read_whole, without_padding
 from support.shapes import saved, shuffled
 
 import prectr as library
 from prectr.launch.cli import main
+from prectr.modules.embedding.unrolling import Unrolling
+from prectr.modules.objective import Uncorrupted
+from prectr.pipeline.checkpoint.run_dir import RunDir
 from prectr.pipeline.config.loading import read_settings
+from prectr.pipeline.config.stage import PRETRAIN
+from prectr.pipeline.config.validation import make_config
+from prectr.pipeline.data.dataset import open_splits
 from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.loader import BatchLoader
+from prectr.pipeline.errors import UserError
 from prectr.pipeline.jobs import train as jobs
 from prectr.pipeline.serving.server.candidates import Candidates
 from prectr.pipeline.serving.server.request_encoder import RequestEncoder
+from prectr.pipeline.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("no_report")
 QUICK = ["metrics.importance_rows=0", "finetune.refit=false", "precision=fp32"]
@@ -119,7 +129,7 @@ def test_an_added_column_gets_its_statistics(tuesday):
 
 @pytest.mark.filterwarnings("ignore:.*(gone empty|is missing)")
 def test_columns_go_and_come_back(tuesday, tmp_path, prectr):
-    gone = ["ad", "margin", "slot_history", "promo", "joined", "tags", "content"]
+    gone = ["ad", "margin", "slot_history", "promo", "floor", "joined", "tags", "content"]
     kept = [name for name in (*FIRST, *KINDS) if name not in gone]
     wednesday = fit(tmp_path, "wednesday", day(3, kept), tuesday, UNTRAINED)
     emptied = library.load(tuesday, allow_skew=True).predict(NEXT.assign(**dict.fromkeys(gone)))
@@ -171,6 +181,34 @@ def test_learnt_rows_are_known_under_other_columns(monday, tmp_path, capsys, col
     grown = pd.concat([day(1, columns), day(8, columns)])
     fit(tmp_path, "run", grown, monday, UNTRAINED, "data.weight=")
     assert "2,400 of the 6,000 rows are among the model's training rows" in capsys.readouterr().err
+
+
+def test_a_harmful_update_keeps_the_old_scores_without_its_new_columns(monday, tmp_path):
+    columns = [*FIRST, "promo", "price"]
+    log, valid = day(9, columns), saved(day(10, columns), tmp_path / "valid.parquet")
+    wrong = log.assign(click=1 - log["click"])
+    run = fit(tmp_path, "run", wrong, monday, "data.weight=", "--valid", str(valid))
+    assert result(run)["best_epoch"] == 0
+    np.testing.assert_allclose(scores(run, NEXT), scores(monday, NEXT), atol=1e-6)
+
+
+def test_an_update_with_other_columns_resumes(monday, tmp_path, monkeypatch):
+    log = day(14, [*FIRST[1:], *KINDS], 2000)
+    settings = monday, "data.weight=", "checkpoint.every_steps=2"
+    unbroken, begin = fit(tmp_path, "unbroken", log, *settings), Trainer._begin_step
+
+    def breaking(trainer):
+        if trainer.step == 6:
+            raise UserError("The test breaks off.")
+        begin(trainer)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_begin_step", breaking)
+        with pytest.raises(AssertionError):
+            fit(tmp_path, "broken", log, *settings)
+    assert list((tmp_path / "broken").glob("finetune/checkpoints/step-*/checkpoint.json"))
+    resumed = fit(tmp_path, "broken", log, *settings)
+    np.testing.assert_array_equal(scores(resumed, NEXT), scores(unbroken, NEXT))
 
 
 def update(context, log, source, out):
@@ -232,6 +270,27 @@ def test_two_ranks_pretrain_on_several_logs_as_one_does(backbone, folder):
     assert one["loss"] == pytest.approx(two["loss"], abs=1e-4)
 
 
+def test_each_log_is_embedded_as_pretraining_saw_it(backbone, folder, tmp_path, prectr, refused):
+    files, out = [folder / f"{name}.parquet" for name in LOGS], tmp_path / "rows.parquet"
+    prectr("embed", backbone, *files, "--out", out)
+    written = np.stack(pd.read_parquet(out)["vector"])
+    in_python = [library.load(backbone).embed(log) for log in LOGS.values()]
+    np.testing.assert_allclose(written, np.concatenate(in_python), atol=1e-6)
+
+    run = RunDir(str(backbone))
+    rows = open_splits(run.data)["train"].masked()
+    model = plain_model(make_config(run.settings), PRETRAIN, rows.schema).eval()
+    model.load_state_dict(without_padding(read_whole(backbone / "pretrain"), model), strict=False)
+    model.backbone.embedder_inputs.bags = []  # The plain tables have averaged them.
+    batch = next(BatchLoader(rows, 64, seed=0).epoch(0))
+    unrolled = Unrolling(rows.schema, Uncorrupted())(batch).unrolled
+    q = model.backbone(batch.features, batch.lacking, 0, batch.dense, unrolled).q.detach()
+    numbers = pd.read_parquet(f"{run.data}/train")["row"].to_numpy()[batch.numbers]
+    np.testing.assert_allclose(written[numbers], q, atol=1e-5)
+    without_ad = saved(LOGS["a"].drop(columns="ad"), tmp_path / "a.parquet")
+    assert 'no column "ad"' in refused("embed", backbone, without_ad, "--out", out)
+
+
 def test_a_backbone_is_finetuned_with_other_columns(backbone, tmp_path, prectr):
     log = day(13, ["visitor", "ad", "floor"]).replace({"visitor": {"v1": "newcomer"}})
     command = "finetune", "--pretrained", backbone, "--label", "click", *QUICK
@@ -250,3 +309,16 @@ def test_a_backbone_is_finetuned_with_other_columns(backbone, tmp_path, prectr):
     mask = read_whole(backbone / "pretrain")["backbone.mask.vector"]
     for key in ("f4", "f6", "f7"):
         assert tables[f"backbone.tables.rows.{key}"][0].equal(mask)
+
+
+def test_stored_runs_with_masked_absent_and_added_columns_still_open(tmp_path, prectr):
+    """`backbone` was pretrained on two logs. `run` is its finetuning, updated without `margin`."""
+    stored = shutil.copytree(ROOT / "tests/stored/3/columns", tmp_path / "stored")
+    rows = pd.read_parquet(stored / "rows.parquet")
+    np.testing.assert_allclose(scores(stored / "run", rows), rows["score"], atol=1e-6)
+    vectors = library.load(stored / "backbone").embed(rows)
+    np.testing.assert_allclose(vectors, np.stack(rows["vector"]), atol=1e-6)
+    log = day(15, ["ad", "slot", "promo", "margin"], 300).assign(cost=1)
+    updated = fit(tmp_path, "updated", log, stored / "run", UNTRAINED)
+    assert library.load(updated).columns == ["ad", "slot", "promo", "margin"]
+    np.testing.assert_allclose(scores(updated, rows.assign(margin=1)), rows["score"], atol=1e-6)

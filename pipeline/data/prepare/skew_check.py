@@ -46,9 +46,8 @@ class SkewCheck:
             tally = Tally.of(encoder, encoded, cells, encoder.names, ambiguities)
             # Finetuning reads what a file lacks as empty, and so may the rows that are scored.
             masked = () if any(map(any, piece.classes)) else piece.lacking
-            tally.columns = {n: tally.columns[n] for n in encoder.names if n not in masked}
             for column in filter(lambda column: column.name in masked, encoder.columns):
-                tally.fields |= {name: 0 * tally.fields[name] for name in column.field_names}
+                del tally.columns[column.name], tally.fields[column.field_names[0]]
             if not encoder.is_stored:  # What is unknown to a grown vocabulary is only rare.
                 for counts in tally.fields.values():
                     counts[1] = 0

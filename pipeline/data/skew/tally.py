@@ -108,7 +108,6 @@ class Tally:
         bags, floats = iter(encoded.ids.bags), 0
         for index, column in enumerate(encoder.columns):
             members = [next(fields) for _ in column.field_names]
-            tally.fields |= {member.name: np.array(count_ids(ids)) for member, ids in members}
             (first, ids), found = members[0], ColumnTally()
             empty = ids == MISSING
             if first.is_jagged:
@@ -136,7 +135,9 @@ class Tally:
             if index in ambiguities:
                 found.examples["ambiguity"] = ambiguities[index]
             floats += sum(member.dense_width for member, _ in members)
-            tally.columns[column.name] = found
+            if not column.is_absent:
+                tally.fields |= {member.name: np.array(count_ids(ids)) for member, ids in members}
+                tally.columns[column.name] = found
         return tally
 
 

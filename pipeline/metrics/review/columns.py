@@ -71,7 +71,7 @@ def cuts_of_a_run(split: Dataset, config: Config) -> Slicing:
     """Return the cuts that the settings name, those by all other fields, and one by time."""
     fields, texts, time = find_cuts(split, config.metrics.slice_by or (), config.metrics.time)
     for number, field in enumerate(split.schema.fields):
-        if field.name not in texts:
+        if field.name not in texts and not field.is_absent:
             fields.setdefault(number, False)
     times = [column.name for column in load_columns(split.folder) if column.role == "time"]
     candidates = filter(None, (time, split.splitting.column, *times[:1]))

@@ -87,6 +87,7 @@ def importances(
     found = [
         {"field": field.name, **_figures(base, of_field, scored, totals)}
         for field, of_field, scored in zip(split.schema.fields, changed, logits, strict=True)
+        if not field.is_absent
     ]
     return sorted(found, key=lambda figures: -figures["logloss_rise"]["mean"])
 
