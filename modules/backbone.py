@@ -83,6 +83,8 @@ class ExtraTable(nn.Module):
 class Backbone(nn.Module):
     """The embedding tables and an interaction."""
 
+    absent: Tensor | None
+
     def __init__(
         self,
         schema: Schema,
@@ -98,6 +100,9 @@ class Backbone(nn.Module):
         self.embedder, self.embedder_inputs = embedder, EmbedderInputs(schema, shared)
         self.numbers = NumberAddends.of(schema, shared) if embedder else None
         self.mask = Mask(width, masks)
+        absent = [[field.is_absent] for field in schema.fields]
+        marks = torch.tensor(absent) if [True] in absent else None
+        self.register_buffer("absent", marks, persistent=False)
         # These are the extra tables. Stored weights depend on the attribute's name.
         self.more = nn.ModuleDict(
             {
@@ -130,6 +135,9 @@ class Backbone(nn.Module):
             name: lookup(features, masked, lookup_only) for name, lookup in self.more.items()
         }
         inputs = self.mask(embeddings, masked, lookup_only, addend)
+        if self.absent is not None:
+            # Before batch norm, a constant's gradient is rounding error, which Adagrad follows.
+            inputs = torch.where(self.absent, inputs.detach(), inputs)
         return Encoding(embeddings, self.interaction(inputs, **extra_embeddings), sequences)
 
     def freeze_embeddings(self) -> None:

@@ -302,10 +302,10 @@ def test_a_backbone_is_finetuned_with_other_columns(backbone, tmp_path, prectr):
     aucs = [roc_auc_score(NEXT["click"], scores(tmp_path / "run", rows)) for rows in (NEXT, mixed)]
     assert aucs[0] > aucs[1] + 0.02
 
-    # Frozen tables show what stands for the other log.
-    frozen = "--out", tmp_path / "frozen", "finetune.freeze=embeddings", "finetune.epochs=1"
-    prectr(*command, saved(LOGS["a"], tmp_path / "a.parquet"), *frozen)
-    tables = read_whole(tmp_path / "frozen" / "finetune")
+    # The mask vector stands for the other log's columns, and no step moves it.
+    undecayed = "finetune.table_l2=0", "finetune.table_decay=0", "finetune.epochs=1"
+    prectr(*command, saved(LOGS["a"], tmp_path / "a.parquet"), "--out", tmp_path / "a", *undecayed)
+    tables = read_whole(tmp_path / "a" / "finetune")
     mask = read_whole(backbone / "pretrain")["backbone.mask.vector"]
     for key in ("f4", "f6", "f7"):
         assert tables[f"backbone.tables.rows.{key}"][0].equal(mask)
