@@ -109,7 +109,8 @@ class RowRecord:
         if not len(self.keys):
             return self
         unlike = (earlier.states_of(self.keys) != LEARNT).mean()
-        return replace(self, least_chance=float(1 - (1 - self.chance) * unlike))
+        among_own = replace(self, states=np.full_like(self.states, LEARNT)).chance
+        return replace(self, least_chance=float(1 - (1 - among_own) * unlike))
 
     def states_of(self, keys: Keys) -> Codes:
         """Return the furthest state of any row with each key."""
