@@ -37,6 +37,11 @@ def fit(
     preset: str | None = None,
     valid: Path | Sequence[Path] | Any = None,
     test: Path | Sequence[Path] | Any = None,
+    by: str | Sequence[str] | None = None,
+    order: str | None = None,
+    of: str | Sequence[str] | None = None,
+    last: int | None = None,
+    events: Path | Sequence[Path] | Any = None,
     init_from: Path | None = None,
     config: Path | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -44,20 +49,22 @@ def fit(
 ) -> Fitted:
     """Run `prectr fit` in this process.
 
-    `data`, `valid` and `test` are paths, or rows as `Model.predict` takes them. `settings` has
-    dotted keys, as {"finetune.epochs": 2}, and lies over the `config` file. `label` is one column,
-    or a list of several. `allow_skew` lets an update go on with a column that has plainly changed.
+    `data`, `valid`, `test` and `events` are paths, or rows as `Model.predict` takes them.
+    `settings` has dotted keys, as {"finetune.epochs": 2}, and lies over the `config` file. `label`,
+    `by` and `of` are one column, or a list of several. `allow_skew` lets an update go on with a
+    column that has plainly changed.
     """
     with library_call(), tempfile.TemporaryDirectory(prefix="prectr-") as scratch:
         from prectr.launch import doctor
         from prectr.pipeline.config.keys import flatten
         from prectr.pipeline.config.loading import read_settings
 
-        flags = {"data.label": label, "data.preset": preset}
+        flags: dict[str, Any] = {"data.label": label, "data.preset": preset}
+        flags |= {"data.by": by, "data.order": order, "data.of": of, "data.last": last}
         overrides = read_settings(os.fspath(config) if config else None, [])
         overrides |= flatten(settings or {})
         overrides |= {key: value for key, value in flags.items() if value is not None}
-        splits = {"train": data, "valid": valid, "test": test}
+        splits = {"train": data, "valid": valid, "test": test, "events": events}
         paths = {name: _paths(rows, os.path.join(scratch, name)) for name, rows in splits.items()}
         if not paths["train"]:
             raise UserError("No data was given.")

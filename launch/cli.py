@@ -103,17 +103,30 @@ def _predict_flags(command: _Parser) -> None:
 
 def _history_flags(command: _Parser) -> None:
     command.add_argument("data", nargs="*", metavar="DATA", help="all files or folders of the log")
-    command.add_argument(
-        "--by", type=names, required=True, metavar="A,B", help="the columns that tell the user"
-    )
-    command.add_argument("--order", required=True, metavar="COL", help="a time or a number")
-    command.add_argument(
-        "--of", type=names, required=True, metavar="A,B", help="each gets a list, A_history"
-    )
-    command.add_argument(
-        "--last", type=count, default=50, metavar="N", help="the newest rows to keep (50)"
-    )
+    _log_flags(command, writes_lists=True)
     command.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
+
+
+def _log_flags(command: _Parser, writes_lists: bool) -> None:
+    of = "each gets a list, A_history" if writes_lists else "the columns that describe an event"
+    for flag, kind, value, text in (
+        ("--by", names, "A,B", "the columns that tell the user, whose earlier rows a row sees"),
+        ("--order", str.strip, "COL", "a time or a number"),
+        ("--of", names, "A,B", of),
+    ):
+        command.add_argument(flag, type=kind, required=writes_lists, metavar=value, help=text)
+    last, text = (
+        (50, "the newest rows to keep (50)")
+        if writes_lists
+        else (None, "the most events to see (1,000)")
+    )
+    command.add_argument("--last", type=count, default=last, metavar="N", help=text)
+    _events_flag(command)
+
+
+def _events_flag(command: _Parser) -> None:
+    text = "take histories from these files alone; the other rows are only candidates"
+    command.add_argument("--events", nargs="+", action="extend", default=[], metavar="F", help=text)
 
 
 def _parser() -> _Parser:
@@ -147,6 +160,7 @@ def _parser() -> _Parser:
             text = f"a file or folder of {split} rows (default: cut from DATA)"
             command.add_argument(f"--{split}", action="append", default=[], metavar="F", help=text)
         command.add_argument("--config", metavar="TOML", help="a file of settings")
+        _log_flags(command, writes_lists=False)
         return command
 
     command = data_verb("fit", "prepare, pretrain, finetune and test", "RUN")
@@ -195,6 +209,7 @@ def _parser() -> _Parser:
     command.add_argument("data", nargs="*", metavar="DATA", help="default: the run's own splits")
     command.add_argument("--label", action="append", metavar="COL", help="default: the run's")
     command.add_argument("--group-by", metavar="FIELD", help="also the mean AUC within its values")
+    command.add_argument("--top-k", type=count, metavar="K", help="for its NDCG and recall (10)")
     command.add_argument("--against", metavar="RUN", help="also its metrics, and the gains over it")
     command.add_argument(
         "--slice-by", type=names, metavar="A,B", help="also AUC and calibration by their values"
@@ -262,6 +277,8 @@ def _parser() -> _Parser:
         "data", nargs="*", metavar="PATH", help="files to read, or folders to write, on all nodes"
     )
 
+    for name in ("evaluate", "predict", "embed"):
+        _events_flag(verbs.choices[name])
     for name in ("fit", "finetune", "evaluate", "predict", "embed"):
         verbs.choices[name].add_argument(
             "--allow-skew",
@@ -280,6 +297,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Parse a command line, in which files, flags and settings may come in any order."""
     arguments, rest = _parser().parse_known_args(argv)
     words = [*getattr(arguments, "data", []), *(word for word in rest if word != "--")]
+    if events := getattr(arguments, "events", None):  # That flag takes every word after it.
+        arguments.events = [word for word in events if not _is_setting(word)]
+        words += filter(_is_setting, events)
     arguments.settings = [word for word in words if _is_setting(word)]
     unknown = [word for word in words if word.startswith("-") or "data" not in arguments]
     if "config" not in arguments:

@@ -31,11 +31,13 @@ def run(arguments: Namespace) -> None:
 
 
 def _paths(arguments: Namespace) -> dict[str, list[str]]:
-    return {"train": arguments.data, "valid": arguments.valid, "test": arguments.test}
+    others = {name: getattr(arguments, name) for name in ("valid", "test", "events")}
+    return {"train": arguments.data, **others}
 
 
 def _overrides(arguments: Namespace) -> Overrides:
     flags = {"data.label": arguments.label, "data.preset": arguments.preset}
+    flags |= {f"data.{name}": getattr(arguments, name) for name in ("by", "order", "of", "last")}
     overrides = read_settings(arguments.config, arguments.settings)
     return overrides | {key: value for key, value in flags.items() if value is not None}
 
@@ -110,7 +112,7 @@ def _tune(arguments: Namespace) -> None:
 
 def _evaluate(arguments: Namespace) -> None:
     flags = {"data.label": arguments.label, "metrics.group_by": arguments.group_by}
-    for name in ("slice_by", "time", "importance_rows"):
+    for name in ("top_k", "slice_by", "time", "importance_rows"):
         flags[f"metrics.{name}"] = getattr(arguments, name)
     overrides = read_settings(None, arguments.settings) | {k: v for k, v in flags.items() if v}
     doctor.require()
@@ -125,6 +127,7 @@ def _evaluate(arguments: Namespace) -> None:
             context,
             arguments.against,
             arguments.allow_skew,
+            arguments.events,
         )
     if is_rank0():
         print(json.dumps(result))
@@ -192,7 +195,8 @@ def _predict(arguments: Namespace) -> None:
             return
         reading = data.encoding, arguments.allow_import, data.header
         request = PredictRequest(*places, arguments.keep, *reading, arguments.allow_skew)
-        predict(request._replace(output=VECTOR if arguments.verb == "embed" else SCORE), group)
+        output = VECTOR if arguments.verb == "embed" else SCORE
+        predict(request._replace(output=output, events=arguments.events), group)
 
 
 def _serve(arguments: Namespace) -> None:
@@ -212,8 +216,8 @@ def _history(arguments: Namespace) -> None:
     from prectr.pipeline.data.history.staging import Columns
     from prectr.pipeline.jobs.history import history
 
-    columns = Columns(arguments.by, arguments.order.strip(), arguments.of)
-    history(arguments.data, columns, arguments.last, arguments.out, settings)
+    columns = Columns(arguments.by, arguments.order, arguments.of)
+    history(arguments.data, columns, arguments.last, arguments.out, settings, arguments.events)
 
 
 def _synth(arguments: Namespace) -> None:

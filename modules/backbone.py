@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from prectr.modules.added_fields import ADDED_FIELDS
-from prectr.modules.embedding.embedder import Embedder, Items
+from prectr.modules.embedding.embedder import Embedder
+from prectr.modules.embedding.history import LookedUp
 from prectr.modules.embedding.number_addends import NumberAddends
 from prectr.modules.embedding.tables import Tables, named_tables
 from prectr.modules.embedding.unrolling import EmbedderInputs
@@ -17,6 +18,8 @@ from prectr.modules.schema import Schema
 
 if TYPE_CHECKING:
     from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+    from prectr.modules.events import Events
 
 INIT_STD = 0.01
 
@@ -28,7 +31,7 @@ class Encoding(NamedTuple):
     """The fields' embeddings before any mask, of shape [looked-up rows, F, D]."""
     q: Tensor
     """The interaction's output, of shape [rows of all views, Q]."""
-    sequences: dict[int, Items] | None = None
+    sequences: LookedUp | None = None
     """Each sequence's looked-up rows, by its field's number."""
 
 
@@ -121,6 +124,7 @@ class Backbone(nn.Module):
         dense: Tensor | None = None,
         unrolled: KeyedJaggedTensor | None = None,
         addend: Tensor | None = None,
+        events: Events | None = None,
     ) -> Encoding:
         """Encode rows from the attributes of a corrupted `Batch`, and the side inputs' addend."""
         embeddings = self.tables(unrolled if self.unrolls else features)
@@ -128,7 +132,7 @@ class Backbone(nn.Module):
         if self.numbers is not None:
             embeddings = self.numbers(self.embedder, embeddings, features, dense)
         elif self.embedder is not None:
-            parts = self.embedder_inputs(embeddings, features, dense)
+            parts = self.embedder_inputs(embeddings, features, dense, events)
             sequences = parts[3]
             embeddings = self.embedder(parts[0], parts[1], parts[2], sequences, masked)
         extra_embeddings = {

@@ -11,6 +11,8 @@ from torch import Tensor
 if TYPE_CHECKING:
     from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+    from prectr.modules.events import Events
+
 
 @dataclass(frozen=True)
 class BatchPosition:
@@ -57,6 +59,8 @@ class Batch:
     """The [B] sample weights, if there are any. A real row may weigh 0."""
     traffic_weights: Tensor | None = None
     """The [B] weights that also make up for dropped negatives, and that every metric uses."""
+    events: Events | None = None
+    """The rows' earlier events, if the schema has fields of events. All views share them."""
 
     @property
     def real(self) -> Tensor:

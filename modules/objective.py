@@ -99,7 +99,7 @@ class TrainingModel(nn.Module):
         if shared:
             self.corruption = SharedNumbering(schema, self.corruption)
         if schema.sequences:
-            self.corruption = Unrolling(schema, self.corruption)
+            self.corruption = Unrolling(schema, shared, self.corruption)
         masks = objective.masks or bool(schema.lacking)
         self.backbone = Backbone(schema, width, interaction, shared, masks, embedder)
         self.side_inputs = side_inputs
@@ -112,7 +112,13 @@ class TrainingModel(nn.Module):
             addend = self.side_inputs(read.values(), counts, batch.numbers, batch.moments)
         batch = self.corruption(batch)
         encoding = self.backbone(
-            batch.features, batch.masked, batch.lookup_only, batch.dense, batch.unrolled, addend
+            batch.features,
+            batch.masked,
+            batch.lookup_only,
+            batch.dense,
+            batch.unrolled,
+            addend,
+            batch.events,
         )
         output: ObjectiveOutput = self.objective(encoding, batch)
         return output

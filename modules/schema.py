@@ -1,11 +1,13 @@
 """What a model needs to know about its data."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prectr.modules.fields.base import Field
+from prectr.modules.fields.events import EventField
 from prectr.modules.fields.sequence import SequenceField
 
 MISSING = 0
@@ -71,6 +73,17 @@ class Schema:
     def dense_width(self) -> int:
         """Return the floats in a row, which are those of each field in turn."""
         return sum(field.dense_width for field in self.fields)
+
+    @property
+    def dense_spans(self) -> list[slice]:
+        """Return the place of each field's floats among a row's."""
+        ends = accumulate((field.dense_width for field in self.fields), initial=0)
+        return [slice(*bounds) for bounds in pairwise(ends)]
+
+    @property
+    def events(self) -> dict[int, EventField]:
+        """Return those of the `sequences` whose items are events."""
+        return {i: field for i, field in enumerate(self.fields) if isinstance(field, EventField)}
 
     @property
     def sequences(self) -> dict[int, SequenceField]:

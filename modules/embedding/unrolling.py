@@ -3,30 +3,40 @@
 Fused tables update in backward, so a second lookup would be a second optimizer step, and TorchRec's
 EmbeddingCollection is silently wrong with the dense kernel. So each position of a sequence becomes
 a key of the target's table, whose bag holds one id, or none where the row's list has ended.
-Position 0 is the newest item.
+Position 0 is the newest item. A batch's events are dealt to a few such keys, each event once. Where
+they need more bags than there are rows, all other keys get empty ones.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from prectr.modules.batch import Batch
-from prectr.modules.embedding.embedder import Items
+from prectr.modules.embedding.history import Items, LookedUp, SharedItems
 from prectr.modules.schema import Schema
 
 if TYPE_CHECKING:
     from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+    from prectr.modules.events import Events
+
+_EVENT_KEYS = 4
+"""A training batch has about so many events for each row."""
+
 
 def unrolled_keys(schema: Schema) -> dict[int, list[str]]:
     """Return each field's keys, by its number. The fields of a table follow each other."""
-    keys, owners, sequences = schema.keys, schema.owners, schema.sequences
+    keys, owners = schema.keys, schema.owners
+    sequences = {index: field.length for index, field in schema.sequences.items()}
+    sequences |= dict.fromkeys(schema.events, _EVENT_KEYS)
     return {
-        index: [f"{keys[index]}_{position}" for position in range(sequences[index].length)]
+        index: [f"{keys[index]}_{position}" for position in range(sequences[index])]
         if index in sequences
         else [keys[index]]
         for index in sorted(range(len(keys)), key=owners.__getitem__)
@@ -36,25 +46,31 @@ def unrolled_keys(schema: Schema) -> dict[int, list[str]]:
 class Unrolling(nn.Module):
     """Corrupt a batch, and then fill in its `unrolled` features."""
 
-    def __init__(self, schema: Schema, corruption: nn.Module) -> None:
+    def __init__(self, schema: Schema, shared: bool, corruption: nn.Module) -> None:
         super().__init__()
         self.corruption = corruption
         self.fields = unrolled_keys(schema)
         self.keys = [key for keys in self.fields.values() for key in keys]
         self.sequences = set(schema.sequences)
+        self.event_offsets = {i: int(schema.offsets[i]) * shared for i in schema.events}
 
     def forward(self, batch: Batch) -> Batch:
         corrupted: Batch = self.corruption(batch)
         features = corrupted.features
         values = features.values().split(features.length_per_key())
         lengths = features.lengths().view(len(values), -1)
-        parts = [
-            _by_position(values[index], lengths[index], len(keys))
-            if index in self.sequences
-            else (values[index], lengths[index])
-            for index, keys in self.fields.items()
-        ]
-        new_values, new_lengths = map(torch.cat, zip(*parts, strict=True))
+        parts, rows = {}, lengths.shape[1]
+        if (events := batch.events) is not None:
+            rows = max(rows, math.ceil(events.most / _EVENT_KEYS))
+            lengths = pad(lengths, (0, rows - lengths.shape[1]))
+            filled = torch.arange(_EVENT_KEYS * rows, device=lengths.device) < events.ids.shape[1]
+            for (index, offset), ids in zip(self.event_offsets.items(), events.ids, strict=True):
+                parts[index] = ids + offset, filled.int()
+        for index in self.fields.keys() - parts:
+            parts[index] = values[index], lengths[index]
+            if index in self.sequences:
+                parts[index] = _by_position(*parts[index], len(self.fields[index]))
+        new_values, new_lengths = map(torch.cat, zip(*map(parts.get, self.fields), strict=True))
         unrolled = type(features)(self.keys, new_values, lengths=new_lengths)
         return replace(corrupted, unrolled=unrolled)
 
@@ -74,7 +90,7 @@ class EmbedderInputs(nn.Module):
     def __init__(self, schema: Schema, shared: bool) -> None:
         super().__init__()
         self.keys_of_field = {index: len(keys) for index, keys in unrolled_keys(schema).items()}
-        self.sequences = list(schema.sequences)
+        self.sequences, self.events = list(schema.sequences), list(schema.events)
         offsets = schema.offsets * shared
         self.dense_offsets = {
             index: int(offsets[index])
@@ -89,22 +105,34 @@ class EmbedderInputs(nn.Module):
         ]
 
     def forward(
-        self, rows: Tensor, features: KeyedJaggedTensor, dense: Tensor | None
-    ) -> tuple[list[Tensor], list[Tensor], Tensor | None, dict[int, Items]]:
-        sizes = self.keys_of_field
+        self,
+        rows: Tensor,
+        features: KeyedJaggedTensor,
+        dense: Tensor | None,
+        events: Events | None = None,
+    ) -> tuple[list[Tensor], list[Tensor], Tensor | None, LookedUp]:
+        sizes, count = self.keys_of_field, features.stride()
         blocks = dict(zip(sizes, rows.split(list(sizes.values()), dim=1), strict=True))
         lengths = features.lengths().view(len(sizes), -1, 1)
-        sequences = {
-            index: Items(
-                blocks[index], torch.arange(sizes[index], device=rows.device) < lengths[index]
-            )
-            for index in self.sequences
-        }
-        pooled = [blocks[index][:, 0] for index in range(len(sizes))]
+        sequences: dict[int, Items | SharedItems] = {}
+        for index in self.events:
+            assert events is not None
+            in_order = blocks[index].transpose(0, 1).flatten(0, 1)
+            sequences[index] = SharedItems(in_order, events)
+        if len(rows) > count:
+            blocks = {index: block[:count] for index, block in blocks.items()}
+        for index in set(self.sequences).difference(self.events):
+            real = torch.arange(sizes[index], device=rows.device) < lengths[index]
+            sequences[index] = Items(blocks[index], real)
+        # The backward pass of a selection would fill a tensor of zeros for each field.
+        pooled = [
+            blocks[index][:, 0] if index in sequences else blocks[index].squeeze(1)
+            for index in range(len(sizes))
+        ]
         for index in self.bags:
             pooled[index] = pooled[index] / lengths[index]
         values = features.values().split(features.length_per_key())
         ids = [values[index] - offset for index, offset in self.dense_offsets.items()]
         if dense is not None:
-            dense = dense.repeat(len(rows) // len(dense), 1)
+            dense = dense.repeat(count // len(dense), 1)
         return pooled, ids, dense, sequences

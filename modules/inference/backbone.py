@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from prectr.modules.embedding.embedder import Embedder, Items, for_each_row
+from prectr.modules.embedding.embedder import Embedder
+from prectr.modules.embedding.history import Items
 from prectr.modules.interaction import Interaction
-from prectr.modules.schema import Schema
+from prectr.modules.schema import MISSING, Schema
+from prectr.modules.sequence_encoder import for_each_row
 from prectr.modules.side_inputs.layer import SideInputs
 
 MAIN = "embeddings"
@@ -58,16 +60,21 @@ class WholeTable(nn.Module):
 
     def newest_first(self, sequence: Bag, offset: int, length: int) -> Items:
         """Look up each item of a sequence, for `length` positions."""
-        if isinstance(sequence, Jagged):
-            ids, lengths = sequence.ids, sequence.lengths
-            ends = lengths.cumsum(0)
-        else:
-            ids, lengths = sequence.flatten(), (sequence >= 0).sum(1)
-            ends = torch.arange(sequence.shape[0], device=ids.device) * sequence.shape[1] + lengths
-        back = torch.arange(length, device=ids.device)
-        real = back < lengths[:, None]
-        rows = self(ids[(ends[:, None] - 1 - back) * real] + offset)
-        return Items(rows * real[..., None], real)
+        ids, real = _newest_first(sequence, length)
+        return Items(self(ids + offset) * real[..., None], real)
+
+
+def _newest_first(lists: Bag, length: int) -> tuple[Tensor, Tensor]:
+    """Return the [B, length] values of lists in reverse, and whether each is real."""
+    if isinstance(lists, Jagged):
+        values, lengths = lists.ids, lists.lengths
+        ends = lengths.cumsum(0)
+    else:
+        values, lengths = lists.flatten(), (lists >= 0).sum(1)
+        ends = torch.arange(lists.shape[0], device=values.device) * lists.shape[1] + lengths
+    back = torch.arange(length, device=values.device)
+    real = back < lengths[:, None]
+    return values[(ends[:, None] - 1 - back) * real], real
 
 
 def _replaced(embeddings: Tensor, changed: Mapping[int, Tensor]) -> Tensor:
@@ -104,6 +111,7 @@ class InferenceBackbone(nn.Module):
         self.register_buffer("order", torch.tensor(single + jagged).argsort(), persistent=False)
         self.sequences = {i: (jagged.index(i), f.length) for i, f in schema.sequences.items()}
         """Each sequence's place among the bags, and its length."""
+        self.events = {index: jagged.index(index) for index in schema.events}
         self.dense_columns = [single.index(i) for i in embedder.dense_fields] if embedder else []
 
     def forward(self, ids: Tensor, *others: Bag) -> tuple[Tensor, Tensor]:
@@ -114,9 +122,9 @@ class InferenceBackbone(nn.Module):
     def encode(self, ids: Tensor, *others: Bag) -> Tensor:
         """Return q, of shape [B, Q].
 
-        `ids` holds the fields of one id. The others are each jagged field in turn, and last the
-        [B, floats] of the fields that have any. A bag, or all sequences of one history, may have a
-        single row that stands for all B.
+        `ids` holds the fields of one id. The others are each jagged field in turn, then for events
+        the times by which they precede the newest, and last the [B, floats] of the fields that have
+        any. A bag, or all sequences of one history, may have a single row that stands for all B.
         """
         bags = others[: len(self.bag_offsets)]
         main, *extras = (self._look_up(table, ids, bags) for table in self.tables.values())
@@ -127,6 +135,9 @@ class InferenceBackbone(nn.Module):
                 index: table.newest_first(bags[place], self.bag_offsets[place], length)
                 for index, (place, length) in self.sequences.items()
             }
+            for index in self.events:
+                gaps, _ = _newest_first(others[len(bags)], self.sequences[index][1])
+                sequences[index] = sequences[index]._replace(gaps=gaps)
             dense_ids = [ids[:, column] for column in self.dense_columns]
             dense = others[-1] if dense_ids else None
             assert not isinstance(dense, Jagged)
@@ -145,6 +156,9 @@ class InferenceBackbone(nn.Module):
             return embeddings
         # The embedder looks a sequence up in the main table itself, and has no use for its mean.
         unused = [place for place, _ in self.sequences.values() if table is self.tables[MAIN]]
+        bags = list(bags)
+        for place in self.events.values():  # As in training, no extra table sees the events.
+            bags[place] = torch.full((1, 1), MISSING, device=ids.device)
         means = [
             embeddings.new_zeros(ids.shape[0], 1, embeddings.shape[2])
             if place in unused

@@ -6,6 +6,7 @@ from torch.nn.functional import embedding, pad
 
 from prectr.modules.schema import FIRST_VALUE
 
+_COUNTS_HIDDEN = 64
 _INIT_STD = 0.01
 
 
@@ -78,3 +79,18 @@ class Projection(nn.Module):
     def forward(self, ids: Tensor, vectors: Tensor) -> Tensor:
         projected: Tensor = self.linear(vectors)
         return projected
+
+
+class CountsNetwork(nn.Module):
+    """A small MLP over logarithms of counts and ages."""
+
+    def __init__(self, length: int, width: int) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(length, _COUNTS_HIDDEN)
+        self.output = nn.Linear(_COUNTS_HIDDEN, width, bias=False)
+
+    def forward(self, ids: Tensor, counts: Tensor) -> Tensor:
+        # In bf16, the logarithms of neighbouring ages would be equal.
+        with torch.autocast(counts.device.type, enabled=False):
+            embedded: Tensor = self.output(self.hidden(counts / 2).relu()) * 10 * _INIT_STD
+        return embedded

@@ -85,8 +85,8 @@ class ClickAndNextItem(Click):
         if not self.training:
             return output
         assert encoding.sequences is not None
-        histories = [encoding.sequences[field] for field in self.targets]
-        sums = [history.rows[:, :_NEWEST_ITEMS].sum(1) for history in histories]
+        histories = [encoding.sequences[field].newest(_NEWEST_ITEMS) for field in self.targets]
+        sums = [history.rows.sum(1) for history in histories]
         maps = zip(self.auxiliary, sums, strict=True)
         guesses = torch.stack([linear(normalize(newest, dim=1)) for linear, newest in maps])
         items = torch.stack([encoding.embeddings[:, field] for field in self.targets.values()])
@@ -112,11 +112,14 @@ def _softmax_losses(
     guesses: Tensor, items: Tensor, batch: Batch, config: NextItem.Config
 ) -> Tensor:
     """Return the [T, B] losses of [T, B, D] guesses of the items. An unknown item has none."""
-    count, ids = config.negatives, batch.targets["items"]
+    ids, rivals = batch.targets["items"], slice(config.negatives)
+    if batch.events is not None:  # Neighbouring rows are one user's.
+        step = max(1, len(batch.shares) // config.negatives)
+        rivals = slice(0, step * config.negatives, step)
     guesses, items = normalize(guesses.float(), dim=2) / config.temperature, normalize(items, dim=2)
-    true, others = (guesses * items).sum(2), (guesses @ items[:, :count].mT).float()
+    true, others = (guesses * items).sum(2), (guesses @ items[:, rivals].mT).float()
     is_known = ids >= FIRST_VALUE
-    is_rival = (ids[:, :, None] != ids[:, None, :count]) & (is_known & batch.real)[:, None, :count]
+    is_rival = (ids[:, :, None] != ids[:, None, rivals]) & (is_known & batch.real)[:, None, rivals]
     logits = torch.cat([true[..., None], others.masked_fill(~is_rival, -torch.inf)], dim=2)
     losses: Tensor = (logits.logsumexp(2) - true) * is_known
     return losses

@@ -102,12 +102,11 @@ def build_embedder(config: Config, schema: Schema) -> Embedder | None:
     """Build the layers of sequences, numbers and vectors, if the data has any."""
     if not (schema.dense_width or schema.sequences):
         return None
-    model, encoder_class = config.model, find_sequence_encoder(config.model.sequence_encoder)
+    model = config.model
 
-    def new_encoder(width: int, length: int) -> SequenceEncoder:
-        return encoder_class(
-            HistoryShape(width, length, model.sequence_layers, model.sequence_heads)
-        )
+    def new_encoder(shape: HistoryShape) -> SequenceEncoder:
+        kind = find_sequence_encoder(model.sequence_encoder or "events" * shape.of_events)
+        return kind(shape._replace(layers=model.sequence_layers, heads=model.sequence_heads))
 
     try:
         return Embedder(schema, model.table_width, new_encoder)

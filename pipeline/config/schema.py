@@ -136,7 +136,17 @@ class DataSettings(Settings):
     latter."""
     sequence_length: int | None = Field(None, ge=1, le=MAX_SEQUENCE_LENGTH)
     """The most items that a [sequence](sequences.md) keeps, which are the newest. If unset, it is
-    the longest list in the training sample, and 100 at most."""
+    the longest list in the training sample, and 100 at most. With `--by`, it is the number of
+    events that the encoder reads: `--last` if that is given, and 200 at most, or else 100."""
+    by: Words = None
+    """The columns that tell the user, whose [earlier events](sequences.md#training-on-an-event-log)
+    each row then sees. This is the same as `--by`."""
+    order: Annotated[str | None, BeforeValidator(_unset_if_blank)] = None
+    """The column of times or numbers that orders a user's events. This is the same as `--order`."""
+    of: Words = None
+    """The columns that describe an event. This is the same as `--of`."""
+    last: int | None = Field(None, ge=1, le=MAX_SEQUENCE_LENGTH)
+    """The most events in a row's history, or 1,000 if unset. This is the same as `--last`."""
     split_seed: Annotated[NonNegativeInt, OnWarmStart.FREE] = 0
     """The seed of the random split. It also decides which rows `finetune.label_fraction` keeps."""
     split_by: Annotated[str | None, OnWarmStart.FREE] = None
@@ -176,13 +186,13 @@ class ModelSettings(OpenSettings):
     """The number of [copies of the model](models.md#ensembles) that train side by side and score as
     one. A wider `committee` has as many as make a table 32 wide, and other models have 1."""
     sequence_encoder: Name | None = None
-    """The [encoder](sequences.md#encoders) of histories: `attention`, `mean`, `din`, `bst`, `hstu`,
-    or your own class. If unset, it is `attention`."""
+    """The [encoder](sequences.md#encoders) of histories: `events`, `attention`, `mean`, `din`,
+    `bst`, `hstu`, or your own class. If unset, it is `events` with `--by`, and else `attention`."""
     sequence_layers: PositiveInt | None = None
     """The number of layers of the encoders `bst` and `hstu`. If unset, they have 1 and 2."""
     sequence_heads: PositiveInt | None = None
-    """The number of attention heads of a sequence encoder. If unset, `attention` has 4, and `bst`
-    and `hstu` have 2."""
+    """The number of attention heads of a sequence encoder. If unset, `bst` and `hstu` have 2, and
+    the others 4."""
 
     @property
     def table_width(self) -> int:
@@ -336,6 +346,8 @@ class MetricSettings(Settings):
     group_by: str | None = None
     """A field or any other column, such as the user or the impression, for GAUC: the mean of the
     AUCs within each of its values."""
+    top_k: int | None = Field(None, ge=1, le=10_000)
+    """The k of NDCG and recall at k, which are reported beside GAUC. If unset, it is 10."""
     time: str | None = None
     """The column of times or numbers by which the report orders the test rows. If unset, it is the
     one that they were split by, or else the first input with the role `time`."""

@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field
 from prectr.modules.schema import Schema
 from prectr.pipeline.data.encoding.encoder import load_schema
 from prectr.pipeline.data.encoding.vocabulary import flat
+from prectr.pipeline.data.events.store import stored_names, with_events
 from prectr.pipeline.data.late_values import LateValues
 from prectr.pipeline.data.splitting import AT_RANDOM, Splitting
 from prectr.pipeline.data.targets import (
@@ -224,7 +225,7 @@ class Dataset:
         return np.asarray(marks[rows[LACKING].to_numpy()])
 
     def share(self, fraction: float) -> "Dataset":
-        """Return the first rows, which are a random sample as training rows are stored shuffled."""
+        """Return the first rows, which are a random sample: of the users, if rows have events."""
         wanted, kept = max(1, round(len(self) * fraction)), []
         for group in self.groups:
             if wanted > 0:
@@ -235,10 +236,12 @@ class Dataset:
     def read(self, group: RowGroup, extra_targets: bool = False) -> pa.RecordBatch:
         """Return each field's ids, any floats, and then the first label, which may be null.
 
-        With `extra_targets`, the other labels and any weight follow. Any MOMENT comes last.
+        With `extra_targets`, the other labels and any weight follow. Any MOMENT and EVENTS come
+        last.
         """
         names = stored_columns(self.schema).names[:-1] + [LACKING] * bool(self.schema.lacking)
         names += self._extra_targets if extra_targets else []
+        names += stored_names(self.schema)
         rows = self._read(group, [*names, *filter(None, [self.order])])
         if self.order:
             rows = rows.select(names).append_column(MOMENT, rows[self.order].cast(pa.float64()))
@@ -250,6 +253,8 @@ class Dataset:
                     f"{storage.join(self.folder, group.file)} holds an id outside its vocabulary."
                     " Prepare the data again."
                 )
+        if self.schema.events:
+            rows = with_events(rows, self.folder, self.schema, self.late)
         return self.late.hidden(rows, self.schema) if self.late else rows
 
     def read_ahead(self, read: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:

@@ -4,10 +4,13 @@ An epoch shuffles the row groups, and the rows within each. That sequence is cut
 at least 128 batches in training, and a window is laid out as a [batch rows, steps] matrix whose
 columns are the batches. A batch so draws on every group in its window, and is the same on any
 number of ranks. A rank's part of those batches is one run of the sequence, so it reads only that.
+
+Rows with events are stored by user and time. Short runs of them then move as one, through the
+shuffle and the matrix, so that a batch's neighbouring rows share their events.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -22,6 +25,8 @@ from numpy.typing import NDArray
 from prectr.modules.batch import Batch, BatchPosition
 from prectr.modules.pretraining.sampling import derive_seed
 from prectr.pipeline.data.dataset import MOMENT, Dataset
+from prectr.pipeline.data.events.batching import EventColumns, run_length
+from prectr.pipeline.data.events.histories import EVENTS
 from prectr.pipeline.data.jagged import IdColumns
 
 WINDOW_STEPS = 128
@@ -44,6 +49,17 @@ class _Window:
     def real_rows(self, step: int) -> int:
         return math.ceil((self.rows - step) / self.steps)
 
+    def runs(
+        self, rows: NDArray[np.int64], length: int
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the first row and the length of the run that each of a batch's `rows` is in.
+
+        A last row that some steps lack is a run by itself, as is each row of padding.
+        """
+        whole = self.rows // self.steps
+        firsts = np.where(rows < whole, rows - rows % length, rows)
+        return firsts, np.clip(whole - firsts, 1, length)
+
 
 class _GroupSlice(NamedTuple):
     """A slice of one row group's shuffled rows."""
@@ -65,6 +81,7 @@ class _Block(NamedTuple):
     ids: IdColumns
     columns: dict[str, NDArray[Any]]
     """The other arrays, by their names in a `Batch`."""
+    events: EventColumns | None
 
 
 @dataclass(frozen=True)
@@ -78,6 +95,8 @@ class BatchLoader:
     ranks: int = 1
     window_rows: int | None = None
     """A window has at least this many rows. If unset, that follows from the batch size."""
+    all_gather: Callable[[Any], list[Any]] = lambda own: [own]
+    """Gives every rank's value. Only rows with events need it."""
 
     def for_evaluation(self, batch_size: int) -> "BatchLoader":
         """Return a loader of larger batches, whose rows need no mixing, and so shorter windows."""
@@ -88,6 +107,10 @@ class BatchLoader:
         if self.window_rows:
             return math.ceil(self.window_rows / self.batch_size) * self.batch_size
         return max(WINDOW_STEPS, WINDOW_ROWS // self.batch_size) * self.batch_size
+
+    @property
+    def _run_length(self) -> int:
+        return run_length(self.batch_size) if self.rows.schema.events else 1
 
     @property
     def steps(self) -> int:
@@ -107,6 +130,8 @@ class BatchLoader:
         if not windows:
             return
         order = self._shuffle(len(self.rows.groups), number)
+        # After a group that ends within a run, every run would be cut in two.
+        order = order[(self.rows.sizes[order] % self._run_length > 0).argsort(stable=True)]
         ends = self.rows.sizes[order].cumsum()
         # One stream of row groups serves all windows, so that a remote one is read past their ends.
         pieces = (piece for window in windows for piece in self._pieces(window, order, ends))
@@ -115,6 +140,8 @@ class BatchLoader:
             loading = reader.submit(self._load, windows[0], parts)
             for window, following in zip(windows, [*windows[1:], None], strict=True):
                 block = loading.result()
+                if block.events:
+                    block.events.most = np.max(self.all_gather(block.events.most), axis=0)
                 if following:
                     loading = reader.submit(self._load, following, parts)
                 for step in range(max(0, skip - window.first_step), window.steps):
@@ -126,10 +153,17 @@ class BatchLoader:
 
     def _run(self, window: _Window) -> tuple[int, int]:
         """Return where this rank's rows of the window start and stop in the epoch's sequence."""
-        length = self._rank_rows(window) * window.steps
+        places = self._places(window, np.array([0, window.steps - 1]))
         # A rank that has only padding still needs a real row to pad with.
-        start = window.start + min(self.rank * length, window.rows - 1)
-        return start, min(start + length, window.start + window.rows)
+        start = window.start + min(int(places.min()), window.rows - 1)
+        return start, window.start + min(int(places.max()) + 1, window.rows)
+
+    def _places(self, window: _Window, steps: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the place in the window of each of this rank's rows, for these steps in turn."""
+        size = self._rank_rows(window)
+        rows = np.arange(size) + self.rank * size
+        firsts, lengths = window.runs(rows, self._run_length)
+        return (firsts * window.steps + steps[:, None] * lengths + rows - firsts).flatten()
 
     def _pieces(
         self, window: _Window, order: NDArray[np.int64], ends: NDArray[np.int64]
@@ -142,8 +176,12 @@ class BatchLoader:
 
     def _read(self, piece: _GroupSlice, epoch: int) -> _Part:
         group = self.rows.groups[piece.group]
-        picked = self._shuffle(group.rows, epoch, piece.group)[piece.rows]
-        rows = self.rows.read(group, extra_targets=True)
+        rows, length = self.rows.read(group, extra_targets=True), self._run_length
+        runs = self._shuffle(group.rows // length, epoch, piece.group)[:, None] * length
+        picked = np.r_[(runs + np.arange(length)).flatten(), runs.size * length : group.rows]
+        picked = picked[piece.rows]
+        if self.rows.schema.events:  # A model that is compared with another keeps the files' order.
+            picked = rows[EVENTS].offsets.to_numpy().argsort(stable=True)[picked]
         if hide := self.rows.hiding:
             rows = hide(rows, derive_seed(self.seed, "hiding", epoch, piece.group))
         numbers = np.arange(group.rows) + self.rows.firsts[piece.group]
@@ -160,7 +198,8 @@ class BatchLoader:
             missing, first = missing - len(picked), first + len(group)
         length = self._rank_rows(window) * window.steps
         # Padding repeats real rows, which keeps batch statistics realistic.
-        by_step = np.arange(length).reshape(-1, window.steps).T.flatten() % (stop - start)
+        by_step = self._places(window, np.arange(window.steps))
+        by_step = (by_step - by_step.min()) % (stop - start)
         rows = pa.concat_batches(groups).take(np.concatenate(places)[by_step])
         schema = self.rows.schema
         labels, weights, traffic_weights = self.rows.weighting.targets(rows)
@@ -175,7 +214,8 @@ class BatchLoader:
         if schema.dense_width:
             columns["dense"] = rows["dense"].flatten().to_numpy().reshape(length, -1)
         present = {name: column for name, column in columns.items() if column is not None}
-        return _Block(IdColumns(schema, rows.columns[: len(schema.fields)]), present)
+        events = EventColumns(rows[EVENTS], self._rank_rows(window)) if schema.events else None
+        return _Block(IdColumns(schema, rows.columns[: len(schema.fields)]), present, events)
 
     def _shuffle(self, size: int, *key: int) -> NDArray[np.int64]:
         return np.random.default_rng(derive_seed(self.seed, "order", *key)).permutation(size)
@@ -195,5 +235,6 @@ class BatchLoader:
             features=block.ids.features(start, start + size),
             shares=torch.from_numpy(shares),
             position=BatchPosition(seed, first, real),
+            events=block.events and block.events.of_step(step),
             **parts,
         )

@@ -64,6 +64,16 @@ class _Outcome(NamedTuple):
     samples: list[ScoreSample]
 
 
+class _Files(NamedTuple):
+    """The files to evaluate on, and how to prepare them."""
+
+    rows: Sequence[str]
+    events: Sequence[str]
+    allow_skew: bool
+    keeps_order: bool
+    """Two runs are compared row by row."""
+
+
 class _Opened(NamedTuple):
     job: Job
     weights: str
@@ -79,22 +89,28 @@ def evaluate(
     context: DistributedContext,
     against: str | None = None,
     allow_skew: bool = False,
+    events: Sequence[str] = (),
 ) -> Result:
     """Measure a finished run on labelled files, or else on its validation and test rows.
 
     Those are measured with the weights from before any refit, and files with the model that the
     run hands over. The run's `data.negative_rate` corrects the scores. The files are whole
     traffic, unless the overrides give their rate. The run `against` is measured on the same rows.
-    Slices, periods and importance are given if the overrides ask for them.
+    Slices, periods and importance are given if the overrides ask for them. A run that was
+    trained with `--by` takes the files' histories from any `events`.
     """
     for run in filter(None, (folder, against)):
         RunDir(run).require(FINETUNE)
+    runs_by = [make_config(RunDir(run).settings).data.by for run in filter(None, (folder, against))]
+    if events and not (files and any(runs_by) and not prepared_folder({"train": files})):
+        raise UserError(
+            "--events needs raw files to evaluate, and a run that was trained with --by."
+        )
+    given = _Files(files, events, allow_skew, keeps_order=bool(against))
     with ExitStack() as stack:
 
         def opened(run: str, left_out: Numbers, judge: Config | None = None) -> _Opened:
-            return stack.enter_context(
-                _opened(run, files, overrides, context, allow_skew, left_out, judge)
-            )
+            return stack.enter_context(_opened(run, given, overrides, context, left_out, judge))
 
         job, weights, left_out = opened(folder, np.empty(0, np.int64))
         asked, labels = make_config(overrides).metrics, job.splits["test"].schema.labels
@@ -128,15 +144,14 @@ def evaluate(
 @contextmanager
 def _opened(
     folder: str,
-    files: Sequence[str],
+    given: _Files,
     overrides: Mapping[str, Any],
     context: DistributedContext,
-    allow_skew: bool,
     left_out: Numbers,
     judge: Config | None,
 ) -> Iterator[_Opened]:
     """Encode the files for a run. A second run takes the metrics and weights of the `judge`."""
-    run = RunDir(folder)
+    run, files = RunDir(folder), given.rows
     asked = resolve(over_earlier_run(folder, run.settings, overrides)).config
     trained = resolve(run.settings).config
     config = asked.model_copy(update={"data": trained.data, "metrics": (judge or asked).metrics})
@@ -175,12 +190,13 @@ def _opened(
         def encode() -> tuple[str, Numbers]:
             encoder, columns = Encoder.load(folder, group=SINGLE_PROCESS), config.metrics.columns
             preparation = Preparation(
-                {"test": files},
+                {"test": files, "events": given.events if settings.by else ()},
                 settings,
                 True,
                 encoder,
                 for_metrics=columns,
-                allow_skew=allow_skew,
+                allow_skew=given.allow_skew,
+                keeps_order=given.keeps_order,
                 earlier=Earlier(RowRecord.load(weights), left_out=left_out),
             )
             return scratch, preparation.write(scratch)

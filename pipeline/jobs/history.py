@@ -4,13 +4,14 @@ import logging
 import os
 from collections.abc import Collection, Sequence
 
-from prectr.pipeline.config.schema import MAX_SEQUENCE_LENGTH, DataSettings
+from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data.dataset import Prepared
 from prectr.pipeline.data.history.building import write_histories
 from prectr.pipeline.data.history.naming import output_names
+from prectr.pipeline.data.history.sorting import check_request
 from prectr.pipeline.data.history.staging import Columns
-from prectr.pipeline.data.values.cells import same_name
-from prectr.pipeline.errors import UserError, quoted
+from prectr.pipeline.data.readers.listing import list_files
+from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import access, outputs, storage
 from prectr.pipeline.io.lock import locked
 from prectr.pipeline.io.record import RECORD, Record, recording
@@ -19,13 +20,18 @@ logger = logging.getLogger(__name__)
 
 
 def history(
-    paths: Sequence[str], columns: Columns, last: int, out: str, settings: DataSettings
+    paths: Sequence[str],
+    columns: Columns,
+    last: int,
+    out: str,
+    settings: DataSettings,
+    events: Sequence[str] = (),
 ) -> None:
     """Write a Parquet file with histories of up to `last` rows for each input, below `out`."""
-    _check_request(columns, last)
+    check_request(columns, last)
     names = output_names(paths, lambda file: _is_output(file, out))
     inputs = {storage.join(out, name): file for name, file in names.items()}
-    outputs.check_not_replaced(names.values(), out, names)
+    outputs.check_not_replaced([*names.values(), *list_files(events)], out, names)
     markers = {name for name in storage.names_in(out) if name.startswith(".prectr-")} - {RECORD}
     if markers or Prepared.is_in(out):
         raise UserError(
@@ -37,25 +43,13 @@ def history(
         _check_no_other_outputs(record, inputs)
         is_new = record.header() is None
         record.sweep(out)
-        rows = write_histories(inputs, columns, last, settings)
+        rows = write_histories(inputs, columns, last, settings, events)
         if is_new:
             record.begin()
         for path in inputs.keys() - rows:  # An input that has lost its rows.
             storage.remove(path)
     files = f"{len(rows):,} files in {out}" if len(rows) > 1 else next(iter(rows))
     logger.info(f"Wrote {sum(rows.values()):,} rows with their histories to {files}.")
-
-
-def _check_request(columns: Columns, last: int) -> None:
-    if not 1 <= last <= MAX_SEQUENCE_LENGTH:
-        raise UserError(f"--last {last:,} is out of range. Choose 1 to {MAX_SEQUENCE_LENGTH:,}.")
-    for flag, names in (("--by", columns.by), ("--order", [columns.order]), ("--of", columns.of)):
-        seen = list(map(same_name, names))
-        if not all(seen):
-            raise UserError(f"{flag} has an empty name. Name columns, with commas between them.")
-        for name in names:
-            if seen.count(same_name(name)) > 1:
-                raise UserError(f"{flag} names {quoted(name)} twice. Name it once.")
 
 
 def _is_output(file: str, out: str) -> bool:

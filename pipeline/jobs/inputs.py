@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _STRAY_SHARE = 0.1
 
 Paths = Mapping[str, Sequence[str]]
-"""Files by split, or one prepared folder as the `train` entry."""
+"""Files by split, with any `events`, or one prepared folder as the `train` entry."""
 Splits = Mapping[str, Dataset]
 
 
@@ -40,6 +40,7 @@ def raw_inputs(
 ) -> list[str]:
     """Return the raw files, unless writing the names `written` in `out` would harm any of them."""
     files = [file for of_split in preparation.paths.values() for file in of_split]
+    files += preparation.events
     named = {path for of_split in paths.values() for path in of_split}
     outputs.check_not_replaced(files, out, written)
     outputs.check_still_found(named, files, out)

@@ -35,7 +35,11 @@ def common_splits(folder: str, other: str, runs: tuple[str, str]) -> list[str]:
             return None
         how = ("data.split_by", "data.split_group", "data.split_seed", "train files", "learnt rows")
         cut = [prepared.splitting.has_moments, *map(request.get, how)]
-        return prepared.splits[split].rows, request.get(f"{split} files") or cut
+        # With --by, these decide the order in which the rows are stored.
+        order = request.get("data.by") and [
+            request[f"data.{n}"] for n in ("by", "order", "split_seed")
+        ]
+        return prepared.splits[split].rows, request.get(f"{split} files") or cut, order
 
     first, second = Prepared.load(folder), Prepared.load(other)
     common: list[str] = [
@@ -89,6 +93,8 @@ def log_table(heading: str, metrics: Metrics, runs: tuple[str, str]) -> None:
         ("logloss", "Logloss"),
         ("calibration", "Calibration"),
         ("grouped_auc", "GAUC"),
+        ("ndcg", "NDCG"),
+        ("recall", "Recall"),
     ):
         if None not in (pair := (metrics.get(key), metrics["against"].get(key))):
             gain = metrics.get(f"{key}_gain")

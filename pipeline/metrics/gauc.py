@@ -1,6 +1,8 @@
 """GAUC: the AUC within each value of one column, such as the user, weighted by the groups' rows.
 
 With sample weights, a group's AUC is weighted, and the group weighs as much as its rows together.
+NDCG and recall at k are plain means over the groups that have a click. Rows that tie share their
+ranks evenly, and rows that weigh nothing are left out.
 """
 
 import tempfile
@@ -29,17 +31,25 @@ WITH keyed AS (
     WHERE label = {label} AND (id >= {first_value} OR text IS NOT NULL)
 ), ties AS (
     SELECT id, cell, logit, count(*) AS size,
+        count(*) FILTER (weight > 0) AS shown, count(*) FILTER (weight > 0 AND clicked) AS hits,
         fsum(weight * clicked::INT) AS positives, fsum(weight * (NOT clicked)::INT) AS negatives
     FROM keyed GROUP BY id, cell, logit
 ), ranked AS (
-    SELECT *, sum(negatives) OVER (PARTITION BY id, cell ORDER BY logit) - negatives / 2 AS beaten
+    SELECT *, sum(negatives) OVER (PARTITION BY id, cell ORDER BY logit) - negatives / 2 AS beaten,
+        sum(shown) OVER (PARTITION BY id, cell ORDER BY logit DESC)::BIGINT AS last_rank,
+        least(last_rank, {k}) AS stop, least(last_rank - shown, {k}) AS start
     FROM ties
 ), groups AS (
     SELECT sum(positives * beaten) / sum(positives) / sum(negatives) AS auc,
-        sum(positives + negatives) AS weight, sum(size) AS size
-    FROM ranked GROUP BY id, cell HAVING sum(positives) > 0 AND sum(negatives) > 0
+        sum(positives + negatives) AS weight, sum(size) AS size, sum(negatives) > 0 AS has_auc,
+        fsum(hits / greatest(shown, 1) * ($gains[stop + 1] - $gains[start + 1]))
+            / $gains[least(sum(hits), {k})::BIGINT + 1] AS ndcg,
+        fsum(hits / greatest(shown, 1) * (stop - start)) / sum(hits) AS recall
+    FROM ranked GROUP BY id, cell HAVING sum(positives) > 0
 )
-SELECT fsum(auc * weight) / fsum(weight), coalesce(sum(size), 0) FROM groups
+SELECT fsum(auc * weight) FILTER (has_auc) / fsum(weight) FILTER (has_auc),
+    coalesce(sum(size) FILTER (has_auc), 0), fsum(ndcg) / count(*), fsum(recall) / count(*)
+FROM groups
 """
 
 
@@ -50,21 +60,22 @@ class Grouping(NamedTuple):
     key: str | None
     """The field's key. A column that is no input has none."""
     cells: HeldOut
+    top_k: int
 
 
 def find_grouping(config: Config, schema: Schema, folder: str) -> Grouping | None:
     """Find what `metrics.group_by` names in a prepared folder, if it is set."""
-    name, cells = config.metrics.group_by, HeldOut(folder)
+    name, cells, top_k = config.metrics.group_by, HeldOut(folder), config.metrics.top_k or 10
     if name is None:
         return None
     for key, field in zip(schema.keys, schema.fields, strict=True):
         if same_name(field.name) == same_name(name):
             if not field.is_jagged:
-                return Grouping(field.name, key, cells)
+                return Grouping(field.name, key, cells, top_k)
             break
     else:
         if column := cells.whole_column(name):
-            return Grouping(column, None, cells)
+            return Grouping(column, None, cells, top_k)
     choices = ", ".join(quoted(field.name) for field in schema.fields if not field.is_jagged)
     raise UserError(
         f"Cannot group by {quoted(name)}. Choose a field of one value a row: {choices}. Any other"
@@ -108,13 +119,14 @@ class GroupedAuc:
             self._send()
 
     def result(self, label: int) -> dict[str, Any]:
-        """Return the GAUC of the label with this number. Every rank must call this."""
+        """Return the metrics of the label with this number. Every rank must call this."""
         if (grouping := self._grouping) is None:
             return {}
         if self._waiting:
             self._send()
-        auc, rows = self._context.on_rank0(lambda: self._query(grouping, label))
-        return {"grouped_auc": auc, "grouped_rows": rows}
+        found = self._context.on_rank0(lambda: self._query(grouping, label))
+        names = "grouped_auc", "grouped_rows", "ndcg", "recall"
+        return dict(zip(names, found, strict=True)) | {"top_k": grouping.top_k}
 
     def close(self) -> None:
         self._folder.cleanup()
@@ -127,9 +139,10 @@ class GroupedAuc:
 
     def _query(self, grouping: Grouping, label: int) -> tuple[Any, ...]:
         files = f"[{', '.join(map(file_literal, self._files))}]"
-        query = _QUERY.format(files=files, label=label, first_value=FIRST_VALUE)
+        query = _QUERY.format(files=files, label=label, first_value=FIRST_VALUE, k=grouping.top_k)
+        gains = np.r_[0, (1 / np.log2(np.arange(grouping.top_k) + 2)).cumsum()].tolist()
         with scratch_database() as database:
             database.execute("CREATE TEMP TABLE cells (number BIGINT, text VARCHAR)")
             for cells in grouping.cells.batches(grouping.name, self._split):
                 database.from_arrow(cells).insert_into("cells")
-            return database.execute(query).fetchall()[0]
+            return database.execute(query, {"gains": gains}).fetchall()[0]

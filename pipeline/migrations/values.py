@@ -15,6 +15,7 @@ from pydantic import Discriminator, Tag
 
 from prectr.modules.schema import UNKNOWN
 from prectr.pipeline.data.encoding.columns import Column
+from prectr.pipeline.data.encoding.derived import HistoryColumn, OrderColumn, TimesColumn
 from prectr.pipeline.data.encoding.sequences import SequenceColumn
 from prectr.pipeline.data.encoding.vectors import VectorColumn
 from prectr.pipeline.data.encoding.vocabulary import Vocabulary
@@ -166,13 +167,17 @@ def _kind(column: Column | dict[str, Any]) -> str:
     stored = column if isinstance(column, dict) else vars(column)
     if stored.get("version", 1) == 1:
         return "version 1"
-    return stored["role"] if stored["role"] in ("sequence", "vector") else "other"
+    has_class = stored["role"] in ("sequence", "vector", "history", "times", "order")
+    return stored["role"] if has_class else "other"
 
 
 StoredColumn = Annotated[
     Annotated[Version1Column, Tag("version 1")]
     | Annotated[SequenceColumn, Tag("sequence")]
     | Annotated[VectorColumn, Tag("vector")]
+    | Annotated[HistoryColumn, Tag("history")]
+    | Annotated[TimesColumn, Tag("times")]
+    | Annotated[OrderColumn, Tag("order")]
     | Annotated[Column, Tag("other")],
     Discriminator(_kind),
 ]

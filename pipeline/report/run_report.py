@@ -23,6 +23,8 @@ _METRICS = {
     "normalised_entropy": "Normalised entropy",
     "calibration": "Calibration ratio",
     "grouped_auc": "Grouped AUC",
+    "ndcg": "NDCG at k",
+    "recall": "Recall at k",
 }
 
 

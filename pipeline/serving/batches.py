@@ -41,14 +41,14 @@ def padded(ids: Ids, shares_bags: bool = True) -> list[NDArray[Any]]:
     """Return the inputs of a graph: the ids, each bag filled up with -1, and any floats."""
     inputs: list[NDArray[Any]] = [ids.single.T.astype(np.int64, order="C")]
     for bag in ids.bags:
-        rows = bag.padded() if len(bag.lengths) > 1 else bag.ids.astype(np.int64)[None]
+        rows = bag.padded() if len(bag.lengths) > 1 else bag.ids.astype(bag.wide_type)[None]
         inputs.append(rows if shares_bags else rows.repeat(ids.rows // len(rows), 0))
     return inputs if ids.dense is None else [*inputs, ids.dense]
 
 
 def input_names(schema: Schema) -> list[str]:
     bags = (key for key, field in zip(schema.keys, schema.fields, strict=True) if field.is_jagged)
-    return ["ids", *bags, *["dense"] * bool(schema.dense_width)]
+    return ["ids", *bags, *["gaps"] * bool(schema.events), *["dense"] * bool(schema.dense_width)]
 
 
 def random_ids(schema: Schema, rows: int, shared: bool = False) -> Ids:
@@ -63,5 +63,8 @@ def random_ids(schema: Schema, rows: int, shared: bool = False) -> Ids:
             sequence = schema.sequences.get(index)
             kept = lengths.clip(max=sequence.length) if sequence else lengths + rows % 5
             bags.append(Bags(random.integers(field.size, size=kept.sum()).astype(np.int32), kept))
+    for field in list(schema.events.values())[:1]:
+        kept = lengths.clip(max=field.length)
+        bags.append(Bags(random.random(kept.sum(), np.float32), kept))
     dense = random.random((rows, schema.dense_width), np.float32) if schema.dense_width else None
     return Ids(single.T, bags, dense)

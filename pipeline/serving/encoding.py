@@ -15,6 +15,8 @@ from prectr.pipeline.data.encoding.absent import with_absent
 from prectr.pipeline.data.encoding.encoder import Encoded, Encoder
 from prectr.pipeline.data.encoding.ids import Bags, Ids
 from prectr.pipeline.data.encoding.sequences import first_unequal
+from prectr.pipeline.data.events.histories import Pointers, Source
+from prectr.pipeline.data.events.scoring import BadHistory, with_history, with_lists
 from prectr.pipeline.data.readers.dataframes import PLACE, Values, chunks
 from prectr.pipeline.data.skew.ambiguity import AmbiguityCheck, Unreadable
 from prectr.pipeline.data.skew.monitor import FEWEST_ROWS, Finding, SkewMonitor, enforce
@@ -53,11 +55,13 @@ class ChunkEncoder:
         is_first: bool = True,
         first_row: int | None = None,
         tally: Tally | None = None,
+        log: tuple[Source, Pointers] | None = None,
     ) -> Encoded:
         """Encode a chunk, warn of cells that were probably misread, and add it to any `tally`.
 
         An inferred role refuses only a first chunk of unreadable cells, since later ones may be
-        the odd end of the very file that it was inferred from.
+        the odd end of the very file that it was inferred from. A model of events takes their
+        histories from the `log`, or else from the rows' lists.
         """
         cells = with_absent(columns := self.encoder.columns, cells)
         encoded = self.encoder.encode(cells, place)
@@ -80,7 +84,12 @@ class ChunkEncoder:
         else:
             for index, ambiguity in ambiguities.items():
                 warn(f"{place}: column {quoted(columns[index].name)} {ambiguity}")
-        return encoded
+        if log:
+            return encoded._replace(ids=with_history(self.encoder, encoded.ids, cells, *log))
+        try:
+            return encoded._replace(ids=with_lists(self.encoder, encoded.ids, cells, place))
+        except BadHistory as error:
+            raise UserError(f"{at(error.row)}: {error}") from None
 
     def cells_of(self, columns: Sequence[Values], warn: Callable[[str], None]) -> list[Cells]:
         """Return the cells of values in memory, whose types may tell what their text does not."""
@@ -148,12 +157,11 @@ class RowEncoder:
         """Return the inputs of the ONNX model.
 
         `ids` holds the fields of one value, and `dense` any floats of numbers and vectors. Each
-        bag or sequence is `fN`, filled up with -1.
+        bag or sequence is `fN`, filled up with -1, as are the `gaps` between events.
         """
         if not (parts := list(self._chunks(rows))):
             raise UserError("There are no rows to encode.")
-        ids = parts[0] if len(parts) == 1 else _joined(parts)
-        return dict(zip(self._inputs, padded(ids), strict=True))
+        return dict(zip(self._inputs, padded(_joined(parts)), strict=True))
 
     def _chunks(self, rows: Any) -> Iterator[Ids]:
         encoder, done, tally, said = self._chunk_encoder, 0, None, list[str]()
@@ -173,6 +181,11 @@ class RowEncoder:
 
 
 def _joined(parts: Sequence[Ids]) -> Ids:
-    single, bags, dense = zip(*parts, strict=True)
+    """Join chunks, and give each row its own copy of any list that they share."""
+    single, _, dense = zip(*parts, strict=True)
+    bags = [
+        [[np.tile(array, part.rows // len(bag.lengths)) for array in bag] for bag in part.bags]
+        for part in parts
+    ]
     joined = [Bags(*map(np.concatenate, zip(*bag, strict=True))) for bag in zip(*bags, strict=True)]
     return Ids(np.hstack(single), joined, None if dense[0] is None else np.concatenate(dense))

@@ -33,10 +33,10 @@ class Engine(Protocol):
 def _forward(network: InferenceBackbone, ids: Ids) -> tuple[Tensor, Tensor]:
     device = network.order.device
 
-    def tensor(ids: Any) -> Tensor:
-        return torch.from_numpy(np.array(ids, np.int64, order="C")).to(device)
+    def tensor(ids: Any, kind: Any = np.int64) -> Tensor:
+        return torch.from_numpy(np.array(ids, kind, order="C")).to(device)
 
-    others: list[Bag] = [Jagged(tensor(bag.ids), tensor(bag.lengths)) for bag in ids.bags]
+    others: list[Bag] = [Jagged(tensor(b.ids, b.wide_type), tensor(b.lengths)) for b in ids.bags]
     if ids.dense is not None:
         others.append(torch.tensor(ids.dense).to(device))
     with torch.autocast(device.type, enabled=False):  # The calling program may have it on.
@@ -52,8 +52,9 @@ def footprint_of(network: InferenceBackbone) -> Footprint:
     def step(rows: int) -> None:
         ones, floats = np.ones(rows, np.int32), network.embedder and network.embedder.dense_widths
         single, bags = np.tile(ones, (len(network.offsets), 1)), [Bags(ones, ones)]
+        gaps = [Bags(ones.astype(np.float32), ones)] * bool(network.events)
         dense = np.zeros((rows, sum(floats)), np.float32) if floats else None
-        _forward(network, Ids(single, bags * len(network.bag_offsets), dense))
+        _forward(network, Ids(single, bags * len(network.bag_offsets) + gaps, dense))
 
     if network not in _footprints:
         width = max(buffer.shape[1] for buffer in network.tables.buffers())

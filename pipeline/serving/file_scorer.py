@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import count
 from typing import NamedTuple
 
@@ -14,8 +14,10 @@ from prectr.modules.inference.backbone import InferenceBackbone
 from prectr.modules.inference.model import InferenceModel
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.data import scratch
+from prectr.pipeline.data.encoding.absent import staged
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.encoding.ids import Ids
+from prectr.pipeline.data.events.log import event_log
 from prectr.pipeline.data.prepare.header import Reader
 from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import RawFile
@@ -31,6 +33,7 @@ from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
 from prectr.pipeline.serving.encoding import ChunkEncoder
 from prectr.pipeline.serving.engines import scores, vectors
+from prectr.pipeline.serving.events import histories_in, log_request
 from prectr.pipeline.serving.loading import last_stage, load_backbone, settings_of
 from prectr.pipeline.serving.masked_columns import MaskedColumns
 from prectr.pipeline.serving.placement import place
@@ -54,14 +57,21 @@ class PredictRequest(NamedTuple):
     allow_skew: bool = False
     output: str = SCORE
     """What each row gets: its SCORE, or its VECTOR."""
+    events: Sequence[str] = ()
 
 
 class FileScorer:
     """One rank's part of a request."""
 
     def __init__(
-        self, request: PredictRequest, database: Database, paths: Sequence[str], group: RankGroup
+        self,
+        request: PredictRequest,
+        database: Database,
+        paths: Sequence[str],
+        group: RankGroup,
+        stack: ExitStack,
     ) -> None:
+        """Any sorted events last as long as the `stack`."""
         stage = last_stage(request.folder) if request.output == VECTOR else FINETUNE
         config = settings_of(request.folder, request.allow_import, stage)
         self._request, self._database = request, database
@@ -72,7 +82,11 @@ class FileScorer:
         self._chunk_encoder = ChunkEncoder(self.encoder)
         self._masked = MaskedColumns(request.folder, stage, self._chunk_encoder)
         reading = {"encoding": self._encoding, "header": request.header or config.data.header}
-        self._reader = Reader(database, config.data.model_copy(update=reading), self.encoder)
+        settings = config.data.model_copy(update=reading)
+        self._reader = Reader(database, settings, self.encoder)
+        log = log_request(self.encoder, request.paths, request.events, settings, self._reader.open)
+        log = log and log._replace(needs_users=not request.allow_skew)
+        self._log = stack.enter_context(event_log(log)) if log else None
         self.empty: dict[str, str] = {}
         """Why each skipped file was skipped."""
         # Parquet keeps a copied column's type where all files agree on it.
@@ -96,9 +110,14 @@ class FileScorer:
 
     def _open(self, path: str) -> RawFile:
         file = self._reader.open(path)
-        for name in (*self._masked.encoder_for(file.names).encoder.names, *self._request.keep):
+        for name in (*self._inputs(file), *self._request.keep):
             file.index(name)
         return file
+
+    def _inputs(self, file: RawFile) -> list[str]:
+        """Name the columns to read. Rows that take their histories from a log need no lists."""
+        encoder = self._masked.encoder_for(file.names).encoder
+        return [column.name for column in staged(encoder.columns)] if self._log else encoder.names
 
     def _kinds(self, file: RawFile) -> tuple[pa.DataType | None, ...]:
         return tuple(file.types.get(file.names[file.index(n)]) for n in self._request.keep)
@@ -112,22 +131,26 @@ class FileScorer:
                 self.empty[path] = str(error)
                 return
             chunk_encoder, keep = self._masked.encoder_for(file.names), self._request.keep
-            encoder = chunk_encoder.encoder
             network = self._masked.network_for(chunk_encoder, self._network)
-            indices, inputs = list(map(file.index, keep)), encoder.names
-            chunks = file.chunks(self._database, inputs, indices, turn, typed=len(inputs))
+            inputs, log = self._inputs(file), self._log
+            # To find its rows in the log, a rank must count those of the others' chunks.
+            indices, read = list(map(file.index, keep)), (0, 1) if log else turn
+            chunks = file.chunks(self._database, inputs, indices, read, typed=len(inputs))
             done = 0
-            for number, columns in zip(count(*turn), chunks):
-                cells, kept = columns[: len(encoder.names)], columns[len(encoder.names) :]
+            for number, columns in zip(count(*read), chunks):
+                cells, kept = columns[: len(inputs)], columns[len(inputs) :]
+                rows = range(done, done := done + len(cells[0]))
+                if log and number % turn[1] != turn[0]:
+                    continue
                 kept = [
                     _as_text(values) if kind is None else values.cast(kind)
                     for values, kind in zip(kept, self._typed, strict=True)
                 ]
-                first_row = done if turn[1] == 1 else None  # Other ranks count the rest.
+                first_row = rows.start if read[1] == 1 else None  # Other ranks count the rest.
+                histories = log and histories_in(log, self.encoder, path, rows)
                 ids = chunk_encoder.encode(
-                    cells, path, self._warn, not number, first_row, self.tally
+                    cells, path, self._warn, not number, first_row, self.tally, histories
                 ).ids
-                done += ids.rows
                 for found in self._outputs(network, ids):
                     copied, kept = [c[: len(found)] for c in kept], [c[len(found) :] for c in kept]
                     names = [*keep, *found.schema.names]

@@ -48,7 +48,13 @@ def serialised(
     # torch would take an axis of size 1 for fixed, as a sequence's could be.
     wide = {index: replace(field, length=4) for index, field in schema.sequences.items()}
     fields = tuple(wide.get(index, field) for index, field in enumerate(schema.fields))
-    example = padded(random_ids(replace(schema, fields=fields), 3))
+    # It would fix the number of rows that share a history too, if that were 1.
+    example = [
+        rows.repeat(2, 0) if name in ("ids", "dense") else rows
+        for name, rows in zip(
+            names, padded(random_ids(replace(schema, fields=fields), 3)), strict=True
+        )
+    ]
     axes = [
         # A bag has either a row for each of `rows`, or one that stands for all.
         {0: "rows"} if name in ("ids", "dense") else {0: f"{name}_rows", 1: f"{name}_length"}

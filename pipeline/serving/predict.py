@@ -36,7 +36,7 @@ def predict(request: PredictRequest, group: RankGroup = SINGLE_PROCESS) -> None:
     paths, out = group.on_rank0(lambda: _checked_paths(request)), request.out
     with scratch_database(group.ranks_on_host) as database, ExitStack() as stack:
         made: list[FileScorer] = []
-        group.on_all_ranks(lambda: made.append(FileScorer(request, database, paths, group)))
+        group.on_all_ranks(lambda: made.append(FileScorer(request, database, paths, group, stack)))
         (scoring,) = made
         if group.size == 1:
             batches = (batch for path in paths for _, batch in scoring.batches(path, (0, 1)))
@@ -72,7 +72,9 @@ def _checked_paths(request: PredictRequest) -> list[str]:
     check_format(request.out)
     paths, names = list_files(request.paths), list(map(same_name, [*request.keep, request.output]))
     out, model = request.out, request.folder
-    outputs.check_not_an_input(out, chain(paths, *map(companions, paths)))
+    outputs.check_not_an_input(
+        out, chain(paths, list_files(request.events), *map(companions, paths))
+    )
     if os.path.exists(os.path.realpath(out)) or storage.lies_in(out, model):
         outputs.check_not_an_input(out, outputs.files_of(model, {*RUN.names, *EXPORT.names}))
     if len(set(names)) < len(names):

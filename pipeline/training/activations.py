@@ -11,6 +11,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from prectr.modules.batch import Batch, BatchPosition
 from prectr.modules.embedding.tables import named_tables
+from prectr.modules.events import Events
 from prectr.modules.objective import TrainingModel
 from prectr.modules.pretraining.bags import single_valued
 from prectr.modules.schema import FIRST_VALUE, Schema
@@ -105,7 +106,16 @@ def blank_batch(schema: Schema, rows: int) -> Batch:
         position=BatchPosition(0, 0, rows),
         numbers=torch.arange(rows),
         dense=torch.zeros(rows, schema.dense_width) if schema.dense_width else None,
+        events=_blank_events(schema, rows) if schema.events else None,
     )
+
+
+def _blank_events(schema: Schema, rows: int) -> Events:
+    """No two rows share an event, which takes the most memory."""
+    length = max(field.length for field in schema.events.values())
+    users, counts = torch.arange(rows).repeat_interleave(length), torch.full((rows,), length)
+    ids = torch.zeros(len(schema.events), len(users), dtype=torch.int64)
+    return Events(ids, users.double(), users, counts.cumsum(0), counts, 1, length, len(users))
 
 
 def _bytes_per_row(model: TrainingModel, schema: Schema, rows: int, bf16: bool) -> int:

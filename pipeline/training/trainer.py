@@ -102,7 +102,8 @@ class Trainer:
     def loader(self, rows: Dataset) -> BatchLoader:
         """Return the loader of this rank's share of each batch of the rows."""
         seed = derive_seed(self.config.seed, self.stage.name, "rows")
-        return BatchLoader(rows, self.batch_size, seed, self.context.rank, self.context.size)
+        place, gather = (self.context.rank, self.context.size), self.context.all_gather
+        return BatchLoader(rows, self.batch_size, seed, *place, all_gather=gather)
 
     def train(self, batches: Iterator[Batch]) -> Iterator[Tensor]:
         """Take a step for each batch, and yield this rank's loss, which stays on the device."""

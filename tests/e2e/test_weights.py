@@ -9,6 +9,7 @@ import pytest
 from scipy.special import logit
 from sklearn.metrics import roc_auc_score
 from support import fit, logged, on_ranks, read_scores, result
+from support.ranking import ranking_metrics
 from support.traffic import BRIEF, down_sampled, metrics_of, saved, split_of, traffic
 
 import prectr as library
@@ -49,6 +50,7 @@ def test_weights_are_in_the_loss_and_every_metric_but_are_no_input(prectr, fitte
     expected = metrics_of(test["click"], test["score"], test["w"]) | {
         "grouped_auc": np.average(aucs, weights=[group["w"].sum() for group in groups]),
         "grouped_rows": sum(map(len, groups)),
+        **ranking_metrics(test.query("w > 0"), "user"),
     }
     assert result(run)["test"] == pytest.approx(expected, abs=1e-5)
     bare = prectr("evaluate", run, saved(test.drop(columns="w"), tmp_path / "bare.csv"))

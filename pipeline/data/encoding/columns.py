@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from hashlib import md5
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,9 @@ from prectr.pipeline.data.values.text import LIST_MARK, NULL_MARK
 from prectr.pipeline.data.values.times import DAY, TimeReader
 from prectr.pipeline.errors import quoted
 
-Role = Literal["category", "bag", "number", "log", "time", "sequence", "vector"]
+Role = Literal[
+    "category", "bag", "number", "log", "time", "sequence", "vector", "history", "times", "order"
+]
 Token = str | None
 """None is the token of a missing value."""
 
@@ -51,6 +53,9 @@ class BadCell(Exception):
 
 class Column(BaseModel, frozen=True):
     """A column's role, and whatever the training rows showed of how its values are written."""
+
+    is_derived: ClassVar[bool] = False
+    """Whether a run with `--by` adds the column, which training's files therefore lack."""
 
     name: str
     role: Role

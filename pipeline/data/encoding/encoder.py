@@ -14,9 +14,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from prectr.modules.fields.counts import Counts, is_large
-from prectr.modules.schema import UNKNOWN, Schema
+from prectr.modules.schema import MISSING, UNKNOWN, Schema
 from prectr.pipeline.data.encoding.absent import present
 from prectr.pipeline.data.encoding.columns import UNREADABLE, BadCell, Column, Token
+from prectr.pipeline.data.encoding.derived import DerivedColumn, HistoryColumn
 from prectr.pipeline.data.encoding.ids import Bags, Ids, as_lists
 from prectr.pipeline.data.encoding.positions import Positions
 from prectr.pipeline.data.encoding.profile import Profile
@@ -65,10 +66,13 @@ def tables_of(columns: Sequence[Column]) -> list[list[int]]:
     """Return the numbers of the fields that share each table, with its owner first."""
     fields = owners(columns)
     numbers = {column.name: number for number, column in enumerate(fields) if not column.suffix}
+    named = {name: n for n, name in enumerate(n for c in columns for n in c.field_names)}
     tables = {number: [number] for number in range(len(fields))}
     for number, column in enumerate(fields):
         if isinstance(column, SequenceColumn) and not column.of_label:
             tables[numbers[column.item.name]] += tables.pop(number)
+        elif isinstance(column, HistoryColumn) and column.target is not None:
+            tables[named[column.target]] += tables.pop(number)
     return list(tables.values())
 
 
@@ -195,6 +199,12 @@ class Encoder:
     ) -> tuple[list[Any], list[Any]]:
         positions = self._positions[column.name] if column.piecewise else None
         single: list[Any]
+        if isinstance(column, DerivedColumn):
+            missing, floats = np.full(len(cells), MISSING, np.int32), np.zeros(len(cells), "f")
+            if isinstance(column, HistoryColumn):
+                found.ids.bags.append(Bags(missing, np.ones(len(cells), np.int64)))
+                return [], []
+            return [missing] * len(known), [floats] * column.floats
         if isinstance(column, VectorColumn):
             tokens, vectors, indices = _read_vectors(column, cells)
             single = self._all_at_once(known, index, tokens, indices, found)
@@ -331,6 +341,8 @@ def tokens_of(column: Column, cells: pa.Array) -> Tokens:
 
 
 def _own_tokens(column: Column, cells: pa.Array) -> Tokens:
+    if isinstance(column, DerivedColumn):
+        return column.tokens(len(cells))
     if isinstance(column, SequenceColumn):
         return column.tokens(cells)
     return column.read(cells)[0] if isinstance(column, VectorColumn) else tokenise(column, cells)

@@ -1,7 +1,7 @@
 """The ids and floats of some encoded rows, as scoring and a prepared folder take them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,14 +11,22 @@ from prectr.modules.schema import Schema
 
 
 class Bags(NamedTuple):
-    """A multi-hot field's ids of all rows in turn, and each row's count of them."""
+    """A multi-hot field's ids of all rows in turn, and each row's count of them.
 
-    ids: NDArray[np.int32]
+    After a model's fields, one more holds as floats the times by which events precede the newest.
+    """
+
+    ids: NDArray[Any]
     lengths: NDArray[np.integer]
 
-    def padded(self) -> NDArray[np.int64]:
+    @property
+    def wide_type(self) -> type[np.number]:
+        """The type in which a model takes the values."""
+        return np.float32 if self.ids.dtype == np.float32 else np.int64
+
+    def padded(self) -> NDArray[Any]:
         """Return the ids as [rows, longest bag], filled up with -1."""
-        padded = np.full((len(self.lengths), self.lengths.max()), -1)
+        padded = np.full((len(self.lengths), self.lengths.max()), -1, self.wide_type)
         padded[np.arange(padded.shape[1]) < self.lengths[:, None]] = self.ids
         return padded
 

@@ -108,6 +108,16 @@ class SequenceColumn(Column, frozen=True):
         return Tokens(found.fields, found.places[indices], lengths, counts=counts)
 
 
+_PLAIN = SequenceColumn(
+    name="", role="sequence", item=Column(name="", role="category"), of_label=True, length=1
+)
+
+
+def split_lists(cells: pa.Array) -> tuple[pa.Array, NDArray[np.int64]]:
+    """Split lists, or text with | between its items, into the items' texts and their counts."""
+    return _PLAIN.split(texts_of(cells))
+
+
 def first_unequal(
     columns: Sequence[Column], counts: Mapping[int, Sequence[int] | NDArray[np.int64]]
 ) -> tuple[int, str] | None:

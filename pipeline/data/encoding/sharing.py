@@ -8,18 +8,21 @@ import pyarrow as pa
 from prectr.modules.fields.counts import RARE_BELOW, Block, Counts
 from prectr.modules.schema import FIRST_VALUE
 from prectr.pipeline.data.encoding.columns import UNREADABLE, Column
+from prectr.pipeline.data.encoding.derived import HistoryColumn, TimesColumn
 from prectr.pipeline.data.encoding.digests import DigestVocabulary, digest_of, digests_of
 from prectr.pipeline.data.encoding.encoder import Encoder, owners
 from prectr.pipeline.data.encoding.profile import Profile
 from prectr.pipeline.data.encoding.sequences import SequenceColumn
 from prectr.pipeline.data.encoding.vocabulary import Vocabulary
 
+_LISTS = (SequenceColumn, HistoryColumn)
+
 
 def for_sharing(encoder: Encoder) -> Encoder:
     """Replace the values by digests under a new salt, and forget how often rare ones occur."""
     salt = secrets.token_hex(16)
     vocabularies = [
-        _shared(vocabulary, column.item if isinstance(column, SequenceColumn) else column, salt)
+        _shared(vocabulary, column.item if isinstance(column, _LISTS) else column, salt)
         for column, vocabulary in zip(owners(encoder.columns), encoder.vocabularies, strict=True)
     ]
     columns = [_without_words(column, salt) for column in encoder.columns]
@@ -29,7 +32,7 @@ def for_sharing(encoder: Encoder) -> Encoder:
 
 
 def _without_words(column: Column, salt: str) -> Column:
-    if isinstance(column, SequenceColumn):
+    if isinstance(column, (*_LISTS, TimesColumn)):
         return column.model_copy(update={"item": _without_words(column.item, salt)})
     if not column.words:
         return column

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from prectr.pipeline.data.compression import SUFFIXES
 from prectr.pipeline.data.readers.listing import list_files
@@ -37,6 +37,17 @@ def output_names(paths: Sequence[str], is_output: Callable[[str], bool]) -> dict
             if name in inputs:
                 raise _clash(inputs[name], file, name)
     return dict(sorted(inputs.items()))
+
+
+def in_tie_order(paths: Mapping[str, Sequence[str]]) -> list[tuple[str, str]]:
+    """Return each file with its split, in the order that the files' outputs would have."""
+    found = {}
+    for split, named in paths.items():
+        every = set(list_files(named))
+        for path in named:
+            for file in filter(every.__contains__, list_files([path])):
+                found[file, split] = _ENDING.sub(".parquet", _below(path, file), count=1), file
+    return sorted(found, key=found.__getitem__)
 
 
 def _below(path: str, file: str) -> str:

@@ -17,6 +17,8 @@ from prectr.pipeline.io import storage
 from prectr.pipeline.io.versioned_parquet import opened, stamps
 
 FILE = "encoder/carryover.parquet"
+EVENTS_FILE = "encoder/events.parquet"
+"""A run with `--by` also carries its users' newest events, which `events/carried.py` writes."""
 VERSION = 1
 CARRIED = pa.schema({"value": pa.large_string(), "count": pa.int64(), "age": pa.int32()})
 _STORED = CARRIED.insert(0, pa.field("field", pa.int32()))
@@ -36,8 +38,13 @@ class Carryover:
     def _path(self) -> str:
         return storage.join(self.folder, FILE)
 
-    def digest(self) -> str | None:
-        return storage.digest(self._path) if storage.exists(self._path) else None
+    @property
+    def has_events(self) -> bool:
+        return storage.exists(storage.join(self.folder, EVENTS_FILE))
+
+    def digest(self, name: str = FILE) -> str | None:
+        path = storage.join(self.folder, name)
+        return storage.digest(path) if storage.exists(path) else None
 
     def read(self, field: int, fingerprint: str) -> Iterator[pa.RecordBatch]:
         """Yield the rows of one field's table, which must belong to this vocabulary."""
@@ -70,9 +77,10 @@ class Carryover:
                     writer.write_batch(pa.record_batch([fields, *batch.columns], schema=_STORED))
 
     def copy_to(self, folder: str) -> None:
-        target = storage.join(folder, FILE)
-        if storage.exists(self._path):
-            with storage.writing(target) as draft:
-                shutil.copyfile(storage.local(self._path), draft)
-        else:
-            storage.remove(target)
+        for name in (FILE, EVENTS_FILE):
+            source, target = (storage.join(parent, name) for parent in (self.folder, folder))
+            if storage.exists(source):
+                with storage.writing(target) as draft:
+                    shutil.copyfile(storage.local(source), draft)
+            else:
+                storage.remove(target)

@@ -6,8 +6,9 @@ Every old field keeps its number, and so its weights. New fields follow the old 
 import logging
 from collections.abc import Collection, Iterable, Sequence
 
-from prectr.pipeline.data.encoding.absent import present
+from prectr.pipeline.data.encoding.absent import present, staged
 from prectr.pipeline.data.encoding.columns import Column
+from prectr.pipeline.data.encoding.derived import HistoryColumn
 from prectr.pipeline.data.encoding.sequences import SequenceColumn
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import quoted
@@ -23,9 +24,11 @@ def changed(old: Sequence[Column], shared: Collection[str], new: Sequence[Column
     """
     taken = {same_name(column.name) for column in new}
     names = {c.name: f"{c.name}#{n}" for n, c in enumerate(old) if same_name(c.name) in taken}
-    histories = max((c.history + 1 for c in old if isinstance(c, SequenceColumn)), default=0)
+    lists = (column for column in old if isinstance(column, SequenceColumn | HistoryColumn))
+    histories = max((column.history + 1 for column in lists), default=0)
+    kept = {*shared, *(c.name for c in present(old) if c.is_derived and c.name not in names)}
     columns = [
-        _renamed(column, names).model_copy(update={"is_absent": column.name not in shared})
+        _renamed(column, names).model_copy(update={"is_absent": column.name not in kept})
         for column in old
     ]
     for column in new:
@@ -41,16 +44,18 @@ def _renamed(column: Column, names: dict[str, str]) -> Column:
         update["second"] = _renamed(column.second, names)
     if isinstance(column, SequenceColumn):
         update["item"] = _renamed(column.item, names)
+    if isinstance(column, HistoryColumn) and (stem := column.item.name) in names and column.target:
+        update["target"] = column.target.replace(stem, names[stem], 1)
     return column.model_copy(update=update)
 
 
 def describe(old: Sequence[Column], columns: Sequence[Column], left_out: Sequence[str]) -> None:
     """Log which of the source's columns the data shares and lacks, and which it adds."""
-    shared = [column.name for column in present(columns[: len(old)])]
+    shared = [column.name for column in staged(columns[: len(old)])]
     groups = {
         "shared with the run to start from": shared,
         "that the data lacks, and the model now does without": [
-            column.name for column in present(old) if column.name not in shared
+            column.name for column in staged(old) if column.name not in shared
         ],
         "added": [column.name for column in columns[len(old) :]],
         "left out as before, unless data.columns gives them a role": left_out,
@@ -66,5 +71,5 @@ def excluded(refused: Iterable[str], seen: Iterable[str], columns: Sequence[Colu
     An absent column may come back, unless it was refused.
     """
     unused = set(map(same_name, seen)) - {same_name(column.name) for column in columns}
-    inputs = {same_name(column.name) for column in present(columns)}
+    inputs = {same_name(column.name) for column in staged(columns)}
     return sorted(unused.union(map(same_name, refused)) - inputs)

@@ -103,10 +103,12 @@ class Fitting:
         old: Encoder | None = None,
         carryover: Carryover | None = None,
         grows: bool = True,
+        of_events: Sequence[str] = (),
     ) -> tuple[list[Vocabulary], LateValues]:
         """Ranks share the pieces to count, and then the fields to add up, on top of any `old`.
 
         Unless the vocabulary `grows`, the rows count only for the columns that `old` lacks.
+        `of_events` are further files of counts.
         """
         threads, stored = threads_of(self.database), len(old.columns) if old else 0
         counted = self.group.map_sharded(
@@ -114,6 +116,7 @@ class Fitting:
         )
         for _, warnings in counted:
             self._warn(warnings)
+        counted += [(path, {}) for path in of_events]
         fields, tables = owners(columns), tables_of(columns)
         is_absent = [column.is_absent for column in columns for _ in column.field_names]
 

@@ -10,6 +10,8 @@ import pyarrow as pa
 from prectr.pipeline.config.labels import MAX_LABELS, label_names, possible_names
 from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import DataSettings
+from prectr.pipeline.data.encoding.absent import staged
+from prectr.pipeline.data.encoding.derived import list_name
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.prepare.staging import StagedFile
 from prectr.pipeline.data.readers import libfm
@@ -41,7 +43,7 @@ class Header(NamedTuple):
     names: Sequence[str]
     """All the columns, and those to drop."""
     order: str | None = None
-    """The `--order` column, if `prectr history` wrote the training files."""
+    """The `--order` column, of the settings or else of the `history` that wrote the files."""
     types: Mapping[str, pa.DataType] = {}
     """The types of the first file's columns, if its format has types."""
     refused: Sequence[str] = ()
@@ -69,7 +71,11 @@ class Reader:
         self._preset = PRESETS[settings.preset]
         self._label = settings.label_or_preset
         self._possible_targets = [*possible_names(self._label), *filter(None, [settings.weight])]
-        known = encoder.names if encoder else [*self._preset.roles, *settings.columns]
+        known = (
+            [c.name for c in staged(encoder.columns)]
+            if encoder
+            else [*self._preset.roles, *settings.columns]
+        )
         self._expected = [*known, *self._possible_targets]
         self._opened: dict[str, RawFile] = {}
 
@@ -122,7 +128,13 @@ class Reader:
                 file.index(name, f"{what} column")
         chosen = dict.fromkeys(map(file.index, _enclosing(files)), "drop") | self._chosen(file)
         of_moments = chosen.get(file.index(settings.split_by)) if settings.split_by else None
-        order = _order(files)
+        order = settings.order or _order(files)
+        if settings.order:
+            order = file.names[file.index(settings.order, "--order column")]
+        # `history` writes the times for a model that was trained with --by.
+        for name in filter(None, (order, *(settings.of or ()))):
+            if (index := file.find(list_name(name))) is not None:
+                chosen[index] = "drop" if settings.by else chosen.get(index, "drop")
         if self._encoder:
             for name, what in targets.items():
                 if same_name(name) in map(same_name, self._encoder.names):
@@ -132,9 +144,9 @@ class Reader:
                         f" Pretrain again with {setting} or data.drop naming it."
                     )
         if self._encoder and not trains:
-            for name in self._encoder.names:
+            inputs: dict[str, str | None] = {c.name: None for c in staged(self._encoder.columns)}
+            for name in inputs:
                 file.index(name)
-            inputs: dict[str, str | None] = dict.fromkeys(self._encoder.names)
             return Header(labels, inputs, {}, of_moments, file.path, file.names, order)
         refused, met = [*settings.drop, *targets], self._met
         for name in refused:

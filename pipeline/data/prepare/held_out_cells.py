@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from prectr.modules.schema import UNKNOWN
 from prectr.pipeline.data import scratch
-from prectr.pipeline.data.encoding.absent import present
+from prectr.pipeline.data.encoding.absent import staged
 from prectr.pipeline.data.encoding.encoder import Encoder, owners
 from prectr.pipeline.data.held_out import CELLS, HeldOut
 from prectr.pipeline.data.prepare.pieces import Piece
@@ -27,8 +27,9 @@ class HeldOutCells:
     """Keep the `named` columns whole, and the first input that holds times."""
 
     def __init__(self, encoder: Encoder, layout: Layout, named: Sequence[str]) -> None:
-        self._encoder, self._layout = encoder, layout
-        times = [column.name for column in present(encoder.columns) if column.role == "time"]
+        self._layout = layout
+        times = [column.name for column in staged(encoder.columns) if column.role == "time"]
+        self._inputs = [column.name for column in staged(encoder.columns)]
         self._named = set(map(same_name, (*named, *times[:1])))
         self._categories = {
             column.name: number
@@ -47,7 +48,7 @@ class HeldOutCells:
             span = self._layout.places.get(split, range(0))
             is_in = (places >= span.start) & (places < span.stop)
             splits[is_in], numbers[is_in] = code, places[is_in] - span.start
-        held, names = np.flatnonzero(splits >= 0), [*self._encoder.names, *others]
+        held, names = np.flatnonzero(splits >= 0), [*self._inputs, *others]
         chosen = [self._rows_to_keep(name, held, ids) for name in names]
         pairs = zip((*cells, *others.values()), chosen, strict=True)
         texts = pa.concat_arrays([texts_of(column.take(rows)) for column, rows in pairs])
@@ -63,7 +64,7 @@ class HeldOutCells:
         scratch.write(f"{piece.path}-held", pa.record_batch(found), compressed=False)
 
     def save(self, folder: str, pieces: Sequence[Piece]) -> None:
-        names = dict.fromkeys(chain(self._encoder.names, *(piece.others for piece in pieces)))
+        names = dict.fromkeys(chain(self._inputs, *(piece.others for piece in pieces)))
         batches = (scratch.read_one(f"{piece.path}-held", 0).cast(CELLS) for piece in pieces)
         whole = [name for name in names if same_name(name) in self._named]
         HeldOut(folder).write(_row_groups(batches), whole)

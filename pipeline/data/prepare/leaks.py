@@ -36,7 +36,9 @@ def refuse_leaks(
     found: dict[str, str] = {}
     for column, vocabulary, values, floats in _by_column(encoder, ids):
         for label, target in zip(labels, targets.T, strict=True):
-            if column.is_absent or same_name(column.name) in vouched or column.name in found:
+            if column.is_absent or column.is_derived:
+                break
+            if same_name(column.name) in vouched or column.name in found:
                 break
             if sign := next(filter(None, _signs(column, vocabulary, values, floats, target)), None):
                 found[column.name] = f"gives the label {quoted(label)} away: {sign}"

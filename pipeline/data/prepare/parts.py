@@ -16,10 +16,13 @@ from prectr.pipeline.data.dataset import (
     write_part,
 )
 from prectr.pipeline.data.encoding.columns import Column
+from prectr.pipeline.data.encoding.derived import DerivedColumn
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.encoding.sequences import SequenceColumn
 from prectr.pipeline.data.encoding.vectors import VectorColumn
+from prectr.pipeline.data.events.histories import EVENTS
 from prectr.pipeline.data.prepare import carryover
+from prectr.pipeline.data.prepare.events import pointer_columns
 from prectr.pipeline.data.prepare.fitting import Fitting
 from prectr.pipeline.data.prepare.held_out_cells import HeldOutCells
 from prectr.pipeline.data.prepare.lookups import Lookups
@@ -34,13 +37,18 @@ from prectr.pipeline.io.threads import in_threads
 
 _PART_VALUES = 1 << 24
 _FILES = (held_out.FILE, late_values.FILE, learnt.FILE)
-CONTENTS = ("encoder", *SPLITS, *_FILES)
-ENCODER_FILES = ("encoder/encoder.json", "encoder/vocabulary.parquet", carryover.FILE)
+CONTENTS = ("encoder", *SPLITS, EVENTS, *_FILES)
+ENCODER_FILES = (
+    "encoder/encoder.json",
+    "encoder/vocabulary.parquet",
+    carryover.FILE,
+    carryover.EVENTS_FILE,
+)
 PREPARED_FILES = (
     Prepared.FILE,
     *_FILES,
     *ENCODER_FILES,
-    *(f"{split}/part-{'[0-9]' * 5}.parquet" for split in SPLITS),
+    *(f"{split}/part-{'[0-9]' * 5}.parquet" for split in (*SPLITS, EVENTS)),
 )
 """Patterns of the files that preparing writes."""
 
@@ -49,6 +57,7 @@ def rows_of_a_part(columns: Sequence[Column]) -> int:
     """A part is put in order in memory, so it has fewer row groups where rows are long."""
     values = sum(c.length for c in columns if isinstance(c, SequenceColumn)) + len(columns)
     values += sum(len(c.means) for c in columns if isinstance(c, VectorColumn))
+    values += sum(c.floats for c in columns if isinstance(c, DerivedColumn))
     groups = _PART_VALUES // (values * dataset.GROUP_ROWS)
     return dataset.GROUP_ROWS * max(1, min(groups, dataset.GROUPS_PER_PART))
 
@@ -84,6 +93,8 @@ def write_splits(
         targets = piece.targets()
         for name in extra_targets:
             rows = rows.append_column(name, targets[name])
+        for name, values in pointer_columns(piece, encoder, cells, ids).items():
+            rows = rows.append_column(name, pa.array(values))
         if splitting.weighs_copies:
             rows = rows.append_column(WEIGHT, pa.array(1.0 - piece.are_copies()))
         if splitting.has_moments:

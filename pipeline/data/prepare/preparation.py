@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,14 +12,15 @@ from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import dataset
 from prectr.pipeline.data.dataset import Dataset, Prepared, Split
-from prectr.pipeline.data.encoding.absent import present
+from prectr.pipeline.data.encoding.absent import staged
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.encoder import Encoder, owners, tables_of
 from prectr.pipeline.data.encoding.id_map import IdMap
 from prectr.pipeline.data.late_values import LateValues
 from prectr.pipeline.data.prepare import balance, column_changes, review
-from prectr.pipeline.data.prepare.carryover import Carryover
+from prectr.pipeline.data.prepare.carryover import EVENTS_FILE, Carryover
 from prectr.pipeline.data.prepare.counting import Limits
+from prectr.pipeline.data.prepare.events import EventPreparation, event_columns
 from prectr.pipeline.data.prepare.fitting import Fitting
 from prectr.pipeline.data.prepare.header import Header, Reader
 from prectr.pipeline.data.prepare.leaks import refuse_leaks
@@ -51,14 +53,14 @@ logger = logging.getLogger(__name__)
 
 
 class Preparation:
-    """One request to prepare files, whose paths are listed by split.
+    """One request to prepare files, whose paths are listed by split, beside any `events`.
 
     With an `encoder`, its rules and vocabulary are used, and that only `grows` if asked to.
-    Training files may lack some of its columns and add others. The
-    `carryover` is that of the encoder's run. The held-out rows keep the columns `for_metrics`, if
-    they have them. A column that has plainly changed since the encoder was fitted is refused,
-    unless `allow_skew`. The rows that the `earlier` model has learnt are in no metric. Every rank
-    of the group must make the same calls.
+    Training files may lack some of its columns and add others. The `carryover` is that of the
+    encoder's run. The held-out rows keep the columns `for_metrics`, if they have them. A column
+    that has plainly changed since the encoder was fitted is refused, unless `allow_skew`. The rows
+    that the `earlier` model has learnt are in no metric. Rows with events are stored by user,
+    unless it `keeps_order`. Every rank of the group must make the same calls.
     """
 
     def __init__(
@@ -73,11 +75,15 @@ class Preparation:
         for_metrics: Sequence[str] = (),
         allow_skew: bool = False,
         earlier: Earlier | None = None,
+        keeps_order: bool = False,
     ) -> None:
+        self.event_columns = event_columns(settings, bool(paths.get("events")))
+        self.named_paths, self.keeps_order, self.allow_skew = paths, keeps_order, allow_skew
         # The files are sorted, so that the order of the arguments does not change the split.
         self.paths = group.on_rank0(
             lambda: {split: sorted(list_files(named)) for split, named in paths.items() if named}
         )
+        self.events = self.paths.pop("events", [])
         self.group = group
         self.settings = settings
         self.needs_label = needs_label
@@ -92,7 +98,7 @@ class Preparation:
     def request(self) -> dict[str, Any]:
         """All that the prepared folder depends on."""
         request = flatten({"data": self.settings.model_dump(mode="json", exclude_none=True)})
-        for split, paths in self.paths.items():
+        for split, paths in (self.paths | ({"events": self.events} if self.events else {})).items():
             digests = self.group.map_sharded(_digests, paths)
             request[f"{split} files"] = [digest for of_file in digests for digest in of_file]
         if self.encoder:
@@ -100,6 +106,8 @@ class Preparation:
             request[key] = self.encoder.schema.fingerprint
         if self.grows and self.carryover and (digest := self.group.on_rank0(self.carryover.digest)):
             request["carried counts"] = digest
+        if self.event_columns and (carryover := self.carryover):
+            request["carried events"] = self.group.on_rank0(lambda: carryover.digest(EVENTS_FILE))
         if self.earlier.record:
             request["learnt rows"] = self.earlier.digest
         return request
@@ -112,8 +120,12 @@ class Preparation:
 
     def write(self, folder: str) -> Numbers:
         """Write the folder, and return the numbers of the rows of held-out files that it lacks."""
-        group = self.group
+        group, events = self.group, None
+        if self.event_columns:
+            request = self.event_columns, self.named_paths, self.settings, self.carryover
+            events = EventPreparation(*request, group)
         with (
+            events or nullcontext(),
             scratch_database(group.ranks_on_host) as database,
             shared_scratch(storage.join(folder, SCRATCH), group) as scratch,
         ):
@@ -132,13 +144,18 @@ class Preparation:
                 path=self._files[0],
             )
             columns = self._columns(fitting, pieces, arrange, header)
+            if events:
+                columns = events.columns(columns, labels, reader.open, not self.allow_skew)
             part_rows = rows_of_a_part(columns)
             arrange = partial(arrange, part_rows=part_rows)
-            log = Log(pieces, present(columns), scratch, group, threads_of(database))
+            told = [*(settings.by or ()), *filter(None, [settings.order])]
+            log = Log(pieces, staged(columns), scratch, group, threads_of(database), told)
             has_lost = any(column.is_absent and not column.is_added for column in columns)
             earlier = replace(self.earlier, has_lost_columns=has_lost)
             rows = split_rows(log, header, settings, earlier, arrange)
-            encoder, late = self._fit(fitting, rows, columns, header, reader.layouts)
+            if events:
+                events.place(rows, self.keeps_order)
+            encoder, late = self._fit(fitting, rows, columns, header, reader.layouts, events)
             refused = [*header.refused, *(self.encoder.excluded if self.encoder else ())]
             encoder.excluded = column_changes.excluded(refused, seen, columns)
             named = [*self.for_metrics, *filter(None, [rows.splitting.column])]
@@ -146,6 +163,8 @@ class Preparation:
                 folder, fitting, rows, encoder, part_rows, targets.extra_columns, named
             )
             group.on_rank0(lambda: self._carry_over(folder, fitting, encoder))
+            if events:
+                events.write(folder, encoder)
             if rows.splitting.refitted:
                 group.on_rank0(lambda: late.save(folder))
             if record := rows.record:
@@ -234,6 +253,7 @@ class Preparation:
         wanted = (
             [*searched, *filter(None, [header.order]), *needed] if "train" in self.paths else []
         )
+        wanted += [*(settings.by or ()), *filter(None, [settings.order])]
         named = {same_name(name): name for name in (*wanted, *self.for_metrics)}
         others = [name for key, name in named.items() if key not in map(same_name, inputs)]
         staging = Staging(database, scratch, inputs, targets, needed, reader.open, others)
@@ -248,7 +268,7 @@ class Preparation:
         old, roles = self.encoder.columns if self.encoder else [], header.roles
         if "train" not in self.paths and old:
             return old
-        shared, columns = [column for column in present(old) if column.name in roles], []
+        shared, columns = [column for column in staged(old) if column.name in roles], []
         if len(shared) < len(roles):
             pieces, sources = numbered(pieces)
             columns = fitting.columns(
@@ -269,11 +289,12 @@ class Preparation:
         columns: Sequence[Column],
         header: Header,
         layouts: Sequence[Sequence[str]],
+        events: EventPreparation | None,
     ) -> tuple[Encoder, LateValues]:
         old, min_count = self.encoder, self.settings.min_count or self.preset.min_count
         if old and not self.grows and columns == old.columns:
             return old, self._earlier_late_values(old)
-        limits = Limits(min_count, self.settings.max_vocabulary)
+        limits, is_counted = Limits(min_count, self.settings.max_vocabulary), self.grows or not old
         rows = sum(len(split.layout.places.get(name, ())) for name in ("train", "unlabelled"))
         vocabularies, late = fitting.vocabularies(
             split.pieces,
@@ -284,9 +305,11 @@ class Preparation:
             old,
             self.carryover,
             self.grows,
+            events.counts(split, columns, fitting.folder) if events and is_counted else (),
         )
         encoder = Encoder(columns, vocabularies, layouts, max(rows, old.rows if old else 0))
-        if new := {c.name: header.roles[c.name] for c in columns[len(old.columns) if old else 0 :]}:
+        added = columns[len(old.columns) if old else 0 :]
+        if new := {column.name: header.roles.get(column.name) for column in added}:
             self.group.on_rank0(lambda: review.describe(encoder, new))
         if old:
             self.group.on_rank0(lambda: _describe_change(old, encoder))

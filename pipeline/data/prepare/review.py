@@ -23,10 +23,14 @@ def describe(encoder: Encoder, roles: Mapping[str, str | None]) -> None:
         (
             field.name,
             column.describe(),
-            "set" if roles[column.name] else "inferred",
+            "derived" if column.is_derived else "set" if roles[column.name] else "inferred",
             f"{field.size - FIRST_VALUE:,}",
-            f"{field.counts[MISSING] / max(1, summary_of(field.counts).total):.1%}",
-            f"{field.counts[UNKNOWN] / max(1, summary_of(field.counts).total):.1%}",
+            *(
+                ""
+                if column.is_derived
+                else f"{field.counts[n] / max(1, summary_of(field.counts).total):.1%}"
+                for n in (MISSING, UNKNOWN)
+            ),
         )
         for column, field in zip(owners(encoder.columns), fields, strict=True)
         if column.name in roles
@@ -43,7 +47,7 @@ def useless_columns(encoder: Encoder, skipped: int = 0) -> Iterator[str]:
         counts, name = vocabularies[0].counts, quoted(column.name)
         total, _, once = summary_of(counts)
         alone = counts[UNKNOWN] + once - np.count_nonzero(counts[:FIRST_VALUE] == 1)
-        if column.role == "vector":  # Its one id only tells that it is present.
+        if column.role == "vector" or column.is_derived:  # Their ids tell little.
             continue
         if alone >= _UNIQUE_SHARE * total > 0 and not column.second:
             yield f"{name} has a value of its own in nearly every row, and teaches nothing."

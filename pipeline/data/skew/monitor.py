@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prectr.pipeline.data.encoding.absent import present
+from prectr.pipeline.data.encoding.absent import staged
 from prectr.pipeline.data.encoding.columns import BLANKS, Column
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.encoding.profile import ColumnProfile, Profile
@@ -68,7 +68,7 @@ class SkewMonitor:
     def findings(self, tally: Tally) -> dict[str, Finding]:
         """Return the gravest finding on each column that has one, by its name."""
         found = {}
-        for column in present(self._encoder.columns):
+        for column in staged(self._encoder.columns):
             if column.name in tally.columns and (first := next(self._of(column, tally), None)):
                 sentence = f"column {quoted(column.name)} {first.sentence}"
                 found[column.name] = first._replace(sentence=sentence)

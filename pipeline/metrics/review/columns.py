@@ -70,8 +70,9 @@ def find_cuts(split: Dataset, named: Sequence[str], time: str | None) -> Slicing
 def cuts_of_a_run(split: Dataset, config: Config) -> Slicing:
     """Return the cuts that the settings name, those by all other fields, and one by time."""
     fields, texts, time = find_cuts(split, config.metrics.slice_by or (), config.metrics.time)
+    columns = owners(load_columns(split.folder))
     for number, field in enumerate(split.schema.fields):
-        if field.name not in texts and not field.is_absent:
+        if field.name not in texts and not (field.is_absent or columns[number].is_derived):
             fields.setdefault(number, False)
     times = [column.name for column in load_columns(split.folder) if column.role == "time"]
     candidates = filter(None, (time, split.splitting.column, *times[:1]))

@@ -1,6 +1,6 @@
 """Rows in which one field has another row's value, as a data set that a trainer can evaluate."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from prectr.pipeline.data.dataset import GROUP_ROWS, Dataset, RowGroup
+from prectr.pipeline.data.events.histories import EVENTS
 
 Places = NDArray[np.intp]
 
@@ -25,7 +26,10 @@ class Permutation:
         """Return, for each field, the pairs whose values may differ."""
         found, floats = [], self._floats()
         for field, column, span in zip(
-            self.split.schema.fields, self.stored.columns, self._spans(), strict=False
+            self.split.schema.fields,
+            self.stored.columns,
+            self.split.schema.dense_spans,
+            strict=False,
         ):
             ids = np.arange(len(column)) if field.is_jagged else column.to_numpy()
             differs = ids[self.takers] != ids[self.donors]
@@ -52,22 +56,20 @@ class Permutation:
         if width := self.split.schema.dense_width:
             floats = self._floats()
             mixed = floats[takers]
-            for number, span in enumerate(self._spans()):
+            for number, span in enumerate(self.split.schema.dense_spans):
                 mixed[fields == number, span] = floats[donors[fields == number], span]
             columns.append(pa.FixedSizeListArray.from_arrays(mixed.ravel(), width))
         columns += [column.take(takers) for column in self.stored.columns[len(columns) :]]
+        if events := list(self.split.schema.events):  # The lists of a history move together.
+            columns[-1] = self.stored[EVENTS].take(
+                np.where(np.isin(fields, events), donors, takers)
+            )
         return pa.record_batch(columns, names=self.stored.schema.names)
 
     def _floats(self) -> NDArray[np.float32]:
         width = self.split.schema.dense_width
         values = self.stored["dense"].flatten().to_numpy() if width else np.empty(0, np.float32)
         return values.reshape(len(self.stored), width)
-
-    def _spans(self) -> Iterator[slice]:
-        """Yield the place of each field's floats among a row's."""
-        start = 0
-        for field in self.split.schema.fields:
-            yield slice(start, start := start + field.dense_width)
 
 
 @dataclass(frozen=True, eq=False)

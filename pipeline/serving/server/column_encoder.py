@@ -63,7 +63,7 @@ class ColumnEncoder:
         return learnt
 
     def _fresh(self, values: Values, repeats: int = 1) -> tuple[list[bytes], Unreadable | None]:
-        cells, found, unreadable = self._cells(values), Encoded.empty(), None
+        cells, found, unreadable = self.cells(values), Encoded.empty(), None
         single, floats = self._encoder.encode_column(self._number, cells, PLACE, found)
         for bad in found.unreadable.values():
             unreadable = Unreadable.of(self._column, cells, bad, repeats)
@@ -78,7 +78,7 @@ class ColumnEncoder:
 
     def encode(self, values: Values) -> Encoded:
         found = Encoded.empty()
-        self._encoder.encode_column(self._number, self._cells(values), PLACE, found)
+        self._encoder.encode_column(self._number, self.cells(values), PLACE, found)
         return found
 
     def first_bad(self, values: Values, first: int = 0) -> tuple[int, str] | None:
@@ -92,7 +92,7 @@ class ColumnEncoder:
             return early or self.first_bad(values[half:], first + half)
         return None
 
-    def _cells(self, values: Values) -> Cells:
+    def cells(self, values: Values) -> Cells:
         if isinstance(values, list):
             kinds = set(map(type, values))
             if (list in kinds or dict in kinds) and _is_too_deep(values):

@@ -58,7 +58,7 @@ def _form(column: Column) -> dict[str, Any]:
         return {"datatype": "FP32", "shape": [-1, len(column.means)]}
     return {
         "datatype": "FP64" if column.role in ("number", "log") else "BYTES",
-        "shape": [-1, -1] if column.role in ("bag", "sequence") else [-1],
+        "shape": [-1, -1] if column.role in ("bag", "sequence", "history", "times") else [-1],
     }
 
 

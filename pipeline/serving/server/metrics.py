@@ -114,7 +114,7 @@ class ModelCounts:
         """Count scored rows. A shared value counts once for each of them."""
         places = np.minimum(ids.single.T, FIRST_VALUE) + self._starts
         values = np.bincount(places.ravel(), minlength=self._values.size).reshape(-1, _KINDS)
-        for field, bag in zip(self._jagged, ids.bags, strict=True):
+        for field, bag in zip(self._jagged, ids.bags, strict=False):
             kinds = np.bincount(np.minimum(bag.ids, FIRST_VALUE), minlength=_KINDS)
             values[field] = kinds * (len(scores) // len(bag.lengths))
         with self._lock:

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.encoding.ids import Bags, Ids
 from prectr.pipeline.data.encoding.sequences import SequenceColumn, first_unequal
-from prectr.pipeline.data.readers.dataframes import Values
+from prectr.pipeline.data.events.scoring import BadHistory, read_columns, with_lists
+from prectr.pipeline.data.readers.dataframes import PLACE, Values
+from prectr.pipeline.data.values.cells import Cells
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.serving.server.candidates import Candidates
 from prectr.pipeline.serving.server.column_encoder import ColumnEncoder
@@ -36,6 +38,7 @@ class RequestEncoder:
         self._absent: dict[int, Values] = {
             n: [None] for n, column in enumerate(encoder.columns) if column.is_absent
         }
+        self._read_for_events = read_columns(encoder)
         # A row is the records of all its columns, side by side.
         self._width, self._ids = len(is_id), np.flatnonzero(is_id)
         self._floats = np.flatnonzero(np.logical_not(is_id))
@@ -50,6 +53,8 @@ class RequestEncoder:
         records, bags, counts = list[bytes](), dict[int, Bags](), dict[int, Any]()
         for number, column in enumerate(self._columns):
             values, name = shared[number] if number in shared else per_row[number], column.name
+            if self._encoder.columns[number].is_derived:
+                values = [None]  # `with_lists` reads them.
             try:
                 if column.width:
                     record, unreadable = column.records(values, rows // len(values))
@@ -73,7 +78,25 @@ class RequestEncoder:
             self._align_histories(bags, rows)
         table = _side_by_side(records, rows)
         dense = table.take(self._floats, 1).view(np.float32) if len(self._floats) else None
-        return Ids(table.take(self._ids, 1).T, list(bags.values()), dense)
+        ids = Ids(table.take(self._ids, 1).T, list(bags.values()), dense)
+        return self._with_events(ids, per_row, shared, first) if self._read_for_events else ids
+
+    def _with_events(
+        self, ids: Ids, per_row: Mapping[int, Values], shared: Mapping[int, Values], first: int
+    ) -> Ids:
+        cells: list[Cells] = [[None]] * len(self._columns)
+        try:
+            for number in self._read_for_events:
+                name, values = self._columns[number].name, {**per_row, **shared}[number]
+                cells[number] = self._columns[number].cells(values)
+            return with_lists(self._encoder, ids, cells, PLACE)
+        except BadHistory as error:
+            is_shared = error.column in (self._columns[n].name for n in shared)
+            raise bad_value(
+                None if is_shared else first + error.row, error.column, str(error)
+            ) from None
+        except UserError as error:
+            raise bad_value(None, name, str(error).removeprefix(f"{PLACE}: ")) from None
 
     def _check_histories(
         self, counts: Mapping[int, Any], shared: Mapping[int, Values], first: int

@@ -10,7 +10,7 @@ from support import batch_of, cells, make_rows, settings, stage_of
 from support.reference import plain_model
 
 from prectr.modules.backbone import Encoding
-from prectr.modules.embedding.embedder import Items
+from prectr.modules.embedding.history import Items
 from prectr.modules.fields.base import Field
 from prectr.modules.fields.sequence import SequenceField
 from prectr.modules.objective import Sizes

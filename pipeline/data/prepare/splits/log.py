@@ -14,6 +14,7 @@ from prectr.pipeline.data import scratch
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.learnt import Keys, mixed
 from prectr.pipeline.data.prepare.pieces import Piece
+from prectr.pipeline.data.prepare.splits.keys import cell_keys, row_keys
 from prectr.pipeline.data.prepare.splits.layout import TRAIN
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.group import RankGroup
@@ -37,6 +38,8 @@ class Log:
     """The shared scratch folder."""
     ranks: RankGroup
     threads: int
+    of_history: Sequence[str] = ()
+    """The columns of `--by` and `--order`, which stand for a row's history."""
 
     @property
     def training(self) -> list[Piece]:
@@ -71,6 +74,14 @@ class Log:
         """Read a piece's inputs and its other columns, by `same_name`."""
         inputs = zip((column.name for column in self.columns), piece.read().columns, strict=False)
         return {same_name(name): cells for name, cells in (*inputs, *piece.other_cells().items())}
+
+    def keys(self, piece: Piece, places: Sequence[int]) -> Keys:
+        """Key each row by the inputs at these places, and by what stands for its history."""
+        keys = row_keys([self.columns[n] for n in places], piece.read().select(places).columns)
+        for name, cells in piece.other_cells().items() if self.of_history else ():
+            if same_name(name) in map(same_name, self.of_history):
+                keys += cell_keys(Column(name=name, role="category"), cells)
+        return keys
 
     def input(self, name: str) -> Column | None:
         return next((c for c in self.columns if same_name(c.name) == same_name(name)), None)

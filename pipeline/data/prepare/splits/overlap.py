@@ -21,7 +21,6 @@ from prectr.pipeline.data.learnt import (
     RowRecord,
 )
 from prectr.pipeline.data.prepare.pieces import IDENTITIES, STATES, TIMES, Piece
-from prectr.pipeline.data.prepare.splits.keys import row_keys
 from prectr.pipeline.data.prepare.splits.log import Log
 from prectr.pipeline.errors import UserError
 
@@ -101,7 +100,7 @@ def with_identities(log: Log, record: RowRecord | None, has_lost_columns: bool) 
     def store(piece: Piece) -> Piece:
         keys = piece.keys().copy()
         if 0 < len(first) < len(log.columns):
-            keys = row_keys([log.columns[n] for n in first], piece.read().select(first).columns)
+            keys = log.keys(piece, first)
         if by_labels:
             rows = np.flatnonzero(piece.are_labelled())
             places = by_labels.places_of_labels(piece.first_labels()[rows])

@@ -18,7 +18,6 @@ from prectr.pipeline.data.prepare.splits.copies import Copies
 from prectr.pipeline.data.prepare.splits.event_time import TIME_WORDS
 from prectr.pipeline.data.prepare.splits.excerpt import Excerpt
 from prectr.pipeline.data.prepare.splits.groups import ID_WORDS, names_an_event
-from prectr.pipeline.data.prepare.splits.keys import row_keys
 from prectr.pipeline.data.prepare.splits.layout import LEFT_OUT, SPLITS, Layout, Numbers
 from prectr.pipeline.data.prepare.splits.log import Log
 from prectr.pipeline.data.prepare.splits.overlap import with_identities, with_states
@@ -78,7 +77,7 @@ def split_rows(
     """Split the rows, and write their places. Every rank must call this."""
     trains, record = bool(header.labels and log.training), earlier.record
     if trains or record:
-        log = log.changed(lambda p: p.store(KEYS, row_keys(log.columns, p.read().columns)))
+        log = log.changed(partial(_with_keys, log))
         log = with_identities(log, record, earlier.has_lost_columns)
     splitting, copies, own = Splitting(), None, None
     if trains:
@@ -110,6 +109,10 @@ def split_rows(
     return SplitRows(
         log.pieces, layout, splitting, own, np.concatenate([earlier.left_out[:0], *left_out])
     )
+
+
+def _with_keys(log: Log, piece: Piece) -> Piece:
+    return piece.store(KEYS, log.keys(piece, range(len(log.columns))))
 
 
 def _split(

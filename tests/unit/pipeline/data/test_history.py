@@ -121,7 +121,7 @@ def test_histories_equal_a_naive_loop(prectr, save, monkeypatch, seed):
     for name, rows in parts.items():
         found = read(f"out/{name}.parquet").to_pylist()
         assert [{key: as_int(row[key]) for key in NAMES} for row in found] == rows
-        for of in ("item", "click"):
+        for of in ("item", "click", "ts"):
             expected = [[other[of] for other in naive(log, row, last)] for row in rows]
             assert [list(map(as_int, row[f"{of}_history"])) for row in found] == expected
 
@@ -161,7 +161,10 @@ def test_rows_to_score_need_no_label(prectr, save):
     save("new.csv", "user,ts,item\n1,3,c\n1,4,d\n")
     printed = prectr("history", "new.csv", save("log.csv", LOG), *FLAGS, "--out", "out")
     assert 'new.csv has no column "click"' in printed.err
-    assert read("out/new.parquet").column_names[2:] == ["item", "item_history", "click_history"]
+    assert read("out/new.parquet").column_names[2:] == [
+        "item",
+        *(f"{name}_history" for name in ("item", "click", "ts")),
+    ]
     assert column("new", "click_history") == [["1", "0"], ["1", "0", None]]
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 from support import QUICK, fit, on_ranks, read_scores, result
+from support.ranking import ranking_metrics
 
 from prectr.modules.pretraining.rfd import _rates
 from prectr.pipeline.metrics import gauc as grouping
@@ -72,7 +73,9 @@ def test_the_page_stands_alone_and_text_stays_text(prectr, log, tmp_path):
     assert name.replace("\x01", " ") in texts
 
 
-def check_grouped(found, rows, column):
+def check_grouped(found, rows, column, k=10):
+    for name, value in ranking_metrics(rows, column, k).items():
+        assert found[name] == pytest.approx(value), name
     groups = [own for _, own in rows.groupby(column) if own["click"].nunique() == 2]
     aucs = [roc_auc_score(own["click"], own["score"]) for own in groups]
     sizes = list(map(len, groups))
@@ -91,9 +94,8 @@ def test_groups_of_a_dropped_column_and_of_unknown_values(prectr, refused, log, 
     prectr(*command, "metrics.group_by=Page")
     test, _ = scored(prectr, run, path, tmp_path)
     check_grouped(result(run)["test"], test, "page")
-    check_grouped(
-        json.loads(prectr("evaluate", run, "--group-by", "visit").out)["test"], test, "visit"
-    )
+    found = json.loads(prectr("evaluate", run, "--group-by", "visit", "--top-k", 3).out)
+    check_grouped(found["test"], test, "visit", k=3)
     test.assign(other=test["page"].shift(4)).to_csv(path, index=False)
     found = json.loads(prectr("evaluate", run, path, "--group-by", "other").out)
     check_grouped(found["test"], test.assign(other=test["page"].shift(4)), "other")
