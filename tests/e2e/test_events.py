@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import pairwise
 
 import numpy as np
 import onnxruntime
@@ -157,7 +158,7 @@ def test_no_event_of_a_row_s_moment_or_later_changes_its_score(scored, folder, t
     moment = draw.choice(
         [
             a["ts"]
-            for a, b in zip(TEST, TEST[1:], strict=False)
+            for a, b in pairwise(TEST)
             if (a["user"], a["ts"]) == (b["user"], b["ts"])
         ]
     )

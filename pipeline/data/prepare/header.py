@@ -238,7 +238,7 @@ def _beside_source(
     """Return the source's columns that stay and then the new ones, and those that stay out."""
     dropped = [name for name, role in settings.columns.items() if role.strip().lower() == "drop"]
     usable = set(map(same_name, file.names)) - set(map(same_name, (*settings.drop, *dropped)))
-    if not (shared := [name for name in source.names if same_name(name) in usable]):
+    if not (shared := [c.name for c in staged(source.columns) if same_name(c.name) in usable]):
         raise UserError(
             f"{file.path} shares no column with the run to start from, which reads"
             f" {', '.join(map(quoted, source.names[:10]))}{' and more' * (len(source.names) > 10)}."
