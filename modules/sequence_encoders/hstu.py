@@ -84,4 +84,4 @@ class Unit(nn.Module):
         return output
 
     def _by_head(self, state: Tensor) -> Tensor:
-        return state.unflatten(2, (self.heads, -1)).transpose(1, 2)
+        return torch.unflatten(state, 2, (self.heads, -1)).transpose(1, 2)

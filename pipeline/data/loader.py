@@ -235,6 +235,6 @@ class BatchLoader:
             features=block.ids.features(start, start + size),
             shares=torch.from_numpy(shares),
             position=BatchPosition(seed, first, real),
-            events=block.events and block.events.of_step(step),
+            events=block.events.of_step(step) if block.events else None,
             **parts,
         )

@@ -147,7 +147,7 @@ class FileScorer:
                     for values, kind in zip(kept, self._typed, strict=True)
                 ]
                 first_row = rows.start if read[1] == 1 else None  # Other ranks count the rest.
-                histories = log and histories_in(log, self.encoder, path, rows)
+                histories = histories_in(log, self.encoder, path, rows) if log else None
                 ids = chunk_encoder.encode(
                     cells, path, self._warn, not number, first_row, self.tally, histories
                 ).ids

@@ -48,11 +48,14 @@ def losses_of(context, rows, cases):
 
 @pytest.mark.parametrize("ranks", [3, slow(2)])
 def test_losses_agree_with_one_rank(rows, context, ranks):
-    for alone, shared in zip(
-        losses_of(context, rows, CASES), on_ranks(ranks, losses_of, rows, CASES)[0], strict=True
+    for case, alone, shared in zip(
+        CASES,
+        losses_of(context, rows, CASES),
+        on_ranks(ranks, losses_of, rows, CASES)[0],
+        strict=True,
     ):
         assert len(set(alone)) == 7
-        assert shared == pytest.approx(alone, abs=1e-4)
+        assert shared == pytest.approx(alone, abs=1e-4), case
 
 
 def test_the_other_objectives_train_on_windows(rows, context):

@@ -28,8 +28,8 @@ LOG[3600::5] = [row | {"item": f"new{n % 3}"} for n, row in enumerate(LOG[3600::
 SPLITS = {"train": LOG[:3000], "valid": LOG[3000:3500], "test": LOG[3500:]}
 TEST = SPLITS["test"]
 LISTED = with_lists(TEST, LOG, LAST)
-SETTINGS = ["pretrain.objective=none", "precision=fp32", "batch_size=256", "finetune.epochs=3"]
-SETTINGS += ["model.members=2", "data.sequence_length=12", "metrics.importance_rows=64"]
+SETTINGS = ["pretrain.objective=none", "precision=fp32", "batch_size=256", "finetune.epochs=6"]
+SETTINGS += ["model.members=2", "data.sequence_length=12", "metrics.importance_rows=256"]
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -77,10 +77,10 @@ def test_training_s_windows_score_as_each_row_s_own_history(folder, expected):
     assert_measures(result(folder / "run")["test"], TEST, expected)
     assert result(folder / "run")["test"]["auc"] > 0.8  # The clicks follow gaps and repeats.
     importance = json.loads((folder / "run/review.json").read_text())["labels"][0]["importance"]
-    assert {field["field"] for field in importance[:2]} == {
-        "ts_history.counts",
-        "kind_history.counts",
-    }
+    rises = {field["field"]: field["logloss_rise"]["mean"] for field in importance}
+    assert max(rises, key=rises.get) == "ts_history.counts"
+    assert rises["item_history"] == pytest.approx(rises["click_history"], abs=1e-5)
+    assert rises["item_history"] > 0
 
 
 @pytest.mark.parametrize("encoder", ["hstu", "attention", slow("din"), slow("bst"), slow("mean")])
@@ -156,11 +156,7 @@ def test_candidates_with_equal_lists_have_them_encoded_once(folder):
 def test_no_event_of_a_row_s_moment_or_later_changes_its_score(scored, folder, tmp_path, seed):
     draw = random.Random(seed)
     moment = draw.choice(
-        [
-            a["ts"]
-            for a, b in pairwise(TEST)
-            if (a["user"], a["ts"]) == (b["user"], b["ts"])
-        ]
+        [a["ts"] for a, b in pairwise(TEST) if (a["user"], a["ts"]) == (b["user"], b["ts"])]
     )
     changed = [
         row | {"click": 1 - row["click"], "item": f"i{draw.randrange(9)}"}

@@ -42,7 +42,7 @@ def times_of(order: Column, values: pa.Array) -> Numbers:
     """Return the values of `--order` as numbers, with NaN for one that cannot be read."""
     places, texts = distinct_items(values)
     times = parse_all(order, texts)
-    return np.where(np.isfinite(times), times, np.nan)[places]
+    return np.where(np.isfinite(times), times, np.nan).take(places)
 
 
 def history_columns(columns: Sequence[Column]) -> dict[int, HistoryColumn]:

@@ -56,7 +56,7 @@ class Merged(NamedTuple):
 
     def places(self, stops: Places) -> Places:
         """Return where each event came from."""
-        return np.arange(self.ends[-1]) + (stops - self.ends).repeat(self.added)
+        return np.asarray(np.arange(self.ends[-1]) + (stops - self.ends).repeat(self.added))
 
 
 def with_histories(

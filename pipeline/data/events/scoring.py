@@ -84,7 +84,7 @@ def with_lists(encoder: Encoder, ids: Ids, cells: Sequence[Cells], place: str) -
     dictionaries = [_dictionary(by_name[same_name(name)]) for name in names]
     indices = np.array([np.broadcast_to(own.indices, ids.rows) for own in dictionaries])
     chosen, firsts, of_rows = np.unique(indices, axis=1, return_index=True, return_inverse=True)
-    values, lengths = {}, np.empty(0, np.int64)
+    values, lengths = dict[str, pa.Array](), np.empty(0, np.int64)
     for name, own, picked in zip(names, dictionaries, chosen, strict=True):
         items, counts = split_lists(own.dictionary.take(picked))
         if values and len(odd := np.flatnonzero(counts != lengths)):

@@ -109,7 +109,8 @@ def _lists(
 
     The times come last, unless `--of` names them or the rows have another history's already.
     """
-    files, lists = [source for source in sources if source.kind & EVENT], {}
+    files = [source for source in sources if source.kind & EVENT]
+    lists: dict[str, tuple[str, Column | None]] = {}
     roles = {same_name(name): role for name, role in settings.columns.items()}
     cells = {name: f"v{number}" for number, name in enumerate(columns.of)}
     taken = same_name(columns.order) in map(same_name, columns.of)

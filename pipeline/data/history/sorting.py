@@ -16,10 +16,10 @@ from prectr.pipeline.data.history.naming import in_tie_order
 from prectr.pipeline.data.history.order import order_column, sort_keys
 from prectr.pipeline.data.history.staging import CARRIED, EVENT, ROW, Columns, EventStaging, Source
 from prectr.pipeline.data.history.windows import SORTED_BATCH_ROWS, Windows
-from prectr.pipeline.data.prepare.header import Reader
 from prectr.pipeline.data.readers.diagnosis import NoRows, warn_of_empty
 from prectr.pipeline.data.readers.files import RawFile
 from prectr.pipeline.data.readers.formats import open_file
+from prectr.pipeline.data.readers.layouts import layouts_of
 from prectr.pipeline.data.sql import (
     Database,
     folder_of,
@@ -73,11 +73,8 @@ def staging(database: Database, columns: Columns) -> Iterator[EventStaging]:
 
 
 def opened(database: Database, path: str, columns: Columns, settings: DataSettings) -> RawFile:
-    expected, layouts = (
-        [*columns.of, *columns.by, columns.order],
-        Reader(database, settings, None).layouts,
-    )
-    return open_file(database, path, expected, layouts, settings.encoding)
+    expected = [*columns.of, *columns.by, columns.order]
+    return open_file(database, path, expected, layouts_of(settings), settings.encoding)
 
 
 def stage_events(staged: EventStaging, paths: Sequence[str], settings: DataSettings) -> None:

@@ -180,8 +180,8 @@ class EventStaging:
             items = (missing_as_null(pc.utf8_trim(own, AROUND_ITEMS)) for own in values)
             self._write(EVENT, users(owners), *items)
         self.sources.append(Source.of(file, rows, ROW))
-        items = range(rows.stop, self._rows)
-        self.sources.append(Source(f"The lists of {file.path}", items, EVENT, columns.of, {}))
+        listed = range(rows.stop, self._rows)
+        self.sources.append(Source(f"The lists of {file.path}", listed, EVENT, columns.of, {}))
         return rows
 
     def copy(self, file: RawFile, kind: int) -> StagedInput:

@@ -92,7 +92,7 @@ class EventPreparation(ExitStack):
                 settings,
                 lambda path: open_rows(path).without_blank_rows(),
                 bool(stored and stored.has_candidates),
-                carryover and read_carried(carryover.folder),
+                read_carried(carryover.folder) if carryover else None,
                 labels,
                 needs_users,
             )
@@ -120,18 +120,18 @@ class EventPreparation(ExitStack):
         self._group.on_rank0(lambda: self._place(rows, keeps_order))
 
     def _place(self, rows: SplitRows, keeps_order: bool) -> None:
-        log, layout, seen = self._log, rows.layout, 0
+        log, layout, has_histories = self._log, rows.layout, False
         size = max(source.rows.stop for source in log.sources)
         places = np.memmap(f"{folder_of(log.database)}/places", np.int64, "w+", shape=size)
         places[:] = -1
         for piece in rows.pieces:
             places[self._numbers(piece)] = piece.places()
-            pointers = log.pointers(self._order, self._numbers(piece))
-            seen += np.count_nonzero(pointers.counts)
-            stored = pointers._replace(counts=pointers.counts.astype(np.int32))
+            stops, counts, waits = log.pointers(self._order, self._numbers(piece))
+            stored: list[np.ndarray] = [stops, counts.astype(np.int32), waits]
+            has_histories |= bool(counts.any())
             for name, values in zip(store.POINTERS, stored, strict=True):
                 piece.store(name, values)
-        if not seen and "train" in self._rows:
+        if not has_histories and "train" in self._rows:
             raise UserError(
                 "No row has an earlier event of its user, so there are no histories. Check --by"
                 " and --order, and that all files write their times alike."

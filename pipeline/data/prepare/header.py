@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from prectr.pipeline.config.labels import MAX_LABELS, label_names, possible_names
+from prectr.pipeline.config.labels import MAX_LABELS, label_names
 from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data.encoding.absent import staged
@@ -18,6 +18,7 @@ from prectr.pipeline.data.readers import libfm
 from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import MAX_COLUMNS, PANDAS_INDEX, RawFile
 from prectr.pipeline.data.readers.formats import open_file, preview
+from prectr.pipeline.data.readers.layouts import layouts_of, possible_targets
 from prectr.pipeline.data.readers.listing import shared_partitions
 from prectr.pipeline.data.readers.text_files import TextFile
 from prectr.pipeline.data.sql import Database
@@ -70,23 +71,18 @@ class Reader:
         self._database, self._settings, self._encoder = database, settings, encoder
         self._preset = PRESETS[settings.preset]
         self._label = settings.label_or_preset
-        self._possible_targets = [*possible_names(self._label), *filter(None, [settings.weight])]
-        known = (
-            [c.name for c in staged(encoder.columns)]
-            if encoder
-            else [*self._preset.roles, *settings.columns]
-        )
-        self._expected = [*known, *self._possible_targets]
+        known = [*self._preset.roles, *settings.columns]
+        if encoder:
+            known = [column.name for column in staged(encoder.columns)]
+        self._expected = [*known, *possible_targets(settings)]
         self._opened: dict[str, RawFile] = {}
 
     @property
     def layouts(self) -> Sequence[Sequence[str]]:
         """A file without a header has one of these lists of columns."""
-        if header := self._settings.header:
-            targets = set(map(same_name, self._possible_targets))
-            inputs = tuple(name for name in header if same_name(name) not in targets)
-            return (header, inputs) if inputs and inputs != header else (header,)
-        return self._encoder.layouts if self._encoder else self._preset.layouts
+        if self._encoder and not self._settings.header:
+            return self._encoder.layouts
+        return layouts_of(self._settings)
 
     def open(self, path: str) -> RawFile:
         """Open a file, or raise `NoRows` if it has none."""

@@ -1,5 +1,7 @@
 """Each sequence encoder and numeric layer against its formula, written as loops over one row."""
 
+import math
+
 import pytest
 import torch
 from torch import cat, stack
@@ -40,6 +42,20 @@ def attention(m, items, target):
         pooled = sum(weight * item for weight, item in zip(weights, items, strict=True))
         parts += [pooled, pooled * target]
     return affine(m.output, cat(parts))
+
+
+def events(m, items, target):
+    """With one list, each item stands for its outcome too."""
+    means = []
+    for sharpness, emphasis, (slope,) in zip(m.sharpness, m.emphasis, m.bias, strict=True):
+        query = target * emphasis * sharpness / 4
+        scores = [query @ item + slope * math.log(1 + age) for age, item in enumerate(items)]
+        pairs = zip(stack(scores).softmax(0), items, strict=True)
+        means.append(
+            sum(weight * cat([item * affine(m.gate, item), item]) for weight, item in pairs)
+        )
+    inputs = cat([*means, *(mean[:WIDTH] * target for mean in means), target])
+    return affine(m.output, affine(m.hidden, inputs).relu())
 
 
 def bst(m, items, target):

@@ -442,9 +442,9 @@ def test_partitions_of_text_are_columns(prectr, save):
 STOPPED = """
 import os, signal, sys
 from prectr.launch.cli import main
-from prectr.pipeline.data.history import building
+from prectr.pipeline.data.history import sorting
 
-building.Windows = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+sorting.Windows = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
 main(sys.argv[1:])
 """
 
