@@ -44,7 +44,7 @@ def write_log(path: Path, rows: int, shape: str) -> None:
             write(pa.table([user, time + _START_NANOSECONDS, item, click], schema=schema))
 
 
-def _cpu_seconds_of_children() -> float:
+def cpu_seconds_of_children() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
 
@@ -53,9 +53,9 @@ def measure(rows: int, shape: str, suffix: str) -> str:
     with tempfile.TemporaryDirectory(prefix="prectr-") as folder:
         write_log(log := Path(folder, f"log.{suffix}"), rows, shape)
         flags = "--by", "user", "--order", "ts", "--of", "item,click", "--out", Path(folder, "out")
-        before = _cpu_seconds_of_children()
+        before = cpu_seconds_of_children()
         (peak,) = peaks(*PRECTR, "history", log, *flags)
-        seconds = _cpu_seconds_of_children() - before
+        seconds = cpu_seconds_of_children() - before
     return f"{shape}, {rows:,} rows of {suffix}: {seconds:.1f} CPU seconds, {peak:,.0f} MiB"
 
 

@@ -46,7 +46,8 @@ class DataSet:
 
     def splits(self, folder: Path) -> list[pd.DataFrame]:
         """Return the very rows that prectr trains, validates and tests on."""
-        frames = [self.read(file).drop(columns=list(self.drop)) for file in self._files(folder)]
+        dropped = [*self.drop, *["seq_no_history"] * bool(self.history_of)]
+        frames = [self.read(file).drop(columns=dropped) for file in self._files(folder)]
         if len(frames) > 1:
             return frames
         prepared = folder / "prepared"
