@@ -92,7 +92,9 @@ def hstu_speeds(arguments: argparse.Namespace) -> Iterator[str]:
     (data := arguments.out / "users").mkdir()
     for split in SPLITS:
         rows = pq.read_table(arguments.data / "ml-1m-full" / f"{split}.parquet")
-        pq.write_table(rows.filter(pc.field("user_id") <= arguments.users), data / f"{split}.parquet")
+        pq.write_table(
+            rows.filter(pc.field("user_id") <= arguments.users), data / f"{split}.parquet"
+        )
     settings = ["model.sequence_encoder=hstu", "data.sequence_length=200", "batch_size=2048"]
     settings += ["pretrain.objective=none", "finetune.epochs=1", "metrics.importance_rows=0"]
     for side, release in (("this", None), ("release", arguments.release)):

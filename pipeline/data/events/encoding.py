@@ -70,7 +70,7 @@ def encoded_events(
 
 
 def own_keys(
-    encoder: Encoder, cells: Sequence[Cells], ids: Sequence[NDArray[np.int32]]
+    encoder: Encoder, cells: Sequence[Cells], ids: Mapping[int, NDArray[np.int32]]
 ) -> dict[int, Keys]:
     """Return the rows' keys for each list that has a target, or 0 where their id is the key.
 

@@ -114,7 +114,7 @@ def _counts(
 
 
 def row_keys(
-    schema: Schema, hashes: Mapping[int, NDArray[np.int32]], ids: Sequence[NDArray[np.int32]]
+    schema: Schema, hashes: Mapping[int, NDArray[np.int32]], ids: Mapping[int, NDArray[np.int32]]
 ) -> dict[int, NDArray[np.int32]]:
     """Join the hashes of the rows' unknown values with the `ids` of each field."""
     targets = {n: field.target for n, field in schema.events.items() if field.target is not None}

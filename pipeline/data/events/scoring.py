@@ -52,7 +52,7 @@ def with_history(
     encoder: Encoder, ids: Ids, cells: Sequence[Cells], source: Source, pointers: Pointers
 ) -> Ids:
     """Replace the placeholders among some rows' ids. A history that all share is given once."""
-    schema, by_field = encoder.schema, ids.by_field(encoder.schema)
+    schema, by_field = encoder.schema, dict(enumerate(ids.by_field(encoder.schema)))
     assert ids.dense is not None
     dense, keys = ids.dense.copy(), row_keys(schema, own_keys(encoder, cells, by_field), by_field)
     views = with_histories(schema, source, pointers, keys, dense)

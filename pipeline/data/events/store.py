@@ -61,9 +61,7 @@ def with_events(
     stops, counts, waits = (rows[name].to_numpy() for name in POINTERS)
     names, fields = rows.schema.names, schema.events
     hashes = {n: rows[key_name(n)].to_numpy() for n in fields if key_name(n) in names}
-    ids = [
-        np.asarray(rows.column(n) if n in schema.owners else ()) for n in range(len(schema.keys))
-    ]
+    ids = {n: rows.column(n).to_numpy() for n in schema.single_valued}
     dense = rows["dense"].flatten().to_numpy().reshape(len(rows), -1).copy()
     views = with_histories(
         schema,

@@ -223,9 +223,7 @@ def pointer_columns(
     """Return what a piece's stored rows need for their histories, given their cells and ids."""
     if not (schema := encoder.schema).events:
         return {}
-    ids = [
-        np.asarray(columns[n] if n in schema.single_valued else ()) for n in range(len(schema.keys))
-    ]
+    ids = {number: columns[number].to_numpy() for number in schema.single_valued}
     keys = own_keys(encoder, with_absent(encoder.columns, cells), ids)
     pointers = {name: piece.load(name) for name in store.POINTERS}
     return pointers | {key_name(number): own for number, own in keys.items()}
