@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence, Sized
 from typing import Any, NamedTuple, Protocol
 
 from prectr.modules.layers.mlp import MLP
+from prectr.modules.schema import Schema
 from prectr.pipeline.config.gpu_batch import for_gpus
 from prectr.pipeline.config.registry import find_interaction
 from prectr.pipeline.config.schema import Config
@@ -19,6 +20,8 @@ _MIN_STEPS_TO_SPREAD_DECAY = 160
 _TARGET_STEPS_PER_EPOCH = 200
 _BATCH_SIZE_RANGE = (256, 4096)
 _MAX_ROWS_FOR_ALL_EPOCHS = 1_000_000
+_MAX_ROWS_FOR_ALL_EPOCHS_OF_EVENTS = 200_000
+"""An event is learnt again in each later row's history, so more passes overfit."""
 _EPOCHS_WITH_L2, _TABLE_RATE_WITH_L2 = 6, 0.3
 _PRIOR = 50
 """The tables' default L2 penalty is this strength divided by the number of labelled rows."""
@@ -32,6 +35,9 @@ class Rows(Sized, Protocol):
     @property
     def copies(self) -> float: ...
 
+    @property
+    def schema(self) -> Schema: ...
+
 
 class DataSize(NamedTuple):
     """The numbers of labelled and of unlabelled training rows."""
@@ -42,11 +48,12 @@ class DataSize(NamedTuple):
     """The number of GPUs that share the rows."""
     copies: float = 1.0
     """How often the average labelled row stands in the log. Its copies weigh as one row."""
+    has_events: bool = False
 
     @classmethod
     def of(cls, splits: Mapping[str, Rows], gpus: int = 0) -> "DataSize":
-        train = splits["train"]
-        return cls(len(train), len(splits.get("unlabelled", ())), gpus, train.copies)
+        train, unlabelled = splits["train"], len(splits.get("unlabelled", ()))
+        return cls(len(train), unlabelled, gpus, train.copies, bool(train.schema.events))
 
     def rows(self, config: Config, stage: Stage) -> int:
         """Return the number of rows that a stage trains on."""
@@ -112,9 +119,11 @@ def for_size(config: Config, size: DataSize, stages: Sequence[Stage] = STAGES) -
         defaults: dict[str, Any] = {} if config.batch_size else {"batch_size": batch_size}
         if stage.supervised:
             defaults |= _regularised(config, distinct) | _small_data_lr(config, distinct)
-        if rows > _MAX_ROWS_FOR_ALL_EPOCHS:
+        has_events = size.has_events and stage.supervised
+        most = _MAX_ROWS_FOR_ALL_EPOCHS_OF_EVENTS if has_events else _MAX_ROWS_FOR_ALL_EPOCHS
+        if rows > most:
             usual = defaults.get("epochs", _usual_epochs(config, stage))
-            defaults["epochs"] = math.ceil(usual * math.sqrt(_MAX_ROWS_FOR_ALL_EPOCHS / rows))
+            defaults["epochs"] = math.ceil(usual * math.sqrt(most / rows))
         if stage.supervised:
             defaults |= _patience(config, defaults)
         chosen |= {f"{stage}.{key}": value for key, value in defaults.items()}

@@ -137,7 +137,7 @@ class DataSettings(Settings):
     sequence_length: int | None = Field(None, ge=1, le=MAX_SEQUENCE_LENGTH)
     """The most items that a [sequence](sequences.md) keeps, which are the newest. If unset, it is
     the longest list in the training sample, and 100 at most. With `--by`, it is the number of
-    events that the encoder reads: `--last` if that is given, and 200 at most, or else 100."""
+    events that the encoder reads: 200 if unset, and at most `--last`."""
     by: Words = None
     """The columns that tell the user, whose [earlier events](sequences.md#training-on-an-event-log)
     each row then sees. This is the same as `--by`."""

@@ -18,6 +18,9 @@ from prectr.pipeline.metrics.score_sample import ScoreSample
 from prectr.pipeline.metrics.scored import Scored
 from prectr.pipeline.training.trainer import Trainer
 
+_COST_OF_A_ROW_ALONE = 8
+"""A row that shares no window of events costs about as much to score as so many that do."""
+
 
 class Finished(NamedTuple):
     """A run's saved model, loaded on all ranks."""
@@ -47,6 +50,8 @@ def importance(job: Job, model: Finished, rows: SampledRows, first: ScoreSample)
     if each == 0:
         return []
     trained = len(job.splits.get("train", ())) * finetune.label_fraction * finetune.epochs
+    if job.splits["test"].schema.events:
+        trained /= _COST_OF_A_ROW_ALONE
     budget = budget_of(round(trained))
     return importances(job.splits["test"], rows, first, model.logits, budget, each)
 

@@ -9,7 +9,7 @@ from prectr.pipeline.config.labels import positive_values
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.derived import HistoryColumn, OrderColumn, TimesColumn, list_name
-from prectr.pipeline.data.encoding.sequences import DEFAULT_LENGTH, SequenceColumn
+from prectr.pipeline.data.encoding.sequences import SequenceColumn
 from prectr.pipeline.data.events.log import EventLog
 from prectr.pipeline.data.history.order import sample_of
 from prectr.pipeline.data.prepare.splits.event_time import order_rule
@@ -18,7 +18,7 @@ from prectr.pipeline.data.roles.inference import decide
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.errors import UserError, quoted
 
-LONGEST_UNASKED = 200
+_DEFAULT_LENGTH = 200
 """Without `data.sequence_length`, the encoder reads no more events than this."""
 _SAMPLED_EVENTS = 1 << 18
 
@@ -29,8 +29,7 @@ def derived_columns(
     """Return the columns that follow the `inputs`."""
     by_name = {same_name(column.name): column for column in inputs}
     history = 1 + max((c.history for c in inputs if isinstance(c, SequenceColumn)), default=-1)
-    asked = min(settings.last or DEFAULT_LENGTH, LONGEST_UNASKED)
-    length = min(settings.sequence_length or asked, log.last)
+    length = min(settings.sequence_length or _DEFAULT_LENGTH, log.last)
     clicks = zip(labels, positive_values(settings.positive or (), labels), strict=False)
     positives = {same_name(label): tuple(values) for label, values in clicks}
     outcome = next((name for name in positives if name in map(same_name, log.columns.of)), None)
