@@ -11,6 +11,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 from support import on_ranks, read_scores, result, slow
 from support.events import FLAGS, event_log, saved, with_lists
+from support.faults import KILLED, forked, in_fresh_process, kill
 
 import prectr as library
 from prectr.benchmarks.serving.client import Client, Server
@@ -175,6 +176,23 @@ def test_no_event_of_a_row_s_moment_or_later_changes_its_score(scored, folder, t
     assert (before != after)[is_later].mean() > 0.5
 
 
+def test_the_user_s_id_is_an_input_only_if_it_has_a_role(prectr, folder, tmp_path):
+    prectr(*fit_arguments(folder, tmp_path, "data.columns.user=category", "finetune.epochs=1"))
+    assert "user" in library.load(tmp_path).columns
+    assert "user" not in library.load(folder / "run").columns
+
+
+def _killed_and_resumed(folder, out):
+    command = fit_arguments(folder, out, "checkpoint.every_steps=5")
+    assert forked(command, kill, matching="checkpoints/step-000000000020")[0] == KILLED
+    return forked(command)
+
+
+def test_a_killed_run_resumes_to_the_same_scores(folder, expected, tmp_path):
+    assert "resuming from step 15" in in_fresh_process(_killed_and_resumed, folder, tmp_path)[1]
+    np.testing.assert_allclose(library.load(tmp_path).predict(LISTED), expected, atol=1e-5)
+
+
 def test_prepared_data_holds_each_event_once_in_any_number_of_parts(
     prectr, folder, tmp_path, monkeypatch
 ):
@@ -213,7 +231,7 @@ def test_with_events_no_candidate_enters_a_history(prectr, refused, scored, tmp_
     bought = [{name: row[name] for name in ("user", "ts", "item")} for row in LOG if row["click"]]
     events, rows = saved(tmp_path / "bought.parquet", bought), saved(tmp_path / "rows.csv", LOG)
     flags, out = ("--by", "user", "--order", "ts", "--of", "item"), tmp_path / "run"
-    settings = *SETTINGS, "finetune.epochs=1", "data.drop=user,ts"
+    settings = *SETTINGS, "finetune.epochs=1", "data.drop=ts"
     prectr("fit", rows, "--label", "click", *flags, "--out", out, "--events", events, *settings)
     assert result(out)["refitted"] == ["valid", "test"]
     listed = with_lists(TEST, bought, 1000, ("item", "ts"))

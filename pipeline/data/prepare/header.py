@@ -127,6 +127,11 @@ class Reader:
         order = settings.order or _order(files)
         if settings.order:
             order = file.names[file.index(settings.order, "--order column")]
+        # A model that leans on a user's id, and not on the history, fails with new users.
+        asked = [*settings.hash, *(self._encoder.names if self._encoder else ())]
+        for name in settings.by or ():
+            if same_name(name) not in map(same_name, asked) and file.find(name) is not None:
+                chosen.setdefault(file.index(name), "drop")
         # `history` writes the times for a model that was trained with --by.
         for name in filter(None, (order, *(settings.of or ()))):
             if (index := file.find(list_name(name))) is not None:
