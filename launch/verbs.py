@@ -74,6 +74,10 @@ def _train(arguments: Namespace) -> None:
         named = {f"{split}, {label}": metrics for label, metrics in labels.items()}
         for name, metrics in (named or {split: result[split]}).items():
             print("{}: AUC {auc:.4f}, logloss {logloss:.4f}, {rows:,} rows".format(name, **metrics))
+    if is_rank0() and "reuse" in result:
+        from prectr.pipeline.report.run_report import reuse_sentences
+
+        print("\n".join(reuse_sentences(result)))
 
 
 def _report(arguments: Namespace) -> None:

@@ -33,6 +33,8 @@ class Encoding(NamedTuple):
     """The interaction's output, of shape [rows of all views, Q]."""
     sequences: LookedUp | None = None
     """Each sequence's looked-up rows, by its field's number."""
+    inputs: Tensor | None = None
+    """The embeddings as the interaction got them, with any mask and side inputs."""
 
 
 def reduced(embeddings: Tensor) -> Tensor:
@@ -142,7 +144,7 @@ class Backbone(nn.Module):
         if self.absent is not None:
             # Before batch norm, a constant's gradient is rounding error, which Adagrad follows.
             inputs = torch.where(self.absent, inputs.detach(), inputs)
-        return Encoding(embeddings, self.interaction(inputs, **extra_embeddings), sequences)
+        return Encoding(embeddings, self.interaction(inputs, **extra_embeddings), sequences, inputs)
 
     def freeze_embeddings(self) -> None:
         for tables in named_tables(self).values():

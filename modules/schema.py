@@ -1,7 +1,9 @@
 """What a model needs to know about its data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from dataclasses import field as attribute
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +31,8 @@ class Schema:
     """The labels' names, if there are several."""
     lacking: tuple[tuple[int, ...], ...] = ()
     """The fields that each kind of file lacks, if the rows are read with those masked."""
+    sources: Mapping[int, "Schema"] = attribute(default_factory=dict)
+    """In scoring, the schemas of a blend's sources that have vocabularies of their own."""
 
     @property
     def keys(self) -> list[str]:

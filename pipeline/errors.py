@@ -18,6 +18,10 @@ class UserError(Exception):
     status = 2
 
 
+class AllLearnt(UserError):
+    """An earlier model has learnt all the rows on which a new one could be measured."""
+
+
 class Damaged(UserError):
     """A stored file is not as it was written."""
 

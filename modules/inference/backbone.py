@@ -77,6 +77,11 @@ def _newest_first(lists: Bag, length: int) -> tuple[Tensor, Tensor]:
     return values[(ends[:, None] - 1 - back) * real], real
 
 
+def whole_tables(network: nn.Module) -> dict[str, WholeTable]:
+    """Return a model's tables and those of its sources, by their paths."""
+    return {path: part for path, part in network.named_modules() if isinstance(part, WholeTable)}
+
+
 def _replaced(embeddings: Tensor, changed: Mapping[int, Tensor]) -> Tensor:
     """Replace some fields of [B, F, D]. The others are copied in runs, and not one by one."""
     parts, start = [], 0
@@ -114,13 +119,22 @@ class InferenceBackbone(nn.Module):
         self.events = {index: jagged.index(index) for index in schema.events}
         self.dense_columns = [single.index(i) for i in embedder.dense_fields] if embedder else []
 
-    def forward(self, ids: Tensor, *others: Bag) -> tuple[Tensor, Tensor]:
-        """Return the [B, 0] logits of a model without labels, and q."""
-        q = self.encode(ids, *others)
-        return q[:, :0], q
+    @property
+    def vector_width(self) -> int:
+        return self.interaction.output_dim
 
-    def encode(self, ids: Tensor, *others: Bag) -> Tensor:
-        """Return q, of shape [B, Q].
+    def forward(self, ids: Tensor, *others: Bag) -> tuple[Tensor, Tensor]:
+        """Map the inputs of `embed` to [B, labels] logits and q [B, Q]."""
+        embeddings, extras = self.embed(ids, *others)
+        q = self.interaction(embeddings, **extras)
+        return self.logits(q), q
+
+    def logits(self, q: Tensor) -> Tensor:
+        """Return the [B, 0] logits of a model without labels."""
+        return q[:, :0]
+
+    def embed(self, ids: Tensor, *others: Bag) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the interaction's [B, F, D] input, and those of its extra tables.
 
         `ids` holds the fields of one id. The others are each jagged field in turn, then for events
         the times by which they precede the newest, and last the [B, floats] of the fields that have
@@ -145,9 +159,7 @@ class InferenceBackbone(nn.Module):
             main = _replaced(main, self.embedder.changed(pooled, dense_ids, dense, sequences))
         if self.side_inputs is not None:
             main = main + self.side_inputs.addend(ids.T)
-        widths = self.interaction.table_widths
-        q: Tensor = self.interaction(main, **dict(zip(widths, extras, strict=True)))
-        return q
+        return main, dict(zip(self.interaction.table_widths, extras, strict=True))
 
     def _look_up(self, table: nn.Module, ids: Tensor, bags: Sequence[Bag]) -> Tensor:
         assert isinstance(table, WholeTable)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from prectr.modules.embedding.embedder import Embedder
 from prectr.modules.heads.base import MemberHeads
 from prectr.modules.inference.backbone import Bag, InferenceBackbone, WholeTable
+from prectr.modules.inference.blend import Blend
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
 from prectr.modules.side_inputs.layer import SideInputs
@@ -32,18 +33,30 @@ class InferenceModel(InferenceBackbone):
         self.labels = schema.labels
         self.head = heads or nn.Linear(interaction.output_dim, 1)
         self.register_buffer("calibration", calibration)
+        self.blend: Blend | None = None
+
+    @property
+    def vector_width(self) -> int:
+        return super().vector_width + (self.blend.width if self.blend else 0)
 
     @property
     def score_names(self) -> list[str]:
         """Name the first label's score, and then each label's if there are several."""
         return ["score", *(f"score_{label}" for label in self.labels)]
 
+    def logits(self, q: Tensor) -> Tensor:
+        logits: Tensor = self.head(q)
+        return logits.mean(1) if self.labels else logits
+
     def forward(self, ids: Tensor, *others: Bag) -> tuple[Tensor, Tensor]:
-        """Map the inputs of `encode` to [B, labels] logits and q [B, Q]."""
-        q = self.encode(ids, *others)
-        logits = self.head(q).mean(1) if self.labels else self.head(q)
+        """In a blend, the inputs of the sources follow the model's own."""
+        if self.blend is None:
+            logits, q = super().forward(ids, *others)
+        else:
+            own = super().forward(ids, *others[: self.blend.own_inputs - 1])
+            logits, q = self.blend(*own, (ids, *others))
         if self.calibration is not None:  # In float32, a small slope would round logits into ties.
             logits = logits.double() * self.calibration[0] + self.calibration[1]
-            if isinstance(self.head, MemberHeads):
-                logits = self.head.kind.constrained(logits)
+        if isinstance(self.head, MemberHeads) and (self.blend or self.calibration is not None):
+            logits = self.head.kind.constrained(logits)
         return logits, q

@@ -28,6 +28,7 @@ class Committee(Interaction):
         hide_values=True,
         side_inputs=("statistics", "ranks"),
         small_data_rows=10_000,
+        blends=True,
     )
 
     def __init__(self, config: Config, fields: int, width: int, members: int = 1) -> None:

@@ -21,6 +21,16 @@ class Calibration(BaseModel, allow_inf_nan=False):
     intercept: float
 
 
+class Shares(BaseModel, allow_inf_nan=False):
+    """The weight of each model's logit in one label's blend."""
+
+    own: float
+    probe: float
+    known: list[float]
+    """Those of the source's labels, or in an update those of the old probes."""
+    intercept: float
+
+
 class Weights(Manifest, TensorIndex):
     """The weights that a stage keeps, with their vocabulary and epoch."""
 
@@ -36,6 +46,8 @@ class Weights(Manifest, TensorIndex):
     is_refitted: bool = Field(default=False, exclude_if=not_)
     """Whether these weights are only measured, and the run hands over those of a refit."""
     warnings: Sequence[str] = Field(default=(), exclude_if=not_)
+    shares: tuple[Shares, ...] = Field(default=(), exclude_if=not_)
+    """How each label's blend was weighed, which a refit repeats."""
 
     @property
     def calibrations(self) -> list[Calibration | None]:

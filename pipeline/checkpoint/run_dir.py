@@ -2,11 +2,13 @@
 
 import json
 from dataclasses import dataclass
+from operator import not_
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
 
 from prectr.pipeline.checkpoint.manifests import Weights, checkpoints_in
+from prectr.pipeline.checkpoint.sources import StoredSource
 from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
@@ -53,6 +55,8 @@ class RunManifest(Manifest):
     exact_tallies: bool = False
     """Whether finetuning keeps exact tallies, in place of coarse ones."""
     choice: Choice | None = Field(default=None, exclude_if=lambda value: value is None)
+    sources: list[StoredSource] = Field(default_factory=list, exclude_if=not_)
+    """The frozen models that finetuning blends with its own."""
 
 
 RUN = FolderKind(
@@ -60,7 +64,7 @@ RUN = FolderKind(
     (
         *(stage.name for stage in STAGES),
         *(REFIT, RESULT, SAMPLE, REVIEW, *REPORTS, DATA, SETTINGS, EVENTS, METRICS, "encoder"),
-        RunManifest.FILE,
+        *("sources", RunManifest.FILE),
     ),
 )
 

@@ -8,6 +8,7 @@ A training model's state dict has these names, which are part of the stored form
     backbone.interaction.added_fields.*                       the maps of a warm start's new fields
     backbone.embedder.*                                       the layers of floats and sequences
     side_inputs.*                                             target statistics and ranks
+    blend.*                                                   the probes of sources, and their blend
     objective.head.*                                          the head
     objective.auxiliary.*                                     layers that only training uses
     optimizer.PARAMETER.STATE                                 AdamW's state
@@ -29,6 +30,7 @@ from prectr.modules.schema import Schema
 SHARED_TABLE = "all"
 CALIBRATION = "calibration"
 SIDE_INPUTS = "side_inputs"
+BLEND = "blend"
 _OPTIMIZER = "optimizer."
 _CLICK_HEAD = "objective.head."
 _ADDED_FIELDS = f"backbone.interaction.{ADDED_FIELDS}."
@@ -138,7 +140,7 @@ def table_weight(inference_table: str, key: str) -> str:
 
 def inference_name(name: str) -> str | None:
     """Return a dense tensor's name in an `InferenceModel`, or None if scoring does not need it."""
-    if is_side_input(name):
+    if is_side_input(name) or name.startswith(f"{BLEND}."):
         return name
     is_needed = name.startswith(("backbone.interaction.", "backbone.embedder.", _CLICK_HEAD))
     return name.partition(".")[2] if is_needed else None
@@ -150,3 +152,12 @@ def inference_rows(table: str) -> str:
 
 def inference_scales(table: str) -> str:
     return f"tables.{table}.scales"
+
+
+def probe(number: int) -> str:
+    return f"{BLEND}.sources.{number}"
+
+
+def source_network(number: int) -> str:
+    """Name the part of an export that holds a source."""
+    return f"{probe(number)}.network"

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, Protocol
 
 from prectr.modules.layers.mlp import MLP
 from prectr.modules.schema import Schema
+from prectr.modules.objectives import OBJECTIVES
 from prectr.pipeline.config.gpu_batch import for_gpus
 from prectr.pipeline.config.registry import find_interaction
-from prectr.pipeline.config.schema import Config
+from prectr.pipeline.config.schema import BLEND, Config
 from prectr.pipeline.config.stage import STAGES, Stage
 
 _RATES_WITHOUT_BATCH_NORM = {"lr": 0.01, "table_lr": 0.3}
@@ -65,6 +66,22 @@ class DataSize(NamedTuple):
 def _is_normalised(config: Config) -> bool:
     settings = find_interaction(config.model.name).Config(**config.model.options)
     return isinstance(settings, MLP.Config) and settings.batch_norm
+
+
+def blends(config: Config, by_default: bool | None = None) -> bool:
+    """Tell whether finetuning blends with its source. Without a default, the model's holds.
+
+    The papers' optimizer, a frozen part and pretraining on the labels all ask for the weights.
+    """
+    finetune, objective = config.finetune, OBJECTIVES["pretrain"].get(config.pretrain.objective)
+    if finetune.reuse:
+        return finetune.reuse == BLEND
+    if config.tables.optimizer == "adamw" or finetune.freeze != "none":
+        return False
+    if by_default is not None:
+        return by_default
+    own = find_interaction(config.model.name).defaults.blends
+    return own and not (objective and objective.uses_labels)
 
 
 def embedding_shape(config: Config) -> tuple[int, int]:
@@ -152,7 +169,8 @@ def _regularised(config: Config, rows: int) -> dict[str, Any]:
     finetune, own = config.finetune, _of_model(config)
     if config.tables.optimizer != "rowwise_adagrad" or not _is_normalised(config):
         return {}
-    pretrained = config.pretrains and "statistics" not in own.get("side_inputs", ())
+    pretrained = config.pretrains and finetune.reuse != BLEND
+    pretrained &= "statistics" not in own.get("side_inputs", ())
     chosen = {
         "epochs": _EPOCHS_WITH_L2,
         "table_lr": _TABLE_RATE_WITH_L2,

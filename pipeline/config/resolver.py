@@ -15,7 +15,7 @@ from prectr.pipeline.config.defaults import DataSize, embedding_shape, finetune_
 from prectr.pipeline.config.keys import flatten
 from prectr.pipeline.config.loading import BUILT_IN, FROM_DATA, Overrides, SettingSource
 from prectr.pipeline.config.registry import choose, find_interaction, find_sequence_encoder
-from prectr.pipeline.config.schema import AUTO, MAX_WIDTH, NO_PRETRAINING, Config
+from prectr.pipeline.config.schema import AUTO, BLEND, MAX_WIDTH, NO_PRETRAINING, REUSE, Config
 from prectr.pipeline.config.stage import STAGES, Stage
 from prectr.pipeline.config.validation import (
     SettingError,
@@ -145,6 +145,11 @@ def _check_hidden_labels(config: Config) -> None:
 
 def _check_freezing(config: Config) -> None:
     finetune = config.finetune
+    if finetune.freeze != "none" and finetune.reuse == BLEND:
+        raise UserError(
+            f"finetune.freeze={finetune.freeze} would keep random weights, since {REUSE}={BLEND}"
+            " trains a new model. Leave out one of the two."
+        )
     if (
         finetune.freezes("embeddings")
         and OBJECTIVES["finetune"][finetune.objective].shapes_embeddings

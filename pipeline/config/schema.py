@@ -22,6 +22,7 @@ from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
 
 OBJECTIVE = "pretrain.objective"
 NO_PRETRAINING, AUTO = "none", "auto"
+REUSE, BLEND = "finetune.reuse", "blend"
 MAX_WIDTH = 2048
 MAX_SEQUENCE_LENGTH = 4096
 
@@ -276,8 +277,9 @@ class PretrainSettings(StageSettings):
     """The pretraining objective, or `none` to train from scratch. It adds its own keys, and those
     of other objectives are ignored. With `auto`, `fit` [chooses](objectives.md#whether-to-pretrain)
     between `rfd` and `none`, and other verbs take `rfd`."""
-    epochs: PositiveInt = 15
-    """The number of passes over the rows. Large data gets [fewer](objectives.md#defaults)."""
+    epochs: NonNegativeInt = 15
+    """The number of passes over the rows. Large data gets [fewer](objectives.md#defaults). With 0
+    the backbone stays random, which is the control of a [comparison](comparing.md)."""
     lr: PositiveFloat = 3e-3
     """AdamW's learning rate, for the dense layers."""
     table_lr: PositiveFloat = 0.3
@@ -309,6 +311,10 @@ class FinetuneSettings(StageSettings):
     dropout: float | None = Field(None, ge=0, lt=1)
     """The dropout rate in finetuning. It overrules `model.dropout`, so that one pretrained backbone
     serves any rate."""
+    reuse: Literal["blend", "weights"] | None = None
+    """How a pretrained model, or one of another label, is [reused](reuse.md). `blend` keeps it
+    frozen beside a new model, and `weights` trains it further under a new head, as MAP does. If
+    unset, it is `blend`, [with exceptions](reuse.md#finetuning-the-weights)."""
     freeze: Literal["none", "embeddings", "interaction", "both"] = "none"
     """The part of the backbone that stays as pretraining left it."""
     side_inputs: Annotated[

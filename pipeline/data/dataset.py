@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 
 from prectr.modules.schema import Schema
 from prectr.pipeline.data.encoding.encoder import load_schema
+from prectr.pipeline.data.encoding.sources import source_folder
 from prectr.pipeline.data.encoding.vocabulary import flat
 from prectr.pipeline.data.events.store import stored_names, with_events
 from prectr.pipeline.data.late_values import LateValues
@@ -223,6 +224,14 @@ class Dataset:
             return None
         marks = np.array([np.isin(np.arange(len(self.schema.fields)), kind) for kind in kinds])
         return np.asarray(marks[rows[LACKING].to_numpy()])
+
+    def of_source(self, number: int, schema: Schema) -> "Dataset":
+        """Return the same rows in the vocabulary of one of a blend's sources."""
+        folder, schema = (
+            source_folder(self.folder, number),
+            replace(schema, labels=self.schema.labels),
+        )
+        return replace(self, folder=folder, schema=schema, late=None)
 
     def share(self, fraction: float) -> "Dataset":
         """Return the first rows, which are a random sample: of the users, if rows have events."""

@@ -1,8 +1,9 @@
 """How a prepared folder's rows were split, which training and the report follow."""
 
 from collections.abc import Sequence
+from operator import not_
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 SPLITS = ("train", "valid", "test", "unlabelled")
 
@@ -29,6 +30,8 @@ class Splitting(BaseModel, frozen=True):
     a row's label away."""
     refitted: Sequence[str] = ()
     """The splits that a model learns too, once it has been measured on them."""
+    is_known_to_sources: bool = Field(default=False, exclude_if=not_)
+    """Whether a source that the run reuses has learnt some of the training rows."""
 
 
 AT_RANDOM = Splitting()

@@ -7,9 +7,10 @@ Elsewhere nothing is removed, and a write replaces the one file that the user na
 import hashlib
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -121,6 +122,28 @@ def writing(path: str, durable: bool = True, is_log: bool = False) -> Iterator[s
             record.publish(draft, path, durable, is_log)
         else:
             deletion.move_into_place(draft, path)
+
+
+def copy(source: str, target: str) -> None:
+    with borrowed(source) as original, writing(target) as draft:
+        shutil.copyfile(original, draft)
+
+
+def link(source: str, target: str) -> bool:
+    """Give a file a second name, which takes no room, and tell whether the storage allows that."""
+    if is_remote(source) or is_remote(target):
+        return False
+    with suppress(_NoLink), writing(target) as draft:
+        try:
+            os.link(os.path.realpath(source), draft)
+        except OSError as error:
+            raise _NoLink from error
+        return True
+    return False
+
+
+class _NoLink(Exception):
+    """The file systems differ, or have no hard links."""
 
 
 def _named_by_user(path: str) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from prectr.pipeline.checkpoint.run_dir import Choice, RunDir, RunManifest
-from prectr.pipeline.config.defaults import DataSize
+from prectr.pipeline.config.defaults import DataSize, blends
 from prectr.pipeline.config.loading import Overrides
 from prectr.pipeline.config.resolver import Resolution
 from prectr.pipeline.config.schema import AUTO, NO_PRETRAINING, OBJECTIVE, normal_name
@@ -61,6 +61,8 @@ def choose(run: RunDir, settings: Resolution, splits: Splits, gpus: int) -> Choi
         size = DataSize.of(splits, gpus)
         labelled = size.rows(settings.config, FINETUNE)
         objective, reason = _by_size(labelled, size.rows(settings.config, PRETRAIN) - labelled)
+        if objective is None and blends(settings.config):  # A blend holds its own trial.
+            objective = settings.config.pretrain.objective
         if not any(field.is_corrupted for field in splits["train"].schema.fields):
             objective = NO_PRETRAINING
             reason = "the data has only vectors, which RFD cannot replace"

@@ -23,6 +23,7 @@ from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.dataset import open_splits
 from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.sources import encoded_sources
 from prectr.pipeline.data.learnt import RowRecord
 from prectr.pipeline.data.prepare.preparation import Preparation
 from prectr.pipeline.data.prepare.splits.layout import Numbers
@@ -33,11 +34,13 @@ from prectr.pipeline.distributed.group import SINGLE_PROCESS
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 from prectr.pipeline.jobs.calibrate import clicks_of
+from prectr.pipeline.jobs.control import gain_of_reuse
 from prectr.pipeline.jobs.inputs import check_labelled, load_prepared, prepared_folder
 from prectr.pipeline.jobs.learnt_rows import check_unlearnt
 from prectr.pipeline.jobs.review import Finished, importance, sliced
 from prectr.pipeline.jobs.setup import Job
 from prectr.pipeline.jobs.side_by_side import Measured, beside, common_splits, log_table, partners
+from prectr.pipeline.jobs.sources import sources_of
 from prectr.pipeline.metrics.calibration import shortcomings
 from prectr.pipeline.metrics.gauc import GroupedAuc, find_grouping
 from prectr.pipeline.metrics.review.columns import Slicing, cuts_of_a_run, find_cuts
@@ -45,6 +48,7 @@ from prectr.pipeline.metrics.review.rows import SampledRows
 from prectr.pipeline.metrics.review.stored import Review
 from prectr.pipeline.metrics.score_sample import ScoreSample, ScoreSampler, save_samples
 from prectr.pipeline.metrics.scored import Metrics, Scored, by_label, joined
+from prectr.pipeline.training.blending.sources import Blend, Sources
 from prectr.pipeline.training.side_inputs.fitting import stored
 from prectr.pipeline.training.trainer import new_trainer
 
@@ -169,6 +173,8 @@ def _opened(
         check_labelled(data)
         load_prepared(data, {key: overrides[key] for key in _WEIGHTING if key in overrides})
         weights = run.stage_path(FINETUNE)
+        if files and encoded_sources(folder) and not storage.is_same_file(data, run.data):
+            raise UserError(f"{folder} also needs the rows in its source's ids. Give raw files.")
         if files:
             context.on_rank0(lambda: check_unlearnt(data, RowRecord.load(weights), _HELD_OUT))
         yield _Opened(job_on(data), weights, left_out)
@@ -198,6 +204,10 @@ def _opened(
                 allow_skew=given.allow_skew,
                 keeps_order=given.keeps_order,
                 earlier=Earlier(RowRecord.load(weights), left_out=left_out),
+                sources=[
+                    one.data(SINGLE_PROCESS, number in encoded_sources(folder))
+                    for number, one in enumerate(sources_of(run))
+                ],
             )
             return scratch, preparation.write(scratch)
 
@@ -254,6 +264,8 @@ def final_result(job: Job) -> Result:
             "warnings": [*weights.warnings, *poor],
         }
         samples = outcomes["test"].samples
+        if model.blended:
+            measured["reuse"] = gain_of_reuse(model, job.splits["test"], samples, weights)
         cuts = context.on_rank0(lambda: cuts_of_a_run(job.splits["test"], job.config))
         review = Review(labels=_review(job, model, cuts, samples, [None] * len(samples)))
         context.on_rank0(lambda: save_samples(samples, run.path(SAMPLE)))
@@ -275,7 +287,9 @@ def _load(job: Job, folder: str) -> Finished:
     side = context.on_rank0(lambda: stored(folder, weights))
     trainer = new_trainer(saved, FINETUNE, splits["test"], context, side)
     load_weights(trainer.model, folder, weights, splits["test"].schema.fingerprint, context)
-    return Finished(trainer, weights.calibrations)
+    blend = context.on_rank0(lambda: Blend.load(folder))
+    blended = blend and (Sources(job.run, config, splits["test"].schema, context), blend)
+    return Finished(trainer, weights.calibrations, blended)
 
 
 def _measure(job: Job, model: Finished, sampled: Collection[str]) -> dict[str, _Outcome]:
@@ -293,7 +307,7 @@ def _measure(job: Job, model: Finished, sampled: Collection[str]) -> dict[str, _
                 if split in sampled:
                     sampler.add(batch, scored)
 
-            found = by_label(model.trainer.evaluate(splits[split], watch, model.calibrations))
+            found = by_label(model.evaluate(splits[split], watch))
             found = [metrics | grouped.result(label) for label, metrics in enumerate(found)]
             return _Outcome(found, sampler.gathered(context))
 

@@ -5,8 +5,10 @@ epochs and the calibration that validation chose, and is the model that the run 
 """
 
 import logging
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +23,7 @@ from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.data.cold_start import Hiding, hiding_for, hiding_rates, unknown_shares
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.errors import UserError, quoted
+from prectr.pipeline.jobs.blending import Blender
 from prectr.pipeline.jobs.calibrate import calibrated, carried_over, kept_scores, recentred
 from prectr.pipeline.jobs.learnt_rows import save_record
 from prectr.pipeline.jobs.setup import Job
@@ -28,9 +31,12 @@ from prectr.pipeline.metrics.paired import auc_gain
 from prectr.pipeline.metrics.score_sample import ScoreSample, ScoreSampler
 from prectr.pipeline.migrations.runs import repeats_unrecorded_rows
 from prectr.pipeline.observability.metrics_file import logged_lines
+from prectr.pipeline.training.blending.sources import Blend
 from prectr.pipeline.training.loop import Repeat, keep_weights, run_stage
 from prectr.pipeline.training.side_inputs import fitting
+from prectr.pipeline.training.side_inputs.crosses import Cross
 from prectr.pipeline.training.side_inputs.outlook import Outlook
+from prectr.pipeline.training.side_inputs.tallies import crosses_of
 from prectr.pipeline.training.trainer import Trainer, new_trainer
 from prectr.pipeline.training.warm_start import (
     IdMaps,
@@ -73,6 +79,10 @@ def run_finetuning(job: Job, source: WarmStart | None) -> None:
 
     def unchanged(kept: Weights, *warnings: str) -> Weights:
         context.on_rank0(lambda: save_record(folder, train, source, []))
+        if source and (blend := _blend_before(job, source)):
+            bias = blend.bias.clone()
+            bias[0] += (1 - blend.scale[0]) * rate_shift(source, trainer)
+            kept = blend._replace(bias=bias).saved(folder, kept, context)
         return with_old_lines(kept).model_copy(update={"warnings": warnings})
 
     def finish(kept: Weights) -> Weights:
@@ -87,6 +97,11 @@ def run_finetuning(job: Job, source: WarmStart | None) -> None:
             restore()
             return unchanged(keep_weights(trainer, train, folder, 0), warning)
         kept = with_old_lines(kept)
+        if _has_sources(job):
+            blender = Blender(job, train, _blend_before(job, source))
+            again = partial(_trained_again, job, trainer, rows.valid, kept.epoch)
+            shares = blender.shares(rows.valid, scores, again)
+            kept, scores = blender.finished(folder, kept, shares, rows.valid, scores)
         context.on_rank0(lambda: save_record(folder, train, source, ["train"]))
         if context.on_rank0(lambda: RunManifest.load(run.folder).calibrates):
             kept = context.on_rank0(lambda: calibrated(config, train, rows.valid, kept, scores))
@@ -121,6 +136,9 @@ def run_refit(job: Job, source: WarmStart | None) -> None:
         if trainer.side_inputs:
             trainer.side_inputs.scores_out_of_fold = True
         scores = kept_scores(trainer, sample, run.path(REFIT), kept)
+        if measured.shares:
+            blender = Blender(job, train, _blend_before(job, source))
+            kept, scores = blender.finished(run.path(REFIT), kept, measured.shares, sample, scores)
         is_newest = np.array([group.file.startswith(names[-1]) for group in sample.groups])
         context.on_rank0(lambda: save_record(run.path(REFIT), train, source, names))
         lines = recentred(
@@ -129,6 +147,39 @@ def run_refit(job: Job, source: WarmStart | None) -> None:
         return kept.with_calibrations(lines)
 
     run_stage(trainer, train, None, run.folder, None, finish, Repeat(REFIT, aucs, measured.epoch))
+
+
+def _has_sources(job: Job) -> bool:
+    return job.context.on_rank0(lambda: bool(RunManifest.load(job.run.folder).sources))
+
+
+def _blend_before(job: Job, source: WarmStart | None) -> Blend | None:
+    if not (source and source.continues):
+        return None
+    return job.context.on_rank0(lambda: Blend.load(source.folder))
+
+
+def _trained_again(job: Job, first: Trainer, valid: Dataset, epochs: int, part: Dataset) -> Trainer:
+    """Train a model as the `first` was trained, on a part of its rows, and store nothing."""
+    config, context, crosses = job.config, job.context, list[Cross]()
+    if first.side_inputs and (statistics := first.side_inputs.statistics):
+        crosses = crosses_of({name: rows.cpu() for name, rows in statistics.state_dict().items()})
+    outlook = Outlook(part, valid, {**job.splits, "train": part}, is_refit=False)
+    wanted = config.finetune.side_inputs or ()
+    side = context.on_rank0(lambda: fitting.fitted(wanted, part, outlook, crosses, True))
+    trainer = new_trainer(config, FINETUNE, part, context, side)
+    _start_at_click_rate(trainer)
+    for epoch in range(1, epochs + 1):
+        deque(trainer.train(trainer.loader(part).epoch(epoch)), maxlen=0)
+    return trainer
+
+
+def _start_at_click_rate(trainer: Trainer) -> None:
+    """A short run would spend many of its steps on finding the click rate."""
+    if trainer.side_inputs and trainer.side_inputs.statistics:
+        objective = trainer.model.objective
+        assert isinstance(objective, Click)
+        objective.shift_first_label(logit(trainer.side_inputs.statistics.rates[0].item()))
 
 
 class _Rows(NamedTuple):
@@ -163,7 +214,11 @@ def _started(job: Job, source: WarmStart | None, rows: _Rows, train: Dataset) ->
         )
     else:
         folder = run.path(REFIT) if is_refit else run.stage_path(FINETUNE)
-        side = context.on_rank0(lambda: fitting.fitted(wanted, train, outlook, folder, is_coarse))
+        side = context.on_rank0(
+            lambda: fitting.fitted(
+                wanted, train, outlook, fitting.resumed_crosses(folder), is_coarse
+            )
+        )
     trainer = new_trainer(config, FINETUNE, train, context, side)
 
     def restore() -> None:
@@ -175,11 +230,7 @@ def _started(job: Job, source: WarmStart | None, rows: _Rows, train: Dataset) ->
     if source:
         start_from(source, trainer, maps, train.schema)
     if not updated:
-        if trainer.side_inputs and trainer.side_inputs.statistics:
-            # A short run would spend many of its steps on finding the click rate.
-            objective = trainer.model.objective
-            assert isinstance(objective, Click)
-            objective.shift_first_label(logit(trainer.side_inputs.statistics.rates[0].item()))
+        _start_at_click_rate(trainer)
         return _Start(trainer, train, restore)
     before = None if is_refit else _scores_at_start(trainer, rows.valid, updated)
     if trainer.side_inputs and config.finetune.epochs:

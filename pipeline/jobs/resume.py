@@ -30,6 +30,7 @@ from prectr.pipeline.config.resolver import Resolution, resolve
 from prectr.pipeline.config.schema import AUTO, OBJECTIVE, OnResume
 from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
 from prectr.pipeline.data import learnt
+from prectr.pipeline.data.encoding.sources import SOURCES
 from prectr.pipeline.data.prepare.parts import ENCODER_FILES
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import outputs, storage
@@ -98,6 +99,7 @@ def begin_run(
         manifest = RunManifest(settings={}, inputs=inputs, data=data, versions=versions)
         manifest.calibrates = RunManifest.load(run.folder).calibrates if begun else True
         manifest.exact_tallies = bool(begun) and RunManifest.load(run.folder).exact_tallies
+        manifest.sources = RunManifest.load(run.folder).sources if FINETUNE in begun else []
         manifest.choice = kept_choice(run, settings.overrides) if begun else None
         save_manifest(run, manifest, settings)
         if storage.is_foreign(path := run.path(SETTINGS)):
@@ -143,7 +145,7 @@ def _check_free(run: RunDir) -> None:
     record, result = Record(run.folder), run.path(RESULT)
     patterns = [RESULT, SAMPLE, REVIEW, *REPORTS]
     if not run.finished(FINETUNE):
-        patterns += [RunManifest.FILE, METRICS]
+        patterns += [RunManifest.FILE, METRICS, f"{SOURCES}/*[0-9]/"]
     if not any(map(run.finished, STAGES)):
         patterns += ENCODER_FILES
     for name in _STAGE_FOLDERS[-1:] if run.finished(FINETUNE) else _STAGE_FOLDERS:
@@ -158,6 +160,7 @@ def _check_free(run: RunDir) -> None:
 
 def _clear_unsaved_work(run: RunDir, begun: Sequence[Stage]) -> None:
     unbegun = [*(stage.name for stage in STAGES if stage not in begun), REFIT]
+    unbegun += [SOURCES] * (FINETUNE not in begun)
     kept_names = {*RUN.names}.difference(unbegun, (RESULT, SAMPLE, REVIEW, *REPORTS))
     record = Record(run.folder)
     for name in storage.names_in(run.folder):

@@ -14,9 +14,10 @@ from prectr.pipeline.config.loading import FROM_DATA, Overrides
 from prectr.pipeline.config.resolver import Resolution, pretrains_on_labels, resolve
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import FINETUNE, STAGES, Stage
-from prectr.pipeline.data.dataset import open_splits
-from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.dataset import Prepared, open_splits
+from prectr.pipeline.data.encoding.encoder import Encoder, load_schema
 from prectr.pipeline.data.held_out import HeldOut
+from prectr.pipeline.data.learnt import RowRecord
 from prectr.pipeline.data.prepare.carryover import Carryover
 from prectr.pipeline.data.prepare.parts import PREPARED_FILES
 from prectr.pipeline.data.prepare.preparation import Preparation
@@ -41,6 +42,7 @@ from prectr.pipeline.jobs.inputs import (
 )
 from prectr.pipeline.jobs.learnt_rows import check_unlearnt, record_of
 from prectr.pipeline.jobs.resume import begin_run, fixed_stages, kept_defaults, record_settings
+from prectr.pipeline.jobs.sources import Reused, attach
 from prectr.pipeline.metrics.gauc import find_grouping
 from prectr.pipeline.metrics.review.columns import find_cuts
 from prectr.pipeline.migrations.runs import former_split
@@ -70,10 +72,12 @@ def set_up(
     source: WarmStart | None = None,
     chooses: bool = False,
     allow_skew: bool = False,
+    reused: Sequence[Reused] = (),
 ) -> Iterator[Job]:
     """Make `out` ready to run those of the `stages` that the settings ask for.
 
     If it `chooses`, the run's earlier choice or else the data's size may leave pretraining out.
+    Training starts from the weights of the `source`, and is blended with the models `reused`.
     """
     run = RunDir(out)
     if chooses and context.on_rank0(run.begun_stages):
@@ -82,9 +86,11 @@ def set_up(
         context.on_rank0(lambda: check_apart(out, source.run.folder))
     start = context.on_rank0(lambda: Weights.load(source.folder)) if source else None
     inputs = {"starting weights": sorted(start.digests.values())} if start else {}
+    inputs |= {"reused weights": [source.digest for source, _ in reused]} if reused else {}
     if data := context.on_rank0(lambda: prepared_folder(paths)):
         request = context.on_rank0(lambda: load_prepared(data, overrides, start)).request
         overrides = Overrides(overrides) | Overrides(data_settings(request), FROM_DATA)
+        context.on_rank0(lambda: _check_shared(data, reused))
     settings = resolve(overrides, context.on_rank0(lambda: kept_defaults(run)))
     check_device(settings.config.tables, context.device.type)
     _check_start(settings.config, source)
@@ -101,7 +107,7 @@ def set_up(
             begin(request, storage.absolute(data), [])
         else:
             preparation = _preparation(
-                paths, settings.config, FINETUNE in stages, source, context, allow_skew
+                paths, settings.config, FINETUNE in stages, source, context, allow_skew, reused
             )
             files = context.on_rank0(lambda: raw_inputs(paths, preparation, out, RUN.names))
             begin(preparation.request, DATA, files)
@@ -124,7 +130,20 @@ def set_up(
         if source:
             context.on_rank0(lambda: check_changed_columns(source, config, splits))
         context.on_rank0(lambda: _check(job, folder, stages, cluster))
+        if reused:
+            context.on_rank0(lambda: attach(run, reused, with_encoders=not data))
         yield job
+
+
+def _check_shared(data: str, reused: Sequence[Reused]) -> None:
+    """Refuse a prepared folder that a source cannot read, or whose held-out rows it has learnt."""
+    for source, encoder in reused:
+        if not Prepared.holds(data, load_schema(encoder).fingerprint):
+            raise UserError(
+                f"{data} has another vocabulary than the run to start from. Give raw files."
+            )
+        record = RowRecord.load(source.path)
+        check_unlearnt(data, record and record.for_another_label(), ["valid", "test"])
 
 
 def _check_start(config: Config, source: WarmStart | None) -> None:
@@ -145,6 +164,7 @@ def _preparation(
     source: WarmStart | None,
     context: DistributedContext,
     allow_skew: bool,
+    reused: Sequence[Reused],
 ) -> Preparation:
     prepare = partial(
         Preparation,
@@ -157,13 +177,18 @@ def _preparation(
         for_metrics=config.metrics.columns,
         allow_skew=allow_skew,
         earlier=source and Earlier(record_of(source), source.continues, source.run.data),
+        sources=[one.data(context) for one in reused],
     )
     preparation = prepare(config.data)
-    if source:
+    if earlier := source.run if source else reused and RunDir(reused[0].encoder):
         request = preparation.request
-        if split := context.on_rank0(lambda: former_split(source.run, request)):
+        if split := context.on_rank0(lambda: former_split(earlier, request)):
             return prepare(config.data.model_copy(update=split))
-        if not source.grows and context.on_rank0(lambda: _brings_values(source, request)):
+        if (
+            source
+            and not source.grows
+            and context.on_rank0(lambda: _brings_values(source, request))
+        ):
             return prepare(config.data, grows=True)
     return preparation
 

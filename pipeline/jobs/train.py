@@ -2,30 +2,40 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from prectr.pipeline.checkpoint.manifests import Weights
-from prectr.pipeline.checkpoint.run_dir import Choice, RunDir
+from prectr.pipeline.checkpoint.run_dir import Choice, RunDir, RunManifest
+from prectr.pipeline.config.defaults import blends
 from prectr.pipeline.config.loading import Overrides
 from prectr.pipeline.config.resolver import pretrains_on_labels
-from prectr.pipeline.config.schema import NO_PRETRAINING
+from prectr.pipeline.config.schema import BLEND, NO_PRETRAINING, REUSE
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, STAGES, Stage
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.dataset import Prepared, open_splits
 from prectr.pipeline.distributed.context import DistributedContext
-from prectr.pipeline.errors import UserError
+from prectr.pipeline.errors import AllLearnt, UserError
 from prectr.pipeline.io import storage
+from prectr.pipeline.io.outputs import check_apart
 from prectr.pipeline.jobs.choice import is_automatic, stored_choice
 from prectr.pipeline.jobs.evaluate import Result, final_result
 from prectr.pipeline.jobs.finetuning import run_finetuning, run_refit
 from prectr.pipeline.jobs.inputs import Paths, Splits
 from prectr.pipeline.jobs.learnt_rows import save_record
+from prectr.pipeline.jobs.reuse import candidates, is_blended, task_settings
 from prectr.pipeline.jobs.setup import Job, set_up
+from prectr.pipeline.jobs.sources import Reused, as_source, attach, sources_of
 from prectr.pipeline.jobs.trial import adopt_winner, hold_trial
 from prectr.pipeline.training.loop import run_stage
 from prectr.pipeline.training.trainer import new_trainer
-from prectr.pipeline.training.warm_start import WarmStart, inherited_settings, source_to_update
+from prectr.pipeline.training.warm_start import (
+    WarmStart,
+    has_other_label,
+    inherited_settings,
+    source_to_update,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -75,27 +85,35 @@ def finetune(
     context: DistributedContext,
     tests: bool = True,
     allow_skew: bool = False,
+    as_fit: bool = False,
 ) -> Result:
-    """Finetune and test another run's backbone, on new data or on the data of that run."""
+    """Reuse another run, on new data or on its own. `as_fit`, that goes the way it would there."""
     source = WarmStart(RunDir(pretrained), PRETRAIN)
+    blended = context.on_rank0(lambda: is_blended(source, overrides, out, as_fit))
+    if blended and context.on_rank0(lambda: has_other_label(source.run, overrides)):
+        paths = paths if paths.get("train") else {**paths, "train": [source.run.data]}
+        return _reuse(WarmStart(source.run, FINETUNE), paths, overrides, out, context, tests)
     choice = context.on_rank0(lambda: stored_choice(source.run))
     declined = choice if choice and choice.objective == NO_PRETRAINING else None
     if declined and not context.on_rank0(lambda: source.run.finished(PRETRAIN)):
         source = WarmStart(source.run, FINETUNE)
     context.on_rank0(lambda: source.run.require(source.stage))
     paths = paths if paths.get("train") else {**paths, "train": [source.run.data]}
+    if blended and not source.stage.supervised:
+        return _reuse(source, paths, overrides, out, context, tests)
     if not declined:
         return _fit_from(source, paths, overrides, out, context, tests, allow_skew)
     inherited = context.on_rank0(lambda: _as_if_pretrained(source, declined, overrides, out))
+    inherited |= {REUSE: BLEND} if blended else {}
     stages = STAGES if source.stage.supervised else [FINETUNE]
     with set_up(out, paths, inherited, context, stages, source, allow_skew=allow_skew) as job:
         if source.stage.supervised:
             # The finetuned backbone has seen labels that this run may hide, so it is of no use.
             logger.info(f"{pretrained} chose not to pretrain, so that is done now, in {out}.")
             _pretrain(job._replace(splits=_rows_of(source.run, job)))
-            source = WarmStart(job.run, PRETRAIN)
-        _finetune(job, source)
-        return _concluded(job, source, tests)
+        start = _own_backbone(job, blended) if source.stage.supervised else source
+        _finetune(job, start)
+        return _concluded(job, start, tests)
 
 
 def _as_if_pretrained(
@@ -126,9 +144,37 @@ def update(
 ) -> Result:
     """Go on from another run on new data, whose new values join its vocabulary."""
     source = context.on_rank0(lambda: source_to_update(init_from, overrides))
+    if not source.continues and context.on_rank0(lambda: is_blended(source, overrides, out, False)):
+        stage = FINETUNE if context.on_rank0(lambda: source.run.finished(FINETUNE)) else PRETRAIN
+        return _reuse(WarmStart(source.run, stage), paths, overrides, out, context, tests=True)
     kept = "model and optimizer" if source.continues else "backbone, under a new head"
     logger.info(f"Starting from {source.folder}, with its {kept}.")
     return _fit_from(source, paths, overrides, out, context, tests=True, allow_skew=allow_skew)
+
+
+def _reuse(
+    source: WarmStart,
+    paths: Paths,
+    overrides: Mapping[str, Any],
+    out: str,
+    context: DistributedContext,
+    tests: bool,
+) -> Result:
+    """Train a new model on the task, and blend it with the frozen source."""
+    context.on_rank0(lambda: check_apart(out, source.run.folder))
+    *first, last = context.on_rank0(lambda: candidates(source, out))
+    settings = task_settings(source, paths, overrides, context)
+
+    def with_sources(reused: list[Reused]) -> Result:
+        with set_up(out, paths, settings, context, [FINETUNE], reused=reused) as job:
+            _finetune(job, None)
+            return _concluded(job, None, tests)
+
+    for reused in first:
+        with suppress(AllLearnt):
+            return with_sources(reused)
+        logger.info(f"{source.run.folder} has learnt these rows, so it is taken before its refit.")
+    return with_sources(last)
 
 
 def _fit_from(
@@ -141,13 +187,26 @@ def _fit_from(
     allow_skew: bool,
 ) -> Result:
     inherited = context.on_rank0(lambda: inherited_settings(source, overrides, out))
-    with set_up(out, paths, inherited, context, [FINETUNE], source, allow_skew=allow_skew) as job:
+    reused = context.on_rank0(lambda: sources_of(source.run)) if source.continues else []
+    with set_up(
+        out, paths, inherited, context, [FINETUNE], source, False, allow_skew, reused
+    ) as job:
         _finetune(job, source)
         return _concluded(job, source, tests)
 
 
-def _own_backbone(job: Job) -> WarmStart | None:
-    return WarmStart(job.run, PRETRAIN) if job.config.pretrains else None
+def _own_backbone(job: Job, is_source: bool | None = None) -> WarmStart | None:
+    """Return the pretrained backbone to start from, unless it becomes the run's frozen source."""
+    run = job.run
+
+    def is_frozen() -> bool:
+        if blends(job.config, is_source):
+            attach(run, [Reused(as_source(run, run.stage_path(PRETRAIN)), run.folder)], False)
+        return bool(RunManifest.load(run.folder).sources)
+
+    if not job.config.pretrains or job.context.on_rank0(is_frozen):
+        return None
+    return WarmStart(run, PRETRAIN)
 
 
 def _concluded(job: Job, source: WarmStart | None, tests: bool) -> Result:

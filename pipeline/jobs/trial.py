@@ -6,7 +6,6 @@ that validates better is then copied to the run's finetuning stage, so no step i
 
 import json
 import logging
-import shutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -81,11 +80,7 @@ def adopt_winner(run: RunDir, winner: RunDir, context: DistributedContext) -> No
     weights = context.on_rank0(lambda: Weights.load(source))
 
     def copy(name: str) -> None:
-        with (
-            storage.borrowed(storage.join(source, name)) as original,
-            storage.writing(storage.join(target, name)) as draft,
-        ):
-            shutil.copyfile(original, draft)
+        storage.copy(storage.join(source, name), storage.join(target, name))
 
     def join_logs() -> int:
         earlier = [line for line in logged_lines(run.folder) if line["stage"] != FINETUNE.name]

@@ -41,11 +41,13 @@ def report_run(folder: str, pretrained: str | None) -> None:
     summary = (
         f"Epoch {result['best_epoch']} has a test AUC of {result['test']['auc']:.4f}{whose}, and"
         f" predicts {result['test']['calibration']:.2f} clicks for each real one."
-        f"{_weighting(config.data)} One run cannot tell whether pretraining pays: prectr compare"
-        " does."
+        f"{_weighting(config.data)}"
     )
+    paid = reuse_sentences(result) or [
+        "One run cannot tell whether pretraining pays: prectr compare does."
+    ]
     summary = " ".join(
-        filter(None, [summary, result["split"], _refit(result), *result["warnings"]])
+        filter(None, [summary, *paid, result["split"], _refit(result), *result["warnings"]])
     )
     stages = f"pretraining: {config.pretrain.objective}, finetuning: {config.finetune.objective}"
     heading = f"{config.model.name} ({stages})"
@@ -74,6 +76,22 @@ def report_run(folder: str, pretrained: str | None) -> None:
         figures["labels"] = labels
     title = f"prectr run {os.path.basename(storage.absolute(folder))}"
     write_report(folder, title, sections, figures)
+
+
+def reuse_sentences(result: Mapping[str, Any]) -> list[str]:
+    """Say for each label what a blend gained over training from scratch."""
+    reuse, sentences = result.get("reuse", {}), []
+    for name, figures in reuse.get("labels", {"": reuse}).items():
+        whose, gain = f" for {name}" * bool(name), figures.get("gain")
+        if gain:
+            sentences.append(
+                f"Reuse changed the test AUC{whose} by {gain['mean']:+.4f} (95% interval"
+                f" {gain['low']:+.4f} to {gain['high']:+.4f}) from {figures['scratch_auc']:.4f},"
+                f" that of training from scratch. Verdict: {gain['verdict']}."
+            )
+        elif figures:
+            sentences.append(f"The test rows are too few to tell what reuse gained{whose}.")
+    return sentences
 
 
 def _table(result: Mapping[str, Any]) -> TextTable:

@@ -22,11 +22,16 @@ class Footprint(NamedTuple):
 
 def batches(ids: Ids, footprint: Footprint, device: str = "cpu") -> Iterator[Ids]:
     most_rows, room = _LIMITS[device]
-    items = sum(int(bag.lengths.max()) for bag in ids.bags)
+    items = sum(int(bag.lengths.max()) for part in (ids, *ids.sources) for bag in part.bags)
     step = max(1, min(most_rows, room // (1 + footprint.row + items * footprint.item)))
     if ids.rows <= step:
         yield ids
         return
+    for own, *sources in zip(*(_cut(part, step) for part in (ids, *ids.sources)), strict=True):
+        yield own._replace(sources=tuple(sources))
+
+
+def _cut(ids: Ids, step: int) -> Iterator[Ids]:
     offsets = [np.r_[0, bag.lengths.cumsum()] for bag in ids.bags]
     for start in range(0, ids.rows, step):
         rows = slice(start, stop := min(start + step, ids.rows))
@@ -43,12 +48,15 @@ def padded(ids: Ids, shares_bags: bool = True) -> list[NDArray[Any]]:
     for bag in ids.bags:
         rows = bag.padded() if len(bag.lengths) > 1 else bag.ids.astype(bag.wide_type)[None]
         inputs.append(rows if shares_bags else rows.repeat(ids.rows // len(rows), 0))
-    return inputs if ids.dense is None else [*inputs, ids.dense]
+    inputs += [] if ids.dense is None else [ids.dense]
+    return inputs + [part for source in ids.sources for part in padded(source, shares_bags)]
 
 
 def input_names(schema: Schema) -> list[str]:
     bags = (key for key, field in zip(schema.keys, schema.fields, strict=True) if field.is_jagged)
-    return ["ids", *bags, *["gaps"] * bool(schema.events), *["dense"] * bool(schema.dense_width)]
+    others = (f"source{n}_{name}" for n, of in schema.sources.items() for name in input_names(of))
+    floats = ["gaps"] * bool(schema.events) + ["dense"] * bool(schema.dense_width)
+    return ["ids", *bags, *floats, *others]
 
 
 def random_ids(schema: Schema, rows: int, shared: bool = False) -> Ids:
@@ -67,4 +75,5 @@ def random_ids(schema: Schema, rows: int, shared: bool = False) -> Ids:
         kept = lengths.clip(max=field.length)
         bags.append(Bags(random.random(kept.sum(), np.float32), kept))
     dense = random.random((rows, schema.dense_width), np.float32) if schema.dense_width else None
-    return Ids(single.T, bags, dense)
+    sources = tuple(random_ids(source, rows, shared) for source in schema.sources.values())
+    return Ids(single.T, bags, dense, sources=sources)

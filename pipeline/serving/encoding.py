@@ -17,6 +17,7 @@ from prectr.pipeline.data.encoding.ids import Bags, Ids
 from prectr.pipeline.data.encoding.sequences import first_unequal
 from prectr.pipeline.data.events.histories import Pointers, Source
 from prectr.pipeline.data.events.scoring import BadHistory, with_history, with_lists
+from prectr.pipeline.data.encoding.sources import load_for_scoring, places_of
 from prectr.pipeline.data.readers.dataframes import PLACE, Values, chunks
 from prectr.pipeline.data.skew.ambiguity import AmbiguityCheck, Unreadable
 from prectr.pipeline.data.skew.monitor import FEWEST_ROWS, Finding, SkewMonitor, enforce
@@ -123,6 +124,20 @@ class ChunkEncoder:
         return findings
 
 
+def source_ids(
+    encoder: Encoder, columns: Sequence[Any], place: str, are_cells: bool
+) -> tuple[Ids, ...]:
+    """Encode a model's cells, or else raw values, for its sources. Only the model judges them."""
+    found = []
+    for source in encoder.sources.values():
+        shared = [columns[place] for place in places_of(source, encoder.names)]
+        cells = with_absent(source.columns, shared, are_cells)
+        if not are_cells:
+            cells = [source.cells_of(*pair, place) for pair in enumerate(cells)]
+        found.append(source.encode(cells, place).ids)
+    return tuple(found)
+
+
 def _at(values: Values, rows: list[int]) -> list[Any]:
     if isinstance(values, list):
         return [values[row] for row in rows]
@@ -141,12 +156,11 @@ class RowEncoder:
     """Turns raw rows into an exported ONNX model's inputs. Threads may share one."""
 
     def __init__(self, folder: str | os.PathLike[str], allow_skew: bool = False) -> None:
-        self._encoder, self._allow_skew = Encoder.load(os.fspath(folder)), allow_skew
+        self._encoder, self._allow_skew = load_for_scoring(os.fspath(folder)), allow_skew
         self._chunk_encoder, self._names = ChunkEncoder(self._encoder), tuple(self._encoder.names)
         self._inputs = input_names(self._encoder.schema)
         # Built now, the indexes are shared by workers that are forked later.
-        for vocabulary in self._encoder.vocabularies:
-            vocabulary.index()
+        self._encoder.index()
 
     @property
     def columns(self) -> list[str]:
@@ -173,7 +187,7 @@ class RowEncoder:
             done += ids.rows
             if not tally:
                 said += enforce(encoder.watch(columns, ids.rows), PLACE, allow_skew=True)
-            yield ids
+            yield ids._replace(sources=source_ids(self._encoder, columns, PLACE, are_cells=False))
         if tally:
             said += enforce(encoder.monitor.findings(tally), PLACE, self._allow_skew)
         for warning in dict.fromkeys(said):
@@ -182,10 +196,11 @@ class RowEncoder:
 
 def _joined(parts: Sequence[Ids]) -> Ids:
     """Join chunks, and give each row its own copy of any list that they share."""
-    single, _, dense = zip(*parts, strict=True)
+    single, _, dense, sources = zip(*parts, strict=True)
     bags = [
         [[np.tile(array, part.rows // len(bag.lengths)) for array in bag] for bag in part.bags]
         for part in parts
     ]
     joined = [Bags(*map(np.concatenate, zip(*bag, strict=True))) for bag in zip(*bags, strict=True)]
-    return Ids(np.hstack(single), joined, None if dense[0] is None else np.concatenate(dense))
+    floats = None if dense[0] is None else np.concatenate(dense)
+    return Ids(np.hstack(single), joined, floats, tuple(map(_joined, zip(*sources, strict=True))))

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.jit._fuser import optimized_execution
 from torch.jit._trace import _get_trace_graph
 
-from prectr.modules.inference.backbone import Bag, InferenceBackbone, Jagged
+from prectr.modules.inference.backbone import Bag, InferenceBackbone, Jagged, whole_tables
 from prectr.modules.inference.model import InferenceModel
 from prectr.modules.schema import Schema
 from prectr.pipeline.data.encoding.ids import Bags, Ids
@@ -36,12 +36,22 @@ def _forward(network: InferenceBackbone, ids: Ids) -> tuple[Tensor, Tensor]:
     def tensor(ids: Any, kind: Any = np.int64) -> Tensor:
         return torch.from_numpy(np.array(ids, kind, order="C")).to(device)
 
-    others: list[Bag] = [Jagged(tensor(b.ids, b.wide_type), tensor(b.lengths)) for b in ids.bags]
-    if ids.dense is not None:
-        others.append(torch.tensor(ids.dense).to(device))
+    inputs: list[Bag] = []
+    for part in (ids, *ids.sources):
+        inputs += [tensor(part.single.T)]
+        inputs += [Jagged(tensor(bag.ids, bag.wide_type), tensor(bag.lengths)) for bag in part.bags]
+        inputs += [] if part.dense is None else [torch.tensor(part.dense).to(device)]
     with torch.autocast(device.type, enabled=False):  # The calling program may have it on.
-        found: tuple[Tensor, Tensor] = network(tensor(ids.single.T), *others)
+        found: tuple[Tensor, Tensor] = network(*inputs)
     return found
+
+
+def _ones(network: InferenceBackbone, rows: int) -> Ids:
+    ones, floats = np.ones(rows, np.int32), network.embedder and network.embedder.dense_widths
+    single, bags = np.tile(ones, (len(network.offsets), 1)), [Bags(ones, ones)]
+    dense = np.zeros((rows, sum(floats)), np.float32) if floats else None
+    gaps = [Bags(ones.astype(np.float32), ones)] * bool(network.events)
+    return Ids(single, bags * len(network.bag_offsets) + gaps, dense)
 
 
 def footprint_of(network: InferenceBackbone) -> Footprint:
@@ -50,14 +60,17 @@ def footprint_of(network: InferenceBackbone) -> Footprint:
     @torch.inference_mode(False)
     @torch.no_grad()
     def step(rows: int) -> None:
-        ones, floats = np.ones(rows, np.int32), network.embedder and network.embedder.dense_widths
-        single, bags = np.tile(ones, (len(network.offsets), 1)), [Bags(ones, ones)]
-        gaps = [Bags(ones.astype(np.float32), ones)] * bool(network.events)
-        dense = np.zeros((rows, sum(floats)), np.float32) if floats else None
-        _forward(network, Ids(single, bags * len(network.bag_offsets) + gaps, dense))
+        blend = getattr(network, "blend", None)
+        apart = [s.network for s in blend.sources if s.inputs.start] if blend else []
+        sources = tuple(_ones(source, rows) for source in apart)
+        _forward(network, _ones(network, rows)._replace(sources=sources))
 
     if network not in _footprints:
-        width = max(buffer.shape[1] for buffer in network.tables.buffers())
+        width = max(
+            buffer.shape[1]
+            for table in whole_tables(network).values()
+            for buffer in table.buffers()
+        )
         _footprints[network] = Footprint(bytes_per_row(step, 2), item=32 + 3 * 4 * width)
     return _footprints[network]
 

@@ -4,7 +4,6 @@ import json
 import logging
 import struct
 from collections.abc import Iterable
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -13,18 +12,24 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from prectr.modules.inference.backbone import table_widths
 from prectr.modules.side_inputs.coarsening import coarsened
 from prectr.modules.side_inputs.key_index import State, within
 from prectr.modules.side_inputs.layer import STATISTICS
 from prectr.modules.side_inputs.statistics import COARSE
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.run_dir import RUN, RunDir
+from prectr.pipeline.checkpoint.sources import Source
 from prectr.pipeline.config.schema import HEAD_SETTINGS
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.config.validation import make_config
-from prectr.pipeline.data.encoding.encoder import Encoder, load_schema
+from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.encoding.sharing import for_sharing
+from prectr.pipeline.data.encoding.sources import (
+    SOURCES,
+    encoded_sources,
+    schema_for_scoring,
+    source_folder,
+)
 from prectr.pipeline.data.prepare.parts import ENCODER_FILES
 from prectr.pipeline.distributed.group import SINGLE_PROCESS
 from prectr.pipeline.errors import UserError
@@ -33,12 +38,19 @@ from prectr.pipeline.io.lock import locked
 from prectr.pipeline.io.record import Record, recording
 from prectr.pipeline.migrations.adoption import adopt
 from prectr.pipeline.serving import onnx
-from prectr.pipeline.serving.loading import TENSORS, Export, RunTensors, assemble, new_interaction
+from prectr.pipeline.serving.loading import (
+    TENSORS,
+    Export,
+    RunTensors,
+    StoredTensors,
+    assemble,
+    fingerprint_of,
+)
 
 logger = logging.getLogger(__name__)
 
 ONNX = "model.onnx"
-EXPORT = outputs.FolderKind(".prectr-export", ("encoder", TENSORS, ONNX, Export.FILE))
+EXPORT = outputs.FolderKind(".prectr-export", ("encoder", SOURCES, TENSORS, ONNX, Export.FILE))
 _KEPT_DATA_SETTINGS = ("label", "weight", "negative_rate", "encoding", "header")
 _KEPT_SETTINGS = ("model.", HEAD_SETTINGS, *(f"data.{name}" for name in _KEPT_DATA_SETTINGS))
 _NARROWEST_INT8 = 4
@@ -69,43 +81,62 @@ def export(
     _check_out(folder, out)
     if with_onnx:
         onnx.require()
-    config, schema = make_config(run.settings), load_schema(folder)
-    source, interaction = RunTensors(folder, config, schema), new_interaction(config, schema)
-    schema = replace(schema, labels=source.weights.labels)
-    dense, width = _one_set_of_tallies(source.dense(), is_shared), config.model.table_width
-    tensors = {
-        name: _Streamed(tensor.dtype, tuple(tensor.shape), [tensor])
-        for name, tensor in dense.items()
+    config = make_config(run.settings)
+    stored = RunTensors(folder, config, schema_for_scoring(folder))
+    schema, tensors = stored.schema, dict[str, _Streamed]()
+    for prefix, part in stored.parts():
+        tensors |= {prefix + name: rows for name, rows in _streamed(part, int8, is_shared).items()}
+    sources = [
+        Source(**{key: getattr(s, key) for key in Source.model_fields}) for s in stored.sources
+    ]
+    encoders = {out: folder} | {
+        source_folder(out, n): at for n, at in encoded_sources(folder).items()
     }
-    for table, table_width in table_widths(width, interaction).items():
-        tensors |= _table(source, table, table_width, int8 and table_width >= _NARROWEST_INT8)
-    shared = for_sharing(Encoder.load(folder, group=SINGLE_PROCESS)) if is_shared else None
+    shared = {
+        target: for_sharing(Encoder.load(parent, group=SINGLE_PROCESS))
+        for target, parent in encoders.items()
+        if is_shared
+    }
     with recording(out) as record, locked(out):
         outputs.claim(out, EXPORT, adopt)
-        outputs.check_free(record, out, (Export.FILE, TENSORS, ONNX, *ENCODER_FILES))
+        outputs.check_free(
+            record, out, (Export.FILE, TENSORS, ONNX, *ENCODER_FILES, f"{SOURCES}/*[0-9]/")
+        )
         # An earlier export stays whole until all of this one has been made.
         with storage.writing(storage.join(out, TENSORS)) as draft:
             places = _write_safetensors(draft, tensors)
             digest, content = storage.digest(draft), None
             if with_onnx:
-                network = assemble(config, schema, interaction, load_file(draft))
+                network = assemble(config, schema, load_file(draft), sources)
                 content = onnx.serialised(network, schema, draft, places)
             _clear(record)
         if content:
             with storage.writing(storage.join(out, ONNX)) as draft:
                 Path(draft).write_bytes(content)
-        if shared:
-            shared.save(out)
-        else:
-            Encoder.copy(folder, out)
+        for target, parent in encoders.items():
+            if shared:
+                shared[target].save(target)
+            else:
+                Encoder.copy(parent, target)
         Export(
             settings={k: v for k, v in config.flat().items() if k.startswith(_KEPT_SETTINGS)},
-            fingerprint=(shared.schema if shared else schema).fingerprint,
+            fingerprint=fingerprint_of(schema_for_scoring(out)),
             digest=digest,
             labels=schema.labels,
+            sources=sources,
             versions={name: version(name) for name in ("prectr", "torch")},
         ).save(out)
     logger.info(f"Wrote {sum(map(len, places.values())) / 2**20:,.1f} MiB of weights to {out}.")
+
+
+def _streamed(stored: StoredTensors, int8: bool, is_shared: bool) -> dict[str, _Streamed]:
+    tensors = {
+        name: _Streamed(tensor.dtype, tuple(tensor.shape), [tensor])
+        for name, tensor in _one_set_of_tallies(stored.dense(), is_shared).items()
+    }
+    for table, width in stored.widths.items():
+        tensors |= _table(stored, table, width, int8 and width >= _NARROWEST_INT8)
+    return tensors
 
 
 def _one_set_of_tallies(tensors: State, is_shared: bool) -> State:
@@ -144,7 +175,7 @@ def _clear(record: Record) -> None:
             record.remove(path)
 
 
-def _table(source: RunTensors, table: str, width: int, int8: bool) -> dict[str, _Streamed]:
+def _table(source: StoredTensors, table: str, width: int, int8: bool) -> dict[str, _Streamed]:
     rows = source.schema.features
     if not int8:
         floats = _Streamed(torch.float32, (rows, width), source.blocks(table, width))

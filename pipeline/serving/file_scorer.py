@@ -15,9 +15,9 @@ from prectr.modules.inference.model import InferenceModel
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.data import scratch
 from prectr.pipeline.data.encoding.absent import staged
-from prectr.pipeline.data.encoding.encoder import Encoder
-from prectr.pipeline.data.encoding.ids import Ids
 from prectr.pipeline.data.events.log import event_log
+from prectr.pipeline.data.encoding.ids import Ids
+from prectr.pipeline.data.encoding.sources import load_for_scoring
 from prectr.pipeline.data.prepare.header import Reader
 from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import RawFile
@@ -31,7 +31,7 @@ from prectr.pipeline.data.values.text import LIST_MARK, NULL_MARK
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
-from prectr.pipeline.serving.encoding import ChunkEncoder
+from prectr.pipeline.serving.encoding import ChunkEncoder, source_ids
 from prectr.pipeline.serving.engines import scores, vectors
 from prectr.pipeline.serving.events import histories_in, log_request
 from prectr.pipeline.serving.loading import last_stage, load_backbone, settings_of
@@ -78,7 +78,7 @@ class FileScorer:
         self._encoding = request.encoding or config.data.encoding
         if self._encoding and not request.encoding:
             logger.info(f"Text is read with data.encoding={self._encoding}, as in training.")
-        self.encoder = Encoder.load(request.folder)
+        self.encoder = load_for_scoring(request.folder)
         self._chunk_encoder = ChunkEncoder(self.encoder)
         self._masked = MaskedColumns(request.folder, stage, self._chunk_encoder)
         reading = {"encoding": self._encoding, "header": request.header or config.data.header}
@@ -151,6 +151,7 @@ class FileScorer:
                 ids = chunk_encoder.encode(
                     cells, path, self._warn, not number, first_row, self.tally, histories
                 ).ids
+                ids = ids._replace(sources=source_ids(encoder, cells, path, are_cells=True))
                 for found in self._outputs(network, ids):
                     copied, kept = [c[: len(found)] for c in kept], [c[len(found) :] for c in kept]
                     names = [*keep, *found.schema.names]
@@ -163,7 +164,7 @@ class FileScorer:
             yield pa.record_batch([found[0], *found][: len(names)], names=names)
             return
         parts = (pa.record_batch({VECTOR: vector_column(q)}) for q in vectors(network, ids))
-        rows = _BATCH_FLOATS // self._network.interaction.output_dim
+        rows = _BATCH_FLOATS // self._network.vector_width
         for table in scratch.gathered(parts, rows):
             yield from table.combine_chunks().to_batches()
 

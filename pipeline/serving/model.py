@@ -81,7 +81,7 @@ class Model(RowEncoder):
 
     def embed(self, rows: Any) -> NDArray[np.float32]:
         """Return what the head sees of each row, as [rows, Q]."""
-        empty = np.empty((0, self._network.interaction.output_dim), np.float32)
+        empty = np.empty((0, self._network.vector_width), np.float32)
         suited, encoder = copy.copy(self), self._masked.encoder_for(names_of(rows))
         suited._chunk_encoder, suited._names = encoder, tuple(encoder.encoder.names)
         suited._network = self._masked.network_for(encoder, self._network)

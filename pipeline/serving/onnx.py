@@ -35,6 +35,14 @@ def require() -> None:
         raise UserError("--onnx needs one more package: pip install onnxscript")
 
 
+def _with_long_sequences(schema: Schema) -> Schema:
+    """torch would take an axis of size 1 for fixed, as a sequence's could be."""
+    wide = {index: replace(field, length=4) for index, field in schema.sequences.items()}
+    fields = tuple(wide.get(index, field) for index, field in enumerate(schema.fields))
+    sources = {number: _with_long_sequences(source) for number, source in schema.sources.items()}
+    return replace(schema, fields=fields, sources=sources)
+
+
 def serialised(
     network: InferenceModel, schema: Schema, weights: str, places: Mapping[str, range]
 ) -> bytes:
@@ -45,19 +53,16 @@ def serialised(
     import onnx_ir
 
     scores, names = _Scores(network).eval(), input_names(schema)
-    # torch would take an axis of size 1 for fixed, as a sequence's could be.
-    wide = {index: replace(field, length=4) for index, field in schema.sequences.items()}
-    fields = tuple(wide.get(index, field) for index, field in enumerate(schema.fields))
-    # It would fix the number of rows that share a history too, if that were 1.
+    # torch would fix the number of rows that share a history, if that were 1.
     example = [
-        rows.repeat(2, 0) if name in ("ids", "dense") else rows
+        rows.repeat(2, 0) if name.endswith(("ids", "dense")) else rows
         for name, rows in zip(
-            names, padded(random_ids(replace(schema, fields=fields), 3)), strict=True
+            names, padded(random_ids(_with_long_sequences(schema), 3)), strict=True
         )
     ]
     axes = [
         # A bag has either a row for each of `rows`, or one that stands for all.
-        {0: "rows"} if name in ("ids", "dense") else {0: f"{name}_rows", 1: f"{name}_length"}
+        {0: "rows"} if name.endswith(("ids", "dense")) else {0: f"{name}_rows", 1: f"{name}_length"}
         for name in names
     ]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

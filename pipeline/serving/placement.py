@@ -5,7 +5,7 @@ import logging
 import torch
 from torch import Tensor
 
-from prectr.modules.inference.backbone import InferenceBackbone, WholeTable
+from prectr.modules.inference.backbone import InferenceBackbone, WholeTable, whole_tables
 from prectr.pipeline.distributed.group import RankGroup
 
 logger = logging.getLogger(__name__)
@@ -35,13 +35,11 @@ def place(network: InferenceBackbone, group: RankGroup) -> None:
 
 def move(network: InferenceBackbone, device: torch.device, room: float) -> bool:
     """Move a model, and tell whether its tables stayed since they take more bytes than `room`."""
-    if sum(buffer.nbytes for buffer in network.tables.buffers()) <= room:
-        network.to(device)
-        return False
-    tables = {}
-    for name in list(network.tables):
-        table = network.tables.pop(name)
-        assert isinstance(table, WholeTable)
-        tables[name] = _HostTable(table.rows, table.scales)
-    network.to(device).tables.update(tables)
-    return True
+    tables = whole_tables(network)
+    stay = sum(buffer.nbytes for table in tables.values() for buffer in table.buffers()) > room
+    for path in tables if stay else ():
+        network.set_submodule(path, torch.nn.Identity())
+    network.to(device)
+    for path, table in tables.items() if stay else ():
+        network.set_submodule(path, _HostTable(table.rows, table.scales))
+    return stay

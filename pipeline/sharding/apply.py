@@ -58,10 +58,13 @@ def shard(
     layout: Parallelism,
     settings: TableSettings,
     batch_size: int,
-    seed: int,
+    seed: int | None,
     context: DistributedContext,
 ) -> DistributedModelParallel:
-    """Place and initialise the model's tables, and replicate its dense layers."""
+    """Place and initialise the model's tables, and replicate its dense layers.
+
+    Without a `seed`, the caller loads the tables.
+    """
     plan = layout.plan
     for table in (table for module_plan in plan.plan.values() for table in module_plan.values()):
         # The planner takes a rank's GPU to be its number within its node.
@@ -85,7 +88,8 @@ def shard(
     )
     sharded.module.to(context.device)
     take_shares(sharded.module, context.rank, context.size, context.all_gather)
-    _initialise(sharded.module, seed)
+    if seed is not None:
+        _initialise(sharded.module, seed)
     drop_cached_rows(sharded.module)
     return sharded
 

@@ -201,7 +201,9 @@ class Study(ExitStack):
         start = time.monotonic()
         overrides = Overrides(overrides) | {"finetune.refit": False}  # A study only measures.
         if backbone:
-            result = train.finetune(paths, overrides, backbone.folder, run.folder, context, tests)
+            result = train.finetune(
+                paths, overrides, backbone.folder, run.folder, context, tests, as_fit=True
+            )
         else:
             result = train.fit(paths, overrides, run.folder, context, tests)
         self._finished(kind, run, FINETUNE, time.monotonic() - start)

@@ -121,11 +121,13 @@ class Trainer:
         rows: Dataset,
         after_batch: Callable[[Batch, Sequence[Scored]], None] = lambda *_: None,
         calibrations: Sequence[Calibration | None] = (),
+        blended: tuple[Tensor, Tensor] | None = None,
     ) -> Metrics:
         """Return AUC and logloss if the objective predicts clicks, and else its loss and rates.
 
         The logits are calibrated, and then corrected for `data.negative_rate`. Only they come back
         from the device before the end, and `after_batch` gets the host's copy of each batch.
+        `blended` logits are first multiplied by a scale, and get each row's addend.
         """
         self.sharded.eval()
         device, names = self.context.device, rows.schema.labels
@@ -134,6 +136,7 @@ class Trainer:
         head, labels = find_head(self.config), len(names) or 1
         found = score_lines(calibrations, labels, self.config.data.negative_rate)
         lines = torch.tensor(found, dtype=torch.float64, device=device) if found else None
+        scale, addends = (part.to(device) for part in blended or (total, total))
         # itertools.tee would hold on to 57 batches at a time.
         on_host: deque[Batch] = deque()
 
@@ -148,6 +151,9 @@ class Trainer:
                 for name, counts in (output.rates or {}).items():
                     tallies[name] = tallies.get(name, 0) + counts
                 logits = output.logits
+                if logits is not None and blended:
+                    logits = logits * scale + addends[batch.numbers]
+                    logits = head.constrained(logits) if lines is None else logits
                 if logits is not None and lines is not None:
                     logits = head.constrained(logits.double() * lines[0] + lines[1]).float()
                 yield logits

@@ -71,6 +71,12 @@ def source_to_update(folder: str, overrides: Mapping[str, Any]) -> WarmStart:
     return WarmStart(run, PRETRAIN if run.finished(PRETRAIN) else FINETUNE, grows=True)
 
 
+def has_other_label(run: RunDir, overrides: Mapping[str, Any]) -> bool:
+    """Tell whether a run has a finetuned model, of other labels than these settings ask for."""
+    before, after = make_config(run.settings), make_config(Overrides(run.settings) | overrides)
+    return run.finished(FINETUNE) and _meaning(before) != _meaning(after)
+
+
 def _labels(config: Config) -> list[str]:
     return list(map(same_name, (config.data.label_or_preset or "").split(",")))
 
@@ -87,7 +93,7 @@ def _head(config: Config) -> dict[str, Any]:
     return settings | {HEAD_SETTINGS: find_head(config)}
 
 
-def _check_negative_rate(source: WarmStart, merged: Overrides, chosen: Mapping[str, Any]) -> None:
+def check_negative_rate(source: WarmStart, merged: Overrides, chosen: Mapping[str, Any]) -> None:
     """A rate belongs to one label, so the user must say what holds for another."""
     before, after = make_config(source.run.settings), make_config(merged)
     rate, label = before.data.negative_rate, _labels(before)[0]
@@ -141,7 +147,7 @@ def inherited_settings(source: WarmStart, overrides: Mapping[str, Any], out: str
             before.setdefault(key, role)
     if changed := first_difference(before, after):
         raise UserError(f"{source.run.folder} fixes this setting: {changed}.")
-    _check_negative_rate(source, merged, overrides)
+    check_negative_rate(source, merged, overrides)
     return merged
 
 

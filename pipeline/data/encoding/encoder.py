@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -130,6 +129,8 @@ class Encoder:
         """The columns that were labels, weights, dropped or ignored, here or in an earlier run."""
         self.is_stored = False
         """Whether it was loaded, and so may meet other files than those it was fitted on."""
+        self.sources: dict[int, Encoder] = {}
+        """In scoring, the encoders of a blend's sources."""
         self._take(vocabularies)
         self._positions = {c.name: Positions(c) for c in owners(columns) if c.piecewise}
 
@@ -157,6 +158,12 @@ class Encoder:
             digest.update(vocabulary.digest())
         counts = [vocabulary.counts for vocabulary in self.vocabularies]
         return _schema(self.columns, counts, digest.hexdigest()[:32], self.rows)
+
+    def index(self) -> None:
+        """Build the indexes for single values now, and not on their first use."""
+        for encoder in (self, *self.sources.values()):
+            for vocabulary in encoder.vocabularies:
+                vocabulary.index()
 
     def cells_of(self, index: int, values: Any, place: str) -> Cells:
         """Return the cells of one column's values in memory."""
@@ -292,11 +299,16 @@ class Encoder:
         ).save(folder)
 
     @staticmethod
-    def copy(source: str, target: str) -> None:
+    def is_in(parent: str) -> bool:
+        return _EncoderManifest.is_in(storage.join(parent, _FOLDER))
+
+    @staticmethod
+    def copy(source: str, target: str, may_link: bool = False) -> None:
         """Copy a stored encoder from one parent folder to another."""
         for name in (_VOCABULARY, _EncoderManifest.FILE):
-            with storage.writing(storage.join(target, _FOLDER, name)) as draft:
-                shutil.copyfile(storage.local(storage.join(source, _FOLDER, name)), draft)
+            old, new = (storage.join(parent, _FOLDER, name) for parent in (source, target))
+            if not (may_link and storage.link(old, new)):
+                storage.copy(old, new)
 
     @classmethod
     def load(

@@ -39,6 +39,8 @@ class Ids(NamedTuple):
     bags: list[Bags]
     dense: NDArray[np.float32] | None = None
     """The floats of the fields that have any, as [rows, floats]."""
+    sources: tuple["Ids", ...] = ()
+    """The same rows in each of the schema's `sources`."""
 
     @property
     def rows(self) -> int:

@@ -5,7 +5,6 @@ lists the values that are still too rare to join, with their counts and ages. It
 vocabulary's values whose age is above 0, with a count of 0, since the vocabulary has their counts.
 """
 
-import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -80,7 +79,6 @@ class Carryover:
         for name in (FILE, EVENTS_FILE):
             source, target = (storage.join(parent, name) for parent in (self.folder, folder))
             if storage.exists(source):
-                with storage.writing(target) as draft:
-                    shutil.copyfile(storage.local(source), draft)
+                storage.copy(source, target)
             else:
                 storage.remove(target)

@@ -56,7 +56,8 @@ class Fitting:
     folder: str
     """The shared scratch folder."""
     group: RankGroup
-    skew: SkewCheck
+    skew: SkewCheck | None
+    """None for a source, which judges no cell, since the task's own encoder does."""
     _warned: set[str] = field(default_factory=set)
 
     def columns(
@@ -167,6 +168,8 @@ class Fitting:
         """Return each field's ids, and then any floats."""
         origin, cells = piece.origin, with_absent(encoder.columns, cells)
         encoded = origin.blaming(encoder.encode, cells)
+        if not self.skew:
+            return encoded.ids.to_columns(encoder.schema)
         if unequal := first_unequal(encoder.columns, encoded.counts):
             complaint = f"{origin.place_of(unequal[0])}: {unequal[1]}"
             if encoder.is_stored or not any(encoder.columns[i].inferred for i in encoded.counts):

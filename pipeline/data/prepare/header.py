@@ -108,6 +108,10 @@ class Reader:
         threads = MAX_THREADS if any(map(storage.is_remote, paths)) else 1
         return filter(None, in_threads(opened, paths, threads))
 
+    def columns(self, paths: Sequence[str]) -> RawFile:
+        """Return the first of some training files, with the columns of all."""
+        return _union(self._deciding(paths, trains=True))
+
     def header(self, splits: Mapping[str, Sequence[str]], needs_label: bool) -> Header:
         """Decide by the training files, or without any by the first file that has labels."""
         settings, trains = self._settings, "train" in splits
@@ -137,13 +141,7 @@ class Reader:
             if (index := file.find(list_name(name))) is not None:
                 chosen[index] = "drop" if settings.by else chosen.get(index, "drop")
         if self._encoder:
-            for name, what in targets.items():
-                if same_name(name) in map(same_name, self._encoder.names):
-                    setting = "--label" if what == "label" else "data.weight"
-                    raise UserError(
-                        f"The {what} {quoted(name)} is one of the model's inputs."
-                        f" Pretrain again with {setting} or data.drop naming it."
-                    )
+            check_no_input(self._encoder, targets)
         if self._encoder and not trains:
             inputs: dict[str, str | None] = {c.name: None for c in staged(self._encoder.columns)}
             for name in inputs:
@@ -163,7 +161,7 @@ class Reader:
         }
         left_out: list[str] = []
         if self._encoder:
-            roles, left_out = _beside_source(self._encoder, file, roles, settings)
+            roles, left_out = beside_source(self._encoder, file, roles, settings)
         if not roles:
             raise UserError(f"{file.path} has no column left to learn from.")
         hashed = {
@@ -233,7 +231,18 @@ class Reader:
         }
 
 
-def _beside_source(
+def check_no_input(encoder: Encoder, targets: Mapping[str, str]) -> None:
+    """Refuse a label or a weight that an earlier model reads."""
+    for name, what in targets.items():
+        if same_name(name) in map(same_name, encoder.names):
+            setting = "--label" if what == "label" else "data.weight"
+            raise UserError(
+                f"The {what} {quoted(name)} is one of the model's inputs."
+                f" Pretrain again with {setting} or data.drop naming it."
+            )
+
+
+def beside_source(
     source: Encoder, file: RawFile, roles: Mapping[str, str | None], settings: DataSettings
 ) -> tuple[dict[str, str | None], list[str]]:
     """Return the source's columns that stay and then the new ones, and those that stay out."""

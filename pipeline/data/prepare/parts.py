@@ -19,6 +19,7 @@ from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.derived import DerivedColumn
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.encoding.sequences import SequenceColumn
+from prectr.pipeline.data.encoding.sources import SOURCES
 from prectr.pipeline.data.encoding.vectors import VectorColumn
 from prectr.pipeline.data.events.histories import EVENTS
 from prectr.pipeline.data.prepare import carryover
@@ -48,6 +49,7 @@ PREPARED_FILES = (
     Prepared.FILE,
     *_FILES,
     *ENCODER_FILES,
+    f"{SOURCES}/*[0-9]/",
     *(f"{split}/part-{'[0-9]' * 5}.parquet" for split in (*SPLITS, EVENTS)),
 )
 """Patterns of the files that preparing writes."""
@@ -69,7 +71,7 @@ def write_splits(
     encoder: Encoder,
     part_rows: int,
     extra_targets: Collection[str],
-    for_metrics: Sequence[str],
+    for_metrics: Sequence[str] = (),
 ) -> dict[str, Split]:
     """Ranks share the pieces to encode, and then the buckets of parts to write."""
     pieces, splitting = split.pieces, split.splitting
@@ -87,7 +89,6 @@ def write_splits(
     def encode(piece: Piece) -> pa.RecordBatch:
         *cells, labels = piece.read().columns
         ids = work.encode(piece, cells, lookups.encoder_of(piece))
-        held_cells.add(piece, cells, ids)
         rows = pa.record_batch([*ids, labels, piece.rows], schema=columns)
         rows = _with_types(rows, narrow)
         targets = piece.targets()
@@ -102,7 +103,9 @@ def write_splits(
         if kinds:
             kind = np.full(len(rows), kinds.index(piece.lacking), np.int32)
             rows = rows.append_column(LACKING, pa.array(kind))
-        storage.remove(piece.path)
+        if work.skew:
+            held_cells.add(piece, cells, ids)
+            storage.remove(piece.path)
         rows = rows.append_column("place", pa.array(piece.places()))
         return rows.filter(piece.places() >= 0) if piece.sizes[LEFT_OUT] else rows
 
@@ -123,9 +126,10 @@ def write_splits(
     prefix = storage.join(work.folder, f"bucket-{group.rank}")
     encoded = in_threads(encode, group.local_share(pieces), threads)
     dealt = group.on_all_ranks(lambda: deal(encoded, buckets, part_rows, prefix))
-    work.skew.finish(group)
-    group.on_rank0(clear)
-    group.on_rank0(lambda: held_cells.save(folder, pieces))
+    if work.skew:
+        work.skew.finish(group)
+        group.on_rank0(clear)
+        group.on_rank0(lambda: held_cells.save(folder, pieces))
     by_bucket = group.map_sharded(write, range(len(buckets)), threads)
     parts = [part for of_bucket in by_bucket for part in of_bucket]
     return {name: Split.joined(part for of, part in parts if of == name) for name in places}

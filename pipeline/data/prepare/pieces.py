@@ -15,13 +15,13 @@ from prectr.pipeline.data.encoding.absent import with_absent
 from prectr.pipeline.data.encoding.columns import BadCell, Column
 from prectr.pipeline.data.encoding.encoder import bad_cell, tokens_of
 from prectr.pipeline.data.encoding.tokens import Tokens
-from prectr.pipeline.data.learnt import NEW, Codes, Keys
+from prectr.pipeline.data.learnt import LEARNT, NEW, Codes, Keys
 from prectr.pipeline.data.prepare.origin import Origin
 from prectr.pipeline.data.prepare.splits.layout import LEFT_OUT, SPLITS, TRAIN, Layout, Numbers
 from prectr.pipeline.data.targets import LABEL, NO_LABEL, label_matrix
 
 KEYS, TIMES, MOMENTS, COPIES, STATES = "keys", "times", "moments", "copies", "states"
-IDENTITIES = "identities"
+IDENTITIES, TAUGHT = "identities", "taught"
 """Splitting may store these arrays beside a piece, with an entry for each row."""
 
 
@@ -46,6 +46,8 @@ class Piece(NamedTuple):
     """The arrays that lie beside the piece."""
     lacking: tuple[str, ...] = ()
     """The piece's files lack these inputs, whose cells are empty."""
+    picked: tuple[int, ...] | None = None
+    """For a source, the places of the columns that it reads."""
 
     @property
     def rows(self) -> Numbers:
@@ -54,7 +56,7 @@ class Piece(NamedTuple):
     def read(self) -> pa.RecordBatch:
         """Read the columns' cells, named c0, c1 and so on, and then `label`."""
         (batch,) = scratch.read(self.path)
-        return batch
+        return batch if self.picked is None else batch.select([*self.picked, batch.num_columns - 1])
 
     def cells(self, columns: Sequence[Column]) -> list[pa.DictionaryArray]:
         """Read the cells of an encoder's columns. The piece holds those that are present."""
@@ -103,6 +105,13 @@ class Piece(NamedTuple):
     def states(self) -> Codes:
         """Return what the run to start from has done with each row."""
         return self._load_or(STATES, np.int8(NEW))
+
+    def are_taught(self) -> NDArray[np.bool_]:
+        """Tell which rows a frozen source has learnt."""
+        return self._load_or(TAUGHT, np.False_)
+
+    def are_learnt(self) -> NDArray[np.bool_]:
+        return np.asarray((self.states() == LEARNT) | self.are_taught())
 
     def are_copies(self) -> NDArray[np.bool_]:
         """Tell which rows repeat an earlier one."""

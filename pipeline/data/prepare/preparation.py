@@ -22,6 +22,12 @@ from prectr.pipeline.data.prepare.carryover import EVENTS_FILE, Carryover
 from prectr.pipeline.data.prepare.counting import Limits
 from prectr.pipeline.data.prepare.events import EventPreparation, event_columns
 from prectr.pipeline.data.prepare.fitting import Fitting
+from prectr.pipeline.data.prepare.for_sources import (
+    SourceData,
+    source_encoders,
+    taught,
+    write_for_sources,
+)
 from prectr.pipeline.data.prepare.header import Header, Reader
 from prectr.pipeline.data.prepare.leaks import refuse_leaks
 from prectr.pipeline.data.prepare.parts import rows_of_a_part, write_splits
@@ -76,6 +82,7 @@ class Preparation:
         allow_skew: bool = False,
         earlier: Earlier | None = None,
         keeps_order: bool = False,
+        sources: Sequence[SourceData] = (),
     ) -> None:
         self.event_columns = event_columns(settings, bool(paths.get("events")))
         self.named_paths, self.keeps_order, self.allow_skew = paths, keeps_order, allow_skew
@@ -89,6 +96,7 @@ class Preparation:
         self.needs_label = needs_label
         self.encoder, self.grows, self.carryover = encoder, grows, carryover
         self.for_metrics, self.earlier = for_metrics, earlier or Earlier()
+        self.sources = sources
         self.skew = SkewCheck(encoder, self.paths, allow_skew)
         self.preset = PRESETS[settings.preset]
         if needs_label and not settings.label_or_preset:
@@ -110,6 +118,10 @@ class Preparation:
             request["carried events"] = self.group.on_rank0(lambda: carryover.digest(EVENTS_FILE))
         if self.earlier.record:
             request["learnt rows"] = self.earlier.digest
+        if vocabularies := [found.schema.fingerprint for found, _ in self.sources if found]:
+            request["vocabularies of sources"] = vocabularies
+        if records := [Earlier(record).digest for _, record in self.sources if record]:
+            request["rows of sources"] = records
         return request
 
     def is_in(self, folder: str) -> bool:
@@ -146,12 +158,15 @@ class Preparation:
             columns = self._columns(fitting, pieces, arrange, header)
             if events:
                 columns = events.columns(columns, labels, reader.open, not self.allow_skew)
+            sources = source_encoders(self.sources, columns)
             part_rows = rows_of_a_part(columns)
             arrange = partial(arrange, part_rows=part_rows)
             told = [*(settings.by or ()), *filter(None, [settings.order])]
             log = Log(pieces, staged(columns), scratch, group, threads_of(database), told)
             has_lost = any(column.is_absent and not column.is_added for column in columns)
-            earlier = replace(self.earlier, has_lost_columns=has_lost)
+            earlier = replace(
+                self.earlier, has_lost_columns=has_lost, sources=taught(self.sources, log.columns)
+            )
             rows = split_rows(log, header, settings, earlier, arrange)
             if events:
                 events.place(rows, self.keeps_order)
@@ -159,6 +174,9 @@ class Preparation:
             refused = [*header.refused, *(self.encoder.excluded if self.encoder else ())]
             encoder.excluded = column_changes.excluded(refused, seen, columns)
             named = [*self.for_metrics, *filter(None, [rows.splitting.column])]
+            write_for_sources(
+                folder, fitting, rows, encoder, sources, part_rows, targets.extra_columns
+            )
             splits = write_splits(
                 folder, fitting, rows, encoder, part_rows, targets.extra_columns, named
             )

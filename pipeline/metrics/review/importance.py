@@ -6,7 +6,7 @@ that the shuffle changes are scored. A first round of few rows shows how far eac
 logits. The rest of the budget goes to those that move them most, whose figures are the noisiest.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.metrics.auc import has_both_classes
 from prectr.pipeline.metrics.paired import auc_gain, logloss_gain
-from prectr.pipeline.metrics.review.permuted import Permutation
+from prectr.pipeline.metrics.review.permuted import Permutation, Twin
 from prectr.pipeline.metrics.review.rows import SampledRows
 from prectr.pipeline.metrics.score_sample import ScoreSample
 
@@ -41,6 +41,7 @@ def importances(
     score: Scorer,
     budget: int,
     rows_for_each: int | None = None,
+    twins: Mapping[int, Twin] = {},
 ) -> list[dict[str, Any]]:
     """Return each field's figures, the largest rise in logloss first.
 
@@ -58,7 +59,7 @@ def importances(
         donors = random.permutation(len(usable))[: len(order)]
     else:  # A value must turn up as often as it does in the traffic.
         donors = random.choice(len(usable), len(order), p=weights / weights.sum())
-    permutation = Permutation(split, rows.stored, usable[order], usable[donors])
+    permutation = Permutation(split, rows.stored, usable[order], usable[donors], twins)
     base, changed = whole.take(order), permutation.changed_rows()
     logits = [np.empty(0, np.float32) for _ in changed]
 

@@ -1,16 +1,26 @@
 """Rows in which one field has another row's value, as a data set that a trainer can evaluate."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from prectr.modules.schema import Schema
 from prectr.pipeline.data.dataset import GROUP_ROWS, Dataset, RowGroup
 from prectr.pipeline.data.events.histories import EVENTS
 
 Places = NDArray[np.intp]
+
+
+class Twin(NamedTuple):
+    """The same rows in the vocabulary of a blend's source, whose fields move with the model's."""
+
+    split: Dataset
+    stored: pa.RecordBatch
+    own_fields: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -21,20 +31,28 @@ class Permutation:
     stored: pa.RecordBatch
     takers: Places
     donors: Places
+    twins: Mapping[int, Twin] = field(default_factory=dict)
+    moved_by: Sequence[int] | None = None
+    """In a twin, the model's field with which each field moves."""
+
+    def twin(self, number: int) -> "Permutation":
+        split, stored, own_fields = self.twins[number]
+        return Permutation(split, stored, self.takers, self.donors, moved_by=own_fields)
 
     def changed_rows(self) -> list[Places]:
         """Return, for each field, the pairs whose values may differ."""
         found, floats = [], self._floats()
-        for field, column, span in zip(
-            self.split.schema.fields,
-            self.stored.columns,
-            self.split.schema.dense_spans,
-            strict=False,
+        for kind, column, span in zip(
+            self.split.schema.fields, self.stored.columns, self.split.schema.dense_spans, strict=False
         ):
-            ids = np.arange(len(column)) if field.is_jagged else column.to_numpy()
+            ids = np.arange(len(column)) if kind.is_jagged else column.to_numpy()
             differs = ids[self.takers] != ids[self.donors]
             differs |= (floats[self.takers, span] != floats[self.donors, span]).any(1)
             found.append(np.flatnonzero(differs))
+        for number, twin in self.twins.items():
+            for own, pairs in zip(twin.own_fields, self.twin(number).changed_rows(), strict=True):
+                if own >= 0:
+                    found[own] = np.union1d(found[own], pairs)
         return found
 
     def dataset(self, pairs: Sequence[Places]) -> Dataset:
@@ -49,14 +67,15 @@ class Permutation:
         """Return a row for each of the pairs, in which the field beside it is the donor's."""
         takers, donors = self.takers[pairs], self.donors[pairs]
         count = len(self.split.schema.fields)
+        numbers = self.moved_by or range(count)
         columns = [
             column.take(np.where(fields == number, donors, takers))
-            for number, column in enumerate(self.stored.columns[:count])
+            for number, column in zip(numbers, self.stored.columns, strict=False)
         ]
         if width := self.split.schema.dense_width:
             floats = self._floats()
             mixed = floats[takers]
-            for number, span in enumerate(self.split.schema.dense_spans):
+            for number, span in zip(numbers, self.split.schema.dense_spans, strict=True):
                 mixed[fields == number, span] = floats[donors[fields == number], span]
             columns.append(pa.FixedSizeListArray.from_arrays(mixed.ravel(), width))
         columns += [column.take(takers) for column in self.stored.columns[len(columns) :]]
@@ -79,6 +98,10 @@ class _Permuted(Dataset):
     permutation: Permutation
     fields: Places
     pairs: Places
+
+    def of_source(self, number: int, schema: Schema) -> Dataset:
+        twin = self.permutation.twin(number)
+        return replace(self, schema=twin.split.schema, permutation=twin)
 
     def read(self, group: RowGroup, extra_targets: bool = False) -> pa.RecordBatch:
         span = slice(group.number * GROUP_ROWS, (group.number + 1) * GROUP_ROWS)

@@ -31,7 +31,10 @@ class SampledRows(NamedTuple):
         first = ranks.on_rank0(lambda: split.read(split.groups[0]).nbytes)
         share = MAX_BYTES * split.groups[0].rows / first / len(split)
         numbers = reduce(np.union1d, (sample.number for sample in samples))
-        numbers = numbers[is_sampled(numbers, share)]
+        return cls.of(split, numbers[is_sampled(numbers, share)], ranks)
+
+    @classmethod
+    def of(cls, split: Dataset, numbers: NDArray[np.int64], ranks: RankGroup) -> "SampledRows":
         ends = split.sizes.cumsum()
         by_group = np.split(numbers, numbers.searchsorted(ends[:-1]))
 

@@ -26,6 +26,14 @@ class Candidates(NamedTuple):
     first: int = 0
     """The number of the first row, in a block of a request."""
 
+    def of(self, places: list[int]) -> "Candidates":
+        """Keep the columns at these places, in this order."""
+        per_row, shared = (
+            {new: given[old] for new, old in enumerate(places) if old in given}
+            for given in (self.per_row, self.shared)
+        )
+        return self._replace(per_row=per_row, shared=shared)
+
     def columns(self) -> list[Values]:
         return [values for _, values in sorted((self.shared | self.per_row).items())]
 

@@ -12,6 +12,7 @@ from prectr.pipeline.data.encoding.sequences import SequenceColumn, first_unequa
 from prectr.pipeline.data.events.scoring import BadHistory, read_columns, with_lists
 from prectr.pipeline.data.readers.dataframes import PLACE, Values
 from prectr.pipeline.data.values.cells import Cells
+from prectr.pipeline.data.encoding.sources import places_of
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.serving.server.candidates import Candidates
 from prectr.pipeline.serving.server.column_encoder import ColumnEncoder
@@ -21,7 +22,13 @@ from prectr.pipeline.serving.server.limits import bad_value, check_values, place
 class RequestEncoder:
     """Reads a shared column once, and refuses a bad value by its row and column."""
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, judges: bool = True) -> None:
+        """A source's encoder `judges` no cell, since the model's own has."""
+        self._judges = judges
+        self._sources = [
+            (RequestEncoder(source, judges=False), places_of(source, encoder.names))
+            for source in encoder.sources.values()
+        ]
         self._encoder, fields = encoder, iter(encoder.schema.fields)
         self._columns: list[ColumnEncoder] = []
         self._histories: dict[int, list[int]] = {}
@@ -66,7 +73,7 @@ class RequestEncoder:
             except UserError as error:
                 row, cause = column.first_bad(values) or (0, str(error))
                 raise bad_value(None if number in shared else first + row, name, cause) from None
-            if unreadable:
+            if unreadable and self._judges:
                 place = None if number in shared else first + unreadable.row
                 if unreadable.is_refused:
                     raise bad_value(place, name, unreadable.cause)
@@ -74,12 +81,15 @@ class RequestEncoder:
         if bags:
             listed = sum(len(bag.ids) * (rows // len(bag.lengths)) for bag in bags.values())
             check_values(listed + rows * self._width)
-            self._check_histories(counts, shared, first)
+            if self._judges:
+                self._check_histories(counts, shared, first)
             self._align_histories(bags, rows)
         table = _side_by_side(records, rows)
         dense = table.take(self._floats, 1).view(np.float32) if len(self._floats) else None
         ids = Ids(table.take(self._ids, 1).T, list(bags.values()), dense)
-        return self._with_events(ids, per_row, shared, first) if self._read_for_events else ids
+        ids = self._with_events(ids, per_row, shared, first) if self._read_for_events else ids
+        sources = (source.encode(candidates.of(places), {}) for source, places in self._sources)
+        return ids._replace(sources=tuple(sources))
 
     def _with_events(
         self, ids: Ids, per_row: Mapping[int, Values], shared: Mapping[int, Values], first: int

@@ -44,8 +44,7 @@ class ServedModel:
         by_column = zip(self.encoder.columns, self.encoder.by_column, strict=True)
         self.blanks = [blanks_of(c, known) for c, known in by_column if not c.is_absent]
         self._quiet_until: dict[tuple[str, str], float] = {}
-        for vocabulary in self.encoder.vocabularies:
-            vocabulary.index()
+        self.encoder.index()
         for rows in (FEW_ROWS + 1, 1):
             empty = {number: [None] * rows for number in range(len(self.encoder.names))}
             self._requests.encode(Candidates(rows, empty, {}), {})

@@ -20,9 +20,14 @@ from safetensors.torch import load_file
 
 from prectr.modules.inference.model import InferenceModel
 from prectr.modules.schema import Schema
-from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.sources import (
+    encoded_sources,
+    load_for_scoring,
+    source_folder,
+    with_sources,
+)
 from prectr.pipeline.data.encoding.vocabulary_file import mapped, write_mappable
 from prectr.pipeline.errors import Damaged
 from prectr.pipeline.io import storage
@@ -43,7 +48,6 @@ from prectr.pipeline.serving.loading import (
     Export,
     assemble,
     load_network,
-    new_interaction,
     settings_of,
 )
 
@@ -67,7 +71,8 @@ class Snapshot(Manifest):
 
     def open(self) -> tuple[Encoder, Engine]:
         """Map the vocabularies and the weights, which are so not copied."""
-        encoder = Encoder.load(self.folder, mapped(storage.join(self.folder, _VOCABULARIES)))
+        sources = {n: _mapped(folder) for n, folder in encoded_sources(self.folder).items()}
+        encoder = with_sources(_mapped(self.folder), sources)
         if self.engine == "onnx":
             graph = storage.join(self.folder, ONNX)
             return encoder, OnnxEngine(graph, self.folder, self.score_names)
@@ -75,31 +80,36 @@ class Snapshot(Manifest):
         config = make_config(manifest.settings)
         schema = replace(encoder.schema, labels=manifest.labels)
         tensors = load_file(storage.join(self.folder, TENSORS))
-        network = assemble(config, schema, new_interaction(config, schema), tensors)
+        network = assemble(config, schema, tensors, manifest.sources)
         is_traced = self.engine == "traced"
         return encoder, traced(network, schema) if is_traced else partial(scores, network)
 
 
+def _mapped(folder: str) -> Encoder:
+    return Encoder.load(folder, mapped(storage.join(folder, _VOCABULARIES)))
+
+
 def take_snapshot(source: str, folder: str, allow_import: bool) -> Snapshot:
     """Copy a run's or an export's model into the folder, and refuse it unless the copy is sound."""
-    config = settings_of(source, allow_import)
-    if Export.is_in(source):
+    settings_of(source, allow_import)
+    if is_export := Export.is_in(source):
         _copy_export(source, folder)
     else:
         export(source, folder, is_shared=False)
     # The folder may have changed since its settings were read.
-    config = settings_of(folder, allow_import or _is_custom(config))
-    encoder = Encoder.load(folder)
+    config, encoder = settings_of(folder, allow_import or not is_export), load_for_scoring(folder)
     network = load_network(folder, config, encoder.schema)
     for name, tensor in network.state_dict().items():
         if not all(part.isfinite().all() for part in tensor.flatten().split(_CHECKED_FLOATS)):
             raise Damaged(f"{source} is damaged: its tensor {name} is not finite.")
     write_mappable(storage.join(folder, _VOCABULARIES), encoder.vocabularies)
+    for number, parent in encoded_sources(folder).items():
+        write_mappable(storage.join(parent, _VOCABULARIES), encoder.sources[number].vocabularies)
     label = config.data.label_or_preset or "label"
     return Snapshot(
         folder=folder,
         name=_name(source, Export.load(folder)),
-        engine=_checked_engine(folder, config, network, encoder.schema),
+        engine=_checked_engine(folder, network, encoder.schema),
         footprint=footprint_of(network),
         columns=encoder.names,
         fields=[field.name for field in encoder.schema.fields],
@@ -110,6 +120,8 @@ def take_snapshot(source: str, folder: str, allow_import: bool) -> Snapshot:
 
 def _copy_export(source: str, folder: str) -> None:
     Encoder.copy(source, folder)
+    for number, parent in encoded_sources(source).items():
+        Encoder.copy(parent, source_folder(folder, number))
     has_graph = storage.exists(storage.join(source, ONNX))
     for name in (Export.FILE, TENSORS, *[ONNX] * has_graph):
         with storage.borrowed(storage.join(source, name)) as local:
@@ -122,12 +134,8 @@ def _name(source: str, manifest: Export) -> str:
     return f"{stem}-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
 
 
-def _is_custom(config: Config) -> bool:
-    return ":" in f"{config.model.name}{config.model.sequence_encoder}"
-
-
 def _checked_engine(
-    folder: str, config: Config, network: InferenceModel, schema: Schema
+    folder: str, network: InferenceModel, schema: Schema
 ) -> Literal["onnx", "traced", "eager"]:
     """Choose the quickest engine that agrees with plain torch."""
     if not np.isfinite(scores(network, random_ids(schema, 16))).all():
@@ -140,7 +148,7 @@ def _checked_engine(
         if not gap <= TOLERANCE:
             raise Damaged(f"{path} is damaged, or holds another model than {TENSORS}.")
         return "onnx"
-    if not _is_custom(config):  # A trace cannot follow a branch on the input.
+    if not Export.load(folder).own_classes:  # A trace cannot follow a branch on the input.
         with suppress(RuntimeError):
             if largest_error(traced(network, schema), network, schema) <= TOLERANCE:
                 return "traced"

@@ -27,14 +27,18 @@ from prectr.pipeline.training.side_inputs.widening import widened_statistics
 
 
 def fitted(
-    wanted: Sequence[str], train: Dataset, outlook: Outlook, folder: str, is_coarse: bool
+    wanted: Sequence[str],
+    train: Dataset,
+    outlook: Outlook,
+    crosses: Sequence[Cross],
+    is_coarse: bool,
 ) -> State:
-    """Count the wanted side inputs, for the stage in `folder`. No hidden label is read."""
+    """Count the wanted side inputs, of any `crosses` that are given. No hidden label is read."""
     schema, statistics = train.schema, {}
     if not schema.single_valued:
         return {}
     if STATISTICS in wanted:
-        crosses = _resumed_crosses(folder) or _chosen(train, outlook)
+        crosses = crosses or _chosen(train, outlook)
         if crosses:
             statistics = tallies.first_tallies(crosses, schema, *_counted(train, crosses, outlook))
     ranks = levels.first_levels(train.folder, schema) if RANKS in wanted else {}
@@ -64,7 +68,7 @@ def widened(
     return _joined(statistics, ranks, coarsens=False)
 
 
-def _resumed_crosses(folder: str) -> list[Cross]:
+def resumed_crosses(folder: str) -> list[Cross]:
     """A stage that is resumed keeps its crosses, however they would be chosen now."""
     name = f"{state_names.SIDE_INPUTS}.{STATISTICS}.crosses"
     for path in checkpoints_in(folder):

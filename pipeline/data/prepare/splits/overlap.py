@@ -6,12 +6,13 @@ may ask about the same candidates every day.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.learnt import (
     ALL_KEYS,
     LEARNT,
@@ -20,7 +21,7 @@ from prectr.pipeline.data.learnt import (
     Keys,
     RowRecord,
 )
-from prectr.pipeline.data.prepare.pieces import IDENTITIES, STATES, TIMES, Piece
+from prectr.pipeline.data.prepare.pieces import IDENTITIES, STATES, TAUGHT, TIMES, Piece
 from prectr.pipeline.data.prepare.splits.log import Log
 from prectr.pipeline.errors import UserError
 
@@ -110,12 +111,41 @@ def with_identities(log: Log, record: RowRecord | None, has_lost_columns: bool) 
     return log.changed(store)
 
 
-def with_states(log: Log, record: RowRecord, split: str) -> Log:
+class Taught(NamedTuple):
+    """A frozen source's record, and the columns that key it, each with its place in a piece."""
+
+    record: RowRecord
+    columns: Sequence[tuple[Column, int]]
+
+    def keys(self, piece: Piece) -> Keys:
+        columns, places = zip(*self.columns, strict=True)
+        return row_keys(columns, piece.read().select(places).columns)
+
+
+def with_taught(log: Log, sources: Sequence[Taught], split: str) -> Log:
+    """Mark the rows of one split's files that a source has learnt, for whichever label."""
+
+    def mark(piece: Piece, states: Codes) -> Piece:
+        taught = piece.are_taught() | (states == LEARNT)
+        return piece.store(TAUGHT, taught) if taught.any() else piece
+
+    for source in sources:
+        log = with_states(log, source.record.for_another_label(), split, source.keys, mark)
+    return log
+
+
+def with_states(
+    log: Log,
+    record: RowRecord,
+    split: str,
+    keys_of: Callable[[Piece], Keys] = Piece.identities,
+    keep: Callable[[Piece, Codes], Piece] = lambda piece, states: piece.store(STATES, states),
+) -> Log:
     """Store what the record's model has done with each row of one split's files."""
     pieces = [piece for piece in log.pieces if piece.split == split]
 
     def compare(piece: Piece) -> tuple[Comparison, NDArray[np.bool_]]:
-        keys = piece.identities()
+        keys = keys_of(piece)
         sampled = (keys <= record.limit) & piece.are_labelled()
         return Comparison(record, keys[sampled], piece.first_labels()[sampled]), sampled
 
@@ -137,7 +167,7 @@ def with_states(log: Log, record: RowRecord, split: str) -> Log:
         states[sampled] = compared.states(is_overlap)
         if record.limit < ALL_KEYS and states.any():
             states = _spread(piece, states, sampled, _orders(piece))
-        return piece.store(STATES, np.where(piece.are_labelled(), states, NEW).astype(np.int8))
+        return keep(piece, np.where(piece.are_labelled(), states, NEW).astype(np.int8))
 
     return log.changed(store)
 

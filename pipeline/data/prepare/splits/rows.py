@@ -20,14 +20,19 @@ from prectr.pipeline.data.prepare.splits.excerpt import Excerpt
 from prectr.pipeline.data.prepare.splits.groups import ID_WORDS, names_an_event
 from prectr.pipeline.data.prepare.splits.layout import LEFT_OUT, SPLITS, Layout, Numbers
 from prectr.pipeline.data.prepare.splits.log import Log
-from prectr.pipeline.data.prepare.splits.overlap import with_identities, with_states
+from prectr.pipeline.data.prepare.splits.overlap import (
+    Taught,
+    with_identities,
+    with_states,
+    with_taught,
+)
 from prectr.pipeline.data.prepare.splits.sharing import find_sharing
 from prectr.pipeline.data.prepare.splits.splitter import Splitter
 from prectr.pipeline.data.prepare.splits.stratifying import stratified
 from prectr.pipeline.data.prepare.splits.timing import choose_timeline, with_times
 from prectr.pipeline.data.roles.sample import words_of
 from prectr.pipeline.data.splitting import Splitting
-from prectr.pipeline.errors import UserError
+from prectr.pipeline.errors import AllLearnt, UserError
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +55,7 @@ class Earlier:
     """The numbers of further rows to leave out, which a model to compare it with has learnt."""
     has_lost_columns: bool = False
     """Whether a column is absent by which the record knew some of its rows."""
+    sources: Sequence[Taught] = ()
 
     @property
     def digest(self) -> str:
@@ -99,7 +105,7 @@ def split_rows(
     given = [split for split in _HELD_OUT if split not in log.cut]
     for split in given:
         log = with_states(log, record, split) if record else log
-        log = _without_learnt(log, split, earlier.left_out)
+        log = _without_learnt(with_taught(log, earlier.sources, split), split, earlier.left_out)
     lacking = [piece for piece in log.pieces if piece.split in given and piece.sizes[LEFT_OUT]]
     left_out = log.each(lambda piece: piece.rows[piece.splits() == LEFT_OUT], lacking)
     if lacking:
@@ -129,6 +135,7 @@ def _split(
         log = with_states(log, earlier.record, "train")
         if earlier.is_updated:
             log = _without_learnt(log, "train")
+    log = with_taught(log, earlier.sources, "train")
     log, sharing = find_sharing(log, settings, excerpt if log.rows == rows else excerpt_of(log))
     splitter = Splitter(log, settings, timeline, sharing, earlier.is_updated)
     splitting = splitter.split()
@@ -139,7 +146,7 @@ def _without_learnt(log: Log, split: str, others: Numbers | Sequence[int] = ()) 
     def change(piece: Piece) -> Piece:
         if piece.split != split:
             return piece
-        return piece.without((piece.states() == LEARNT) | np.isin(piece.rows, others))
+        return piece.without(piece.are_learnt() | np.isin(piece.rows, others))
 
     log = log.changed(change)
     pieces = [piece for piece in log.pieces if piece.split == split]
@@ -150,7 +157,7 @@ def _without_learnt(log: Log, split: str, others: Numbers | Sequence[int] = ()) 
     )
     if not kept:
         if split != "train" and log.training:
-            raise UserError(
+            raise AllLearnt(
                 f"{files}: all {left_out:,} rows are training rows too. Give --{split} other rows."
             )
         way_out = ", or evaluate the run without files to repeat its figures" * (split != "train")

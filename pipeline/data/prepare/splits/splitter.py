@@ -5,8 +5,7 @@ from numpy.typing import NDArray
 
 from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import DataSettings
-from prectr.pipeline.data.learnt import LEARNT
-from prectr.pipeline.data.prepare.pieces import COPIES, MOMENTS, TIMES, Piece
+from prectr.pipeline.data.prepare.pieces import COPIES, MOMENTS, TAUGHT, TIMES, Piece
 from prectr.pipeline.data.prepare.splits.cutting import Cuts, sample_of
 from prectr.pipeline.data.prepare.splits.event_time import (
     Timeline,
@@ -17,7 +16,7 @@ from prectr.pipeline.data.prepare.splits.log import Floats, Log, PerRow
 from prectr.pipeline.data.prepare.splits.sharing import Sharing
 from prectr.pipeline.data.prepare.splits.timing import finite_times
 from prectr.pipeline.data.splitting import Splitting
-from prectr.pipeline.errors import UserError, quoted
+from prectr.pipeline.errors import AllLearnt, UserError, quoted
 
 _FEW_OF_A_CLASS = 100
 """With fewer rows of a class, chance may keep it out of the newest rows."""
@@ -69,6 +68,7 @@ class Splitter:
             weighs_copies=any(COPIES in piece.stored for piece in self.log.pieces),
             balanced=balanced if self._cut else [],
             refitted=self._cut if by_time or self.is_update else [],
+            is_known_to_sources=any(TAUGHT in piece.stored for piece in self.log.pieces),
         )
 
     def _by_time(self, times: PerRow, group_numbers: PerRow | None) -> tuple[PerRow, Cuts | None]:
@@ -126,7 +126,7 @@ class Splitter:
         if cuts := Cuts.of(sampled, self._cut, PRESETS[self.settings.preset].shares):
             return cuts
         if np.isinf(sampled).any():
-            raise UserError(
+            raise AllLearnt(
                 "The run to start from has learnt all of these rows, so none is left to measure the"
                 " new model on. Give new rows, or --valid and --test."
             )
@@ -199,7 +199,7 @@ class Splitter:
 
 
 def _are_learnt(piece: Piece) -> NDArray[np.bool_]:
-    return np.asarray(piece.states()[piece.trains()] == LEARNT)
+    return piece.are_learnt()[piece.trains()]
 
 
 def _shown(role: str, moment: float) -> str:

@@ -1,0 +1,43 @@
+"""Adding what frozen sources say of a row to a model's own logits."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from prectr.modules.inference.backbone import InferenceBackbone
+from prectr.modules.probe import Probe
+from prectr.modules.side_inputs.key_index import State
+
+
+class ProbedSource(Probe):
+    """A source with its probe. It reads the `inputs` among those of the whole model."""
+
+    def __init__(self, state: State, network: InferenceBackbone, inputs: slice) -> None:
+        super().__init__(state)
+        self.network, self.inputs = network, inputs
+
+
+class Blend(nn.Module):
+    """The own model takes the first `own_inputs` of the inputs."""
+
+    scale: Tensor
+    bias: Tensor
+
+    def __init__(self, state: State, sources: Sequence[ProbedSource], own_inputs: int) -> None:
+        super().__init__()
+        self.sources, self.own_inputs = nn.ModuleList(sources), own_inputs
+        self.width = sum(source.network.vector_width for source in sources)
+        for name in ("scale", "bias"):
+            self.register_buffer(name, state[name])
+
+    def forward(self, logits: Tensor, q: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return the blended [B, labels] logits, and the q of all the models side by side."""
+        logits, parts = logits * self.scale + self.bias, [q]
+        for source in self.sources:
+            assert isinstance(source, ProbedSource)
+            network, (ids, *others) = source.network, inputs[source.inputs]
+            embeddings, extras = network.embed(ids, *others)
+            parts.append(q := network.interaction(embeddings, **extras))
+            logits = logits + source(source.views(network.logits(q), q, embeddings, ids.T))
+        return logits, torch.cat(parts, dim=1)

@@ -1,0 +1,193 @@
+"""The last step of a run with sources, which blends their probes with its own model.
+
+Training never sees a source, so the own model is exactly that from scratch, and is the control.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
+
+from prectr.modules.side_inputs.key_index import State
+from prectr.pipeline.checkpoint.manifests import Shares, Weights
+from prectr.pipeline.config.registry import find_head
+from prectr.pipeline.config.resolver import pretrains_on_labels
+from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.data.encoding.sources import source_folder
+from prectr.pipeline.jobs.setup import Job
+from prectr.pipeline.metrics.score_sample import ScoreSample, ScoreSampler
+from prectr.pipeline.training.blending.components import principal_components
+from prectr.pipeline.training.blending.folds import folds_of, held_out_quarters, subset
+from prectr.pipeline.training.blending.ridge import Ridge, fit_ridge
+from prectr.pipeline.training.blending.sources import Blend, Sources
+from prectr.pipeline.training.blending.stacking import stack
+from prectr.pipeline.training.side_inputs.levels import first_levels
+from prectr.pipeline.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+PROBED_ROWS = 1 << 17
+_SAMPLED_ROWS = 1 << 12
+
+
+class _Labelled(NamedTuple):
+    """Some rows that have one label, with the logit of each model."""
+
+    logits: NDArray[np.float64]
+    clicked: NDArray[np.bool_]
+    weights: NDArray[np.float64]
+
+
+class Blender:
+    """Fit each label's probe on the rows of `train`. An update goes on from the blend `before`.
+
+    The sources' logits, or in an update their old probes, are the *known* inputs. A probe starts
+    from them, and each is a model in the blend too.
+    """
+
+    def __init__(self, job: Job, train: Dataset, before: Blend | None) -> None:
+        self._job, self._before, context = job, before, job.context
+        self._sources = Sources(job.run, job.config, train.schema, context)
+        self._train = train = train.share(min(1, PROBED_ROWS / len(train)))
+        probes = before.probes if before else context.on_rank0(self._first_probes)
+        sample = self._sources.views(train.share(min(1, _SAMPLED_ROWS / len(train))), probes)
+        self._known = probes[0]["weight"].shape[1]
+        self._probes = [
+            probe | {"weight": torch.cat([_padded(probe["weight"], len(matrix)), matrix], dim=1)}
+            for probe, matrix in zip(
+                probes, context.on_rank0(lambda: principal_components(sample)), strict=True
+            )
+        ]
+        self._inputs = self._sources.probed(train, self._probes)
+        self._folds = context.on_rank0(lambda: folds_of(train))
+        self._ridges = context.on_rank0(self._fit_ridges)
+
+    def _first_probes(self) -> list[State]:
+        """Return probes that add up to the first source's logits, which may be a blend itself."""
+        run, sources = self._job.run.folder, self._sources
+        older = Blend.load(sources.stored[0].folder(run)) if len(sources.stored) > 1 else None
+        scale = older.scale if older else torch.ones(sources.frozen[0].logits)
+        if 0 in sources.schemas:
+            ranks = first_levels(source_folder(run, 0), sources.schemas[0])
+        else:
+            ranks = first_levels(self._train.folder, self._train.schema)
+        first = {f"ranks.{name}": ranks[name] for name in ranks} | {"weight": scale.diag()}
+        return [first, *(older.probes if older else ())]
+
+    def _fit_ridges(self) -> list[Ridge]:
+        parts = list(self._train.targets())
+        stored = torch.from_numpy(np.concatenate([part.labels for part in parts]))
+        traffic = [np.ones(len(of[0])) if of[2] is None else of[2] for of in parts]
+        ridges, folds = [], torch.from_numpy(self._folds)
+        for labels in find_head(self._job.config).completed(stored).T.numpy():
+            weights = _in_rows(labels > 0, np.concatenate(traffic) * (labels >= 0))
+            targets = torch.tensor(np.array([labels > 0, weights]), dtype=torch.float32)
+            ridges.append(fit_ridge(self._inputs, targets[0], targets[1], folds, self._known))
+        return ridges
+
+    def shares(
+        self,
+        valid: Dataset,
+        scores: Sequence[ScoreSample],
+        train_again: Callable[[Dataset], Trainer],
+    ) -> list[Shares]:
+        """Weigh the models by the validation rows, on which the own model has these `scores`.
+
+        Where those are few, quarters of the training rows join them. That takes an own model
+        without each quarter, and sources that have not learnt those rows.
+        """
+        context, inputs = self._job.context, self._sources.probed(valid, self._probes)
+        pairs = zip(scores, self._ridges, strict=True)
+        rows = [[self._labelled(own, ridge(inputs), inputs)] for own, ridge in pairs]
+        rarer = min(scores[0].clicked.sum(), (~scores[0].clicked).sum())
+        quarters = [] if self._may_know_rows() else held_out_quarters(self._folds, int(rarer))
+        if quarters:
+            logger.info(
+                "reuse: the validation rows are few, so the blend is also weighed on"
+                f" {np.any(quarters, 0).mean():.0%} of the training rows, out of fold."
+            )
+        for quarter in quarters:
+            held_out = subset(self._train, quarter)
+            sampler = ScoreSampler(held_out)
+            trainer = train_again(subset(self._train, ~quarter))
+            trainer.evaluate(replace(held_out, hiding=None), sampler.add)
+            chosen = torch.from_numpy(quarter)
+            for found, own, ridge in zip(
+                rows, sampler.gathered(context), self._ridges, strict=True
+            ):
+                found.append(self._labelled(own, ridge.out_of_fold[chosen], self._inputs[chosen]))
+        return context.on_rank0(lambda: list(map(self._stacked, range(len(rows)), rows)))
+
+    def _may_know_rows(self) -> bool:
+        """Tell whether any model but the own one may have learnt from the training rows' labels."""
+        sources = self._sources
+        shared = [one for n, one in enumerate(sources.stored) if n not in sources.schemas]
+        knows_shared = any(
+            one.is_supervised or pretrains_on_labels(self._job.config) for one in shared
+        )
+        return bool(self._before) or knows_shared or self._train.splitting.is_known_to_sources
+
+    def _labelled(self, own: ScoreSample, probe: Tensor, inputs: Tensor) -> _Labelled:
+        logits = np.c_[own.logit, probe[own.number], inputs[own.number, : self._known]]
+        weights = np.ones(len(logits)) if own.weight is None else own.weight
+        return _Labelled(logits.astype(np.float64), own.clicked, weights.astype(np.float64))
+
+    def _stacked(self, label: int, parts: Sequence[_Labelled]) -> Shares:
+        logits, clicked, weights = map(np.concatenate, zip(*parts, strict=True))
+        prior = None
+        if self._before:
+            prior = np.r_[self._before.scale[label], 0, np.eye(self._known)[label]]
+        elif not len(logits):
+            return Shares(own=1, probe=0, known=[0] * self._known, intercept=0)
+        own, probe, *known, intercept = stack(logits, clicked, _in_rows(clicked, weights), prior)
+        return Shares(own=own, probe=probe, known=known, intercept=intercept)
+
+    def blend(self, shares: Sequence[Shares]) -> Blend:
+        """Fold the shares and the components into one linear map of each source's views."""
+        columns, biases = [], []
+        for share, ridge in zip(shares, self._ridges, strict=True):
+            known = _padded(torch.tensor(share.known)[:, None], len(ridge.weights))[:, 0]
+            columns.append(share.probe * ridge.weights + known)
+            biases.append(share.intercept + share.probe * ridge.intercept)
+        # The shares were fitted to logits that are corrected for the rate of negatives.
+        biases[0] += (shares[0].own - 1) * math.log(self._job.config.data.negative_rate or 1)
+        weights = torch.stack(columns, dim=1)
+        probes = [probe | {"weight": probe["weight"] @ weights} for probe in self._probes]
+        blend = Blend(torch.tensor([share.own for share in shares]), torch.tensor(biases), probes)
+        return self._job.context.on_rank0(lambda: blend)
+
+    def finished(
+        self,
+        folder: str,
+        kept: Weights,
+        shares: Sequence[Shares],
+        rows: Dataset,
+        scores: Sequence[ScoreSample],
+    ) -> tuple[Weights, list[ScoreSample]]:
+        """Store the blend with the kept weights, and turn the own model's scores into its."""
+        blend = self.blend(shares)
+        offsets = (self._sources.probed(rows, blend.probes) + blend.bias).numpy()
+        offsets[:, 0] -= (shares[0].own - 1) * math.log(self._job.config.data.negative_rate or 1)
+        blended = [
+            own._replace(logit=share.own * own.logit + offsets[own.number, label])
+            for label, (own, share) in enumerate(zip(scores, shares, strict=True))
+        ]
+        kept = blend.saved(folder, kept, self._job.context)
+        return kept.model_copy(update={"shares": tuple(shares)}), blended
+
+
+def _padded(matrix: Tensor, rows: int) -> Tensor:
+    return pad(matrix, (0, 0, 0, rows - len(matrix)))
+
+
+def _in_rows(clicked: NDArray[np.bool_], weights: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Scale weights so that a row of the lighter class weighs 1, as a prior is worth so many."""
+    classes = [of for rows in (clicked, ~clicked) if len(of := weights[rows & (weights > 0)])]
+    return weights / (min(classes, key=np.sum).mean() if classes else 1)
