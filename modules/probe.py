@@ -14,6 +14,8 @@ class Views(NamedTuple):
 
     logits: Tensor
     """A model that was only pretrained has none."""
+    indicators: Tensor
+    """Whether a field's id lies in a range, for columns that the model's own sources lack."""
     q: Tensor
     embeddings: Tensor
     """The interaction's input, which holds any target statistics."""
@@ -25,16 +27,28 @@ class Probe(nn.Module):
     """Hold the ranks of a frozen model's values, and once it is fitted, a weight for each label."""
 
     weight: Tensor
+    indicators: Tensor | None
+    """The [3, K] place of each indicator's field among those of one id, and its first and last id."""
 
     def __init__(self, state: State) -> None:
         super().__init__()
         self.ranks = RankPieces(ranks) if (ranks := within(state, "ranks")) else None
-        self.register_buffer("weight", state.get("weight"))
+        for name in ("weight", "indicators"):
+            self.register_buffer(name, state.get(name))
 
     def views(self, logits: Tensor, q: Tensor, embeddings: Tensor, ids: Tensor) -> Views:
         """Gather the views of rows that have these [fields of one id, B] ids."""
         ranks = q[:, :0] if self.ranks is None else self.ranks.of(ids).transpose(0, 1).flatten(1)
-        return Views(logits, q, embeddings.flatten(1), ranks)
+        indicators = q[:, :0]
+        if self.indicators is not None:
+            columns, lows, highs = self.indicators
+            values = ids.index_select(0, columns).T
+            indicators = ((values >= lows) & (values <= highs)).float()
+        return Views(logits, indicators, q, embeddings.flatten(1), ranks)
+
+    def of_ids(self, ids: Tensor) -> Views:
+        none = ids.T[:, :0].float()
+        return self.views(none, none, none, ids)
 
     def forward(self, views: Views) -> Tensor:
         """Return the [B, labels] addend of the logits."""

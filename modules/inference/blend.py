@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from prectr.modules.inference.backbone import InferenceBackbone
 from prectr.modules.probe import Probe
-from prectr.modules.side_inputs.key_index import State
+from prectr.modules.side_inputs.key_index import State, within
 
 
 class ProbedSource(Probe):
@@ -19,7 +19,10 @@ class ProbedSource(Probe):
 
 
 class Blend(nn.Module):
-    """The own model takes the first `own_inputs` of the inputs."""
+    """The own model takes the first `own_inputs` of the inputs.
+
+    After those of the sources may come one more probe, of the own model's ids.
+    """
 
     scale: Tensor
     bias: Tensor
@@ -28,6 +31,8 @@ class Blend(nn.Module):
         super().__init__()
         self.sources, self.own_inputs = nn.ModuleList(sources), own_inputs
         self.width = sum(source.network.vector_width for source in sources)
+        own = within(state, f"sources.{len(sources)}")
+        self.sources.extend([Probe(own)] if own else [])
         for name in ("scale", "bias"):
             self.register_buffer(name, state[name])
 
@@ -35,7 +40,9 @@ class Blend(nn.Module):
         """Return the blended [B, labels] logits, and the q of all the models side by side."""
         logits, parts = logits * self.scale + self.bias, [q]
         for source in self.sources:
-            assert isinstance(source, ProbedSource)
+            assert isinstance(source, Probe)
+            if not isinstance(source, ProbedSource):
+                return logits + source(source.of_ids(inputs[0].T)), torch.cat(parts, dim=1)
             network, (ids, *others) = source.network, inputs[source.inputs]
             embeddings, extras = network.embed(ids, *others)
             parts.append(q := network.interaction(embeddings, **extras))

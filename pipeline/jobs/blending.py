@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +21,12 @@ from prectr.pipeline.checkpoint.manifests import Shares, Weights
 from prectr.pipeline.config.registry import find_head
 from prectr.pipeline.config.resolver import pretrains_on_labels
 from prectr.pipeline.data.dataset import Dataset
-from prectr.pipeline.data.encoding.sources import source_folder
+from prectr.pipeline.data.encoding.sources import source_folder, unshared_fields
 from prectr.pipeline.jobs.setup import Job
 from prectr.pipeline.metrics.score_sample import ScoreSample, ScoreSampler
 from prectr.pipeline.training.blending.components import principal_components
 from prectr.pipeline.training.blending.folds import folds_of, held_out_quarters, subset
+from prectr.pipeline.training.blending.indicators import choose_indicators
 from prectr.pipeline.training.blending.ridge import Ridge, fit_ridge
 from prectr.pipeline.training.blending.sources import Blend, Sources
 from prectr.pipeline.training.blending.stacking import stack
@@ -56,30 +58,40 @@ class Blender:
         self._job, self._before, context = job, before, job.context
         self._sources = Sources(job.run, job.config, train.schema, context)
         self._train = train = train.share(min(1, PROBED_ROWS / len(train)))
-        probes = before.probes if before else context.on_rank0(self._first_probes)
+        probes, scales = context.on_rank0(self._starting_probes)
         sample = self._sources.views(train.share(min(1, _SAMPLED_ROWS / len(train))), probes)
-        self._known = probes[0]["weight"].shape[1]
-        self._probes = [
-            probe | {"weight": torch.cat([_padded(probe["weight"], len(matrix)), matrix], dim=1)}
-            for probe, matrix in zip(
-                probes, context.on_rank0(lambda: principal_components(sample)), strict=True
-            )
-        ]
+        self._known, self._indicators = probes[0]["weight"].shape[1], len(scales)
+        # A probe's inputs are the known logits, the indicators and the components, in this order.
+        self._probes = []
+        for probe, matrix in zip(
+            probes, context.on_rank0(lambda: principal_components(sample)), strict=True
+        ):
+            is_own = len(self._probes) == len(self._sources.frozen) and len(scales)
+            indicators = scales.diag() if is_own else torch.zeros(len(matrix), len(scales))
+            weight = torch.cat([_padded(probe["weight"], len(matrix)), indicators, matrix], dim=1)
+            self._probes.append(probe | {"weight": weight})
         self._inputs = self._sources.probed(train, self._probes)
         self._folds = context.on_rank0(lambda: folds_of(train))
         self._ridges = context.on_rank0(self._fit_ridges)
 
-    def _first_probes(self) -> list[State]:
-        """Return probes that add up to the first source's logits, which may be a blend itself."""
+    def _starting_probes(self) -> tuple[Sequence[State], Tensor]:
+        """Return probes that add up to the known logits, and the scales of new indicators."""
+        if self._before:
+            return self._before.probes, torch.zeros(0)
         run, sources = self._job.run.folder, self._sources
-        older = Blend.load(sources.stored[0].folder(run)) if len(sources.stored) > 1 else None
-        scale = older.scale if older else torch.ones(sources.frozen[0].logits)
         if 0 in sources.schemas:
             ranks = first_levels(source_folder(run, 0), sources.schemas[0])
         else:
             ranks = first_levels(self._train.folder, self._train.schema)
-        first = {f"ranks.{name}": ranks[name] for name in ranks} | {"weight": scale.diag()}
-        return [first, *(older.probes if older else ())]
+        first = {f"ranks.{name}": ranks[name] for name in ranks}
+        first["weight"], others = torch.eye(sources.frozen[0].logits), list[State]()
+        if len(sources.stored) > 1 and (older := Blend.load(sources.stored[0].folder(run))):
+            first["weight"], others = older.scale.diag(), list(older.probes)
+            if len(others) == len(sources.stored):
+                its = others.pop()
+                first |= its | {"weight": torch.cat([first["weight"], its["weight"]])}
+        own, scales = choose_indicators(self._train, unshared_fields(run))
+        return [first, *others, *([own | {"weight": first["weight"][:0]}] if own else [])], scales
 
     def _fit_ridges(self) -> list[Ridge]:
         parts = list(self._train.targets())
@@ -89,7 +101,11 @@ class Blender:
         for labels in find_head(self._job.config).completed(stored).T.numpy():
             weights = _in_rows(labels > 0, np.concatenate(traffic) * (labels >= 0))
             targets = torch.tensor(np.array([labels > 0, weights]), dtype=torch.float32)
-            ridges.append(fit_ridge(self._inputs, targets[0], targets[1], folds, self._known))
+            fit, fixed = partial(fit_ridge, targets[0], targets[1], folds), torch.ones(self._known)
+            if self._indicators:  # They get a penalty of their own, which is chosen first.
+                penalty = fit(self._inputs[:, : self._known + self._indicators], fixed).penalty
+                fixed = pad(fixed, (0, self._indicators), value=penalty)
+            ridges.append(fit(self._inputs, fixed))
         return ridges
 
     def shares(

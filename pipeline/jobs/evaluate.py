@@ -56,6 +56,14 @@ logger = logging.getLogger(__name__)
 
 _HELD_OUT = ("valid", "test")
 _WEIGHTING = ("data.weight", "data.negative_rate")
+_ADVICE = (
+    "Do not rely on its scores. It may need more rows or epochs, or these rows may differ from"
+    " those that it was trained on."
+)
+_ADVICE_AFTER_REFIT = (
+    "The refit has learnt these rows since. Do not rely on its scores for long: update it often,"
+    " and evaluate it on new rows."
+)
 
 Result = dict[str, Any]
 """The metrics of each split, as result.json holds them."""
@@ -331,17 +339,11 @@ def _review(
 
 def _warnings(result: Result, job: Job, weights: str) -> Iterator[str]:
     """Say where the model with these weights is unfit for use."""
-    advice = (
-        "Do not rely on its scores. It may need more rows or epochs, or these rows may differ from"
-        " those that it was trained on."
-    )
-    if Weights.load(weights).is_refitted:
-        advice = (
-            "The refit has learnt these rows since. Do not rely on its scores for long: update it"
-            " often, and evaluate it on new rows."
-        )
+    is_refitted = Weights.load(weights).is_refitted
     for split in filter(job.splits.__contains__, _HELD_OUT):
-        rows = job.splits[split]
+        rows, advice = job.splits[split], _ADVICE
+        if is_refitted and split in rows.splitting.refitted:
+            advice = _ADVICE_AFTER_REFIT
         whose = [f"the model of {label}" for label in rows.schema.labels] or ["the model"]
         counts = clicks_of(rows, split, job.config)
         for model, metrics, clicks in zip(whose, by_label(result[split]), counts, strict=True):

@@ -31,6 +31,7 @@ from prectr.pipeline.metrics.paired import auc_gain
 from prectr.pipeline.metrics.score_sample import ScoreSample, ScoreSampler
 from prectr.pipeline.migrations.runs import repeats_unrecorded_rows
 from prectr.pipeline.observability.metrics_file import logged_lines
+from prectr.pipeline.training.blending import indicators
 from prectr.pipeline.training.blending.sources import Blend
 from prectr.pipeline.training.loop import Repeat, keep_weights, run_stage
 from prectr.pipeline.training.side_inputs import fitting
@@ -154,9 +155,18 @@ def _has_sources(job: Job) -> bool:
 
 
 def _blend_before(job: Job, source: WarmStart | None) -> Blend | None:
-    if not (source and source.continues):
-        return None
-    return job.context.on_rank0(lambda: Blend.load(source.folder))
+    """Return the blend of the run that is updated, for the ids of the new vocabulary."""
+
+    def load() -> Blend | None:
+        if not (source and source.continues and (blend := Blend.load(source.folder))):
+            return None
+        if len(blend.probes) == len(RunManifest.load(job.run.folder).sources):
+            return blend
+        maps, schema = lazy_id_maps(source, job.run.folder)(), job.splits["train"].schema
+        own = indicators.remapped(blend.probes[-1], maps, schema)
+        return blend._replace(probes=[*blend.probes[:-1], own])
+
+    return job.context.on_rank0(load)
 
 
 def _trained_again(job: Job, first: Trainer, valid: Dataset, epochs: int, part: Dataset) -> Trainer:

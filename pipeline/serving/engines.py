@@ -16,6 +16,7 @@ from torch.jit._fuser import optimized_execution
 from torch.jit._trace import _get_trace_graph
 
 from prectr.modules.inference.backbone import Bag, InferenceBackbone, Jagged, whole_tables
+from prectr.modules.inference.blend import ProbedSource
 from prectr.modules.inference.model import InferenceModel
 from prectr.modules.schema import Schema
 from prectr.pipeline.data.encoding.ids import Bags, Ids
@@ -60,9 +61,8 @@ def footprint_of(network: InferenceBackbone) -> Footprint:
     @torch.inference_mode(False)
     @torch.no_grad()
     def step(rows: int) -> None:
-        blend = getattr(network, "blend", None)
-        apart = [s.network for s in blend.sources if s.inputs.start] if blend else []
-        sources = tuple(_ones(source, rows) for source in apart)
+        probed = (part for part in network.modules() if isinstance(part, ProbedSource))
+        sources = tuple(_ones(source.network, rows) for source in probed if source.inputs.start)
         _forward(network, _ones(network, rows)._replace(sources=sources))
 
     if network not in _footprints:

@@ -33,7 +33,7 @@ from prectr.pipeline.jobs import train as jobs
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
 SMALL = ["model.hidden=16", "model.embedding_dim=6", "batch_size=128", "precision=fp32"]
-SMALL += ["finetune.refit=false"]
+SMALL += ["finetune.refit=false", "finetune.reuse=weights"]
 QUICK = [*SMALL, "pretrain.epochs=1", "finetune.epochs=2"]
 EVERY_OBJECTIVE = [name for table in OBJECTIVES.values() for name in table]
 WITHOUT_HISTORIES = [name for name in EVERY_OBJECTIVE if "next_item" not in name]

@@ -109,3 +109,11 @@ def own_fields(parent: str, number: int) -> list[int]:
         for column in load_columns(source_folder(parent, number))
         for name in column.field_names
     ]
+
+
+def unshared_fields(parent: str) -> list[int]:
+    """Return the model's fields whose columns no source reads."""
+    own, folders = load_columns(parent), encoded_sources(parent).values()
+    read = {same_name(c.name) for at in folders for c in present(_marked(load_columns(at), own))}
+    wholes = (column for column in own for _ in column.field_names)
+    return [n for n, column in enumerate(wholes) if read and same_name(column.name) not in read]

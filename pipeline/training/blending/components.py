@@ -12,7 +12,7 @@ from torch import Tensor
 from prectr.modules.probe import Views
 
 COMPONENTS = 512
-_VARIANCES = {"logits": 0.0, "q": 0.4, "embeddings": 0.6, "ranks": 0.25}
+_VARIANCES = {"logits": 0.0, "indicators": 0.0, "q": 0.4, "embeddings": 0.6, "ranks": 0.25}
 _FLOOR = 0.1
 """A rank's piece is divided by its deviation, which counts as at least this share of the mean."""
 

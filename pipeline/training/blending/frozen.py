@@ -91,7 +91,7 @@ class FrozenSource:
             vectors = self._model(batch).logits.cpu()
             logits, q, embeddings = vectors.tensor_split([self.logits, self.logits + self._q], 1)
             by_field = on_host.features.values().split(on_host.features.length_per_key())
-            ids = torch.stack([by_field[n] for n in self._fields]) if probe.ranks else q
+            ids = torch.stack([by_field[n] for n in self._fields]) if self._fields else q
             part = reduce(probe.views(logits, q, embeddings, ids))
             found = part.new_zeros(len(rows), part.shape[1]) if found is None else found
             assert on_host.numbers is not None

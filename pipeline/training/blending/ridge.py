@@ -22,13 +22,16 @@ class Ridge(NamedTuple):
     intercept: float
     out_of_fold: Tensor
     """Each row's logit, by the model that has not seen its fold."""
+    penalty: float
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return inputs @ self.weights + self.intercept
 
 
-def fit_ridge(inputs: Tensor, labels: Tensor, weights: Tensor, folds: Tensor, free: int) -> Ridge:
-    """Fit [rows, width] inputs, of which the first `free` are logits and are hardly penalised."""
+def fit_ridge(
+    labels: Tensor, weights: Tensor, folds: Tensor, inputs: Tensor, fixed: Tensor
+) -> Ridge:
+    """Fit [rows, width] inputs, of which the first have these `fixed` penalties."""
     means = inputs.mean(0)
     members = [(folds == fold).nonzero()[:, 0] for fold in folds.unique()]
     parts = [(pad(inputs[m] - means, (0, 1), value=1), labels[m], weights[m]) for m in members]
@@ -37,13 +40,15 @@ def fit_ridge(inputs: Tensor, labels: Tensor, weights: Tensor, folds: Tensor, fr
     fits: list[tuple[float, Ridge]] = []
     for penalty in _PENALTIES:
         penalties = torch.full_like(found, penalty)
-        penalties[:free], penalties[-1] = 1, 0.01
+        penalties[: len(fixed)], penalties[-1] = fixed, 0.01
         found, without = _newton(parts, found, penalties)
         logits = torch.empty_like(labels)
         for rows, (of_fold, _, _), model in zip(members, parts, without, strict=True):
             logits[rows] = of_fold @ model
         loss = binary_cross_entropy_with_logits(logits, labels, weights).item()
-        fits.append((loss, Ridge(found[:-1], float(found[-1] - means @ found[:-1]), logits)))
+        fits.append(
+            (loss, Ridge(found[:-1], float(found[-1] - means @ found[:-1]), logits, penalty))
+        )
         best = min(range(len(fits)), key=lambda number: fits[number][0])
         if len(fits) > best + _PATIENCE:
             break

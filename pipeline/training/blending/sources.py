@@ -1,6 +1,6 @@
 """A run's frozen sources together, and the stored blend of their probes with its own model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,10 +21,14 @@ from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.sources import schema_for_scoring
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.training.blending.frozen import FrozenSource
+from prectr.pipeline.training.blending.indicators import read_own
 
 
 class Blend(NamedTuple):
-    """A logit is the own model's times `scale`, plus `bias`, plus each source's probe."""
+    """A logit is the own model's times `scale`, plus `bias`, plus each source's probe.
+
+    One more probe may follow, which reads the columns that no source has.
+    """
 
     scale: Tensor
     bias: Tensor
@@ -69,9 +73,14 @@ class Sources:
             for number, source in enumerate(self.stored)
         ]
 
-    def _rows_of(self, number: int, rows: Dataset) -> Dataset:
+    def _read(
+        self, number: int, rows: Dataset, probe: Probe, reduce: Callable[[Views], Tensor]
+    ) -> Tensor:
         rows = replace(rows, hiding=None)
-        return rows.of_source(number, self.schemas[number]) if number in self.schemas else rows
+        if number == len(self.frozen):
+            return read_own(rows, probe, reduce)
+        rows = rows.of_source(number, self.schemas[number]) if number in self.schemas else rows
+        return self.frozen[number].read(rows, probe, reduce)
 
     def views(self, rows: Dataset, probes: Sequence[State]) -> list[Views]:
         found, widths = [], list[int]()
@@ -80,17 +89,12 @@ class Sources:
             widths[:] = (view.shape[1] for view in views)
             return torch.cat(views, dim=1)
 
-        for number, (source, state) in enumerate(zip(self.frozen, probes, strict=True)):
-            vectors = source.read(self._rows_of(number, rows), Probe(state), joined)
+        for number, probe in enumerate(map(Probe, probes)):
+            vectors = self._read(number, rows, probe, joined)
             found.append(Views(*vectors.split(widths, dim=1)))
         return found
 
     def probed(self, rows: Dataset, probes: Sequence[State]) -> Tensor:
         """Return the sum of the probes' outputs for each row."""
-        parts = (
-            source.read(self._rows_of(number, rows), probe, probe)
-            for number, (source, probe) in enumerate(
-                zip(self.frozen, map(Probe, probes), strict=True)
-            )
-        )
+        parts = (self._read(n, rows, probe, probe) for n, probe in enumerate(map(Probe, probes)))
         return sum(parts, next(parts))

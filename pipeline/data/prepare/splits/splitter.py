@@ -94,7 +94,7 @@ class Splitter:
         if not cuts and len(self._cut) == 2:  # Of two days, the second is dealt to both splits.
             cuts = Cuts.of(sampled, ["valid"], (shares[0], shares[1] + shares[2], 0))
         name = quoted(self.timeline.column.name) if self.timeline and self.timeline.column else ""
-        if not cuts and self.settings.split_by and not self.is_update:
+        if not cuts and self.settings.split_by and not (self.is_update or np.isinf(sampled).any()):
             raise UserError(
                 f"data.split_by needs 2 distinct values, and {name} has 1. Choose a finer column,"
                 " or give --valid and --test."
