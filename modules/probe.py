@@ -28,7 +28,7 @@ class Probe(nn.Module):
 
     weight: Tensor
     indicators: Tensor | None
-    """The [3, K] place of each indicator's field among those of one id, and its first and last id."""
+    """For each of [3, K], its field's place among those of one id, and its first and last id."""
 
     def __init__(self, state: State) -> None:
         super().__init__()

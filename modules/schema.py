@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from dataclasses import field as attribute
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray

@@ -15,6 +15,7 @@ from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.config.schema import BLEND, REUSE, DataSettings
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.config.validation import make_config
+from prectr.pipeline.data.encoding.absent import staged
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.prepare.header import Reader, beside_source, check_no_input
 from prectr.pipeline.data.readers.listing import list_files
@@ -100,9 +101,16 @@ def _for_columns(
     dropped = [
         name for name in settings.drop if "data.drop" in given or file.find(name) is not None
     ]
-    shared, old = {*encoder.names} & {*kept}, set(map(same_name, encoder.names))
-    _say(f"shared with {source.run.folder}", (name for name in encoder.names if name in shared))
-    _say("that only the source has", (name for name in encoder.names if name not in shared))
+    if settings.of and "data.of" not in given and not paths.get("events"):
+        # An event's outcome is the task's label, where it was the source's.
+        theirs = _targets(make_config(source.run.settings).data)
+        has_outcome = any(same_name(name) in map(same_name, theirs) for name in settings.of)
+        listed = [*settings.of, *possible_names(settings.label_or_preset)[:1] * has_outcome]
+        merged |= {"data.of": [n for n in dict.fromkeys(listed) if file.find(n) is not None]}
+    read = [column.name for column in staged(encoder.columns)]
+    shared, old = {*read} & {*kept}, set(map(same_name, read))
+    _say(f"shared with {source.run.folder}", (name for name in read if name in shared))
+    _say("that only the source has", (name for name in read if name not in shared))
     _say("added", (name for name in kept if name and same_name(name) not in old))
     _say("left out as in the source, unless data.columns gives them a role", left_out)
     return merged | {"data.drop": [*dropped, *filter(None, left_out)]}

@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,9 +15,9 @@ from prectr.pipeline.data.encoding.absent import with_absent
 from prectr.pipeline.data.encoding.encoder import Encoded, Encoder
 from prectr.pipeline.data.encoding.ids import Bags, Ids
 from prectr.pipeline.data.encoding.sequences import first_unequal
+from prectr.pipeline.data.encoding.sources import load_for_scoring, places_of
 from prectr.pipeline.data.events.histories import Pointers, Source
 from prectr.pipeline.data.events.scoring import BadHistory, with_history, with_lists
-from prectr.pipeline.data.encoding.sources import load_for_scoring, places_of
 from prectr.pipeline.data.readers.dataframes import PLACE, Values, chunks
 from prectr.pipeline.data.skew.ambiguity import AmbiguityCheck, Unreadable
 from prectr.pipeline.data.skew.monitor import FEWEST_ROWS, Finding, SkewMonitor, enforce
@@ -125,16 +125,24 @@ class ChunkEncoder:
 
 
 def source_ids(
-    encoder: Encoder, columns: Sequence[Any], place: str, are_cells: bool
+    encoder: Encoder,
+    given: Mapping[str, Any],
+    place: str,
+    are_cells: bool,
+    log: Callable[[Encoder], tuple[Source, Pointers]] | None = None,
 ) -> tuple[Ids, ...]:
     """Encode a model's cells, or else raw values, for its sources. Only the model judges them."""
-    found = []
+    found, columns = [], list(given.values())
     for source in encoder.sources.values():
-        shared = [columns[place] for place in places_of(source, encoder.names)]
+        shared = [columns[number] for number in places_of(source, list(given))]
         cells = with_absent(source.columns, shared, are_cells)
         if not are_cells:
             cells = [source.cells_of(*pair, place) for pair in enumerate(cells)]
-        found.append(source.encode(cells, place).ids)
+        ids = source.encode(cells, place).ids
+        if log and source.schema.events:
+            found.append(with_history(source, ids, cells, *log(source)))
+        else:
+            found.append(with_lists(source, ids, cells, place))
     return tuple(found)
 
 
@@ -187,7 +195,8 @@ class RowEncoder:
             done += ids.rows
             if not tally:
                 said += enforce(encoder.watch(columns, ids.rows), PLACE, allow_skew=True)
-            yield ids._replace(sources=source_ids(self._encoder, columns, PLACE, are_cells=False))
+            named = dict(zip(self._names, columns, strict=True))
+            yield ids._replace(sources=source_ids(self._encoder, named, PLACE, are_cells=False))
         if tally:
             said += enforce(encoder.monitor.findings(tally), PLACE, self._allow_skew)
         for warning in dict.fromkeys(said):

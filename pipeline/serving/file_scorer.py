@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -15,9 +16,9 @@ from prectr.modules.inference.model import InferenceModel
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.data import scratch
 from prectr.pipeline.data.encoding.absent import staged
-from prectr.pipeline.data.events.log import event_log
 from prectr.pipeline.data.encoding.ids import Ids
 from prectr.pipeline.data.encoding.sources import load_for_scoring
+from prectr.pipeline.data.events.log import event_log
 from prectr.pipeline.data.prepare.header import Reader
 from prectr.pipeline.data.readers.diagnosis import NoRows
 from prectr.pipeline.data.readers.files import RawFile
@@ -147,11 +148,13 @@ class FileScorer:
                     for values, kind in zip(kept, self._typed, strict=True)
                 ]
                 first_row = rows.start if read[1] == 1 else None  # Other ranks count the rest.
-                histories = histories_in(log, self.encoder, path, rows) if log else None
+                histories = partial(histories_in, log, path=path, rows=rows) if log else None
+                own = histories and histories(self.encoder)
                 ids = chunk_encoder.encode(
-                    cells, path, self._warn, not number, first_row, self.tally, histories
+                    cells, path, self._warn, not number, first_row, self.tally, own
                 ).ids
-                ids = ids._replace(sources=source_ids(encoder, cells, path, are_cells=True))
+                named = dict(zip(inputs, cells, strict=True))
+                ids = ids._replace(sources=source_ids(self.encoder, named, path, True, histories))
                 for found in self._outputs(network, ids):
                     copied, kept = [c[: len(found)] for c in kept], [c[len(found) :] for c in kept]
                     names = [*keep, *found.schema.names]

@@ -17,6 +17,8 @@ from prectr.pipeline.errors import UserError
 from prectr.pipeline.serving.batches import input_names, padded, random_ids
 from prectr.pipeline.serving.engines import TOLERANCE, OnnxEngine, largest_error
 
+_SHAPE_BYTES = 128
+
 
 class _Scores(nn.Module):
     def __init__(self, network: InferenceModel) -> None:
@@ -81,7 +83,9 @@ def serialised(
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(f"torch cannot export this model to ONNX: {cause}") from error
     for name, value in program.model.graph.initializers.items():
-        if place := places.get(name.removeprefix("network.")):
+        place = places.get(name.removeprefix("network."))
+        # The exporter may use a few integers for an equal shape too, which must be in the graph.
+        if place and len(place) > _SHAPE_BYTES:
             value.const_value = onnx_ir.ExternalTensor(
                 os.path.basename(weights),
                 place.start,

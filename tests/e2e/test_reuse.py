@@ -13,7 +13,7 @@ from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.model_selection import GridSearchCV
-from support import ROOT, logged, on_ranks, result
+from support import ROOT, events, logged, on_ranks, result
 
 import prectr as package
 from prectr.launch.cli import main
@@ -328,6 +328,52 @@ def test_a_pretrained_backbone_is_blended_unless_the_recipe_is_a_papers(folder, 
     tuned = run_of("finetune", "--pretrained", paper, "--out", tmp_path / "tuned")
     assert "reuse" not in result(tuned)
     assert not (tuned / "sources").exists()
+
+
+@pytest.mark.parametrize("verb", ["fit", "pretrain"])
+def test_a_model_of_an_event_log_is_reused_with_the_tasks_histories(verb, tmp_path, prectr):
+    log, source, run = events.event_log(4000), tmp_path / "source", tmp_path / "run"
+    objective = "pretrain.objective=" + ("none" if verb == "fit" else "next_item")
+    large = events.saved(tmp_path / "large.parquet", log[:2500])
+    run_of(
+        verb,
+        large,
+        "--label",
+        "click",
+        *events.FLAGS,
+        "--out",
+        source,
+        objective,
+        "pretrain.epochs=2",
+    )
+    # The task has another label, and lacks the kind of item.
+    later = [{"user": r["user"], "ts": r["ts"], "item": r["item"], "buy": r["click"]} for r in log]
+    small = events.saved(tmp_path / "small.parquet", later[2500:3300])
+    test = events.saved(tmp_path / "test.parquet", later[3300:])
+    run_of(
+        "fit",
+        small,
+        "--test",
+        test,
+        "--label",
+        "buy",
+        "--init-from",
+        source,
+        "--out",
+        run,
+        "finetune.refit=false",
+    )
+    assert result(run)["reuse"]["gain"]["high"] > 0
+    prectr("predict", run, small, test, "--out", tmp_path / "scores.csv")
+    from_log = pd.read_csv(tmp_path / "scores.csv")["score"][800:]
+    auc = roc_auc_score([row["buy"] for row in later[3300:]], from_log)
+    assert auc == pytest.approx(result(run)["test"]["auc"], abs=1e-4)
+    listed = events.with_lists(later[3300:], later[2500:], 1000, ("item", "buy", "ts"))
+    np.testing.assert_allclose(scores(run, listed), from_log, atol=1e-5)
+    served = ServedModel(take_snapshot(str(run), str(tmp_path / "snapshot"), False), 0)
+    columns = {n: [row[name] for row in listed] for n, name in enumerate(served.encoder.names)}
+    found = served.score(Candidates(len(listed), columns, {}), False, lambda: None).scores[:, 0]
+    np.testing.assert_allclose(found, from_log, atol=1e-5)
 
 
 @pytest.mark.parametrize(

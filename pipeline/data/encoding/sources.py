@@ -38,6 +38,8 @@ def encoded_sources(parent: str) -> dict[int, str]:
 def _can_read(source: Column, own: Column | None) -> bool:
     if own is None or source.is_absent:
         return False
+    if source.is_derived or own.is_derived:
+        return source.role == own.role
     if isinstance(source, VectorColumn) or isinstance(own, VectorColumn):
         return len(getattr(source, "means", ())) == len(getattr(own, "means", ()))
     return source.role in _LISTS or own.role not in _LISTS
@@ -91,9 +93,9 @@ def load_for_scoring(parent: str) -> Encoder:
 
 
 def places_of(source: Encoder, names: Sequence[str]) -> list[int]:
-    """Return where each column that a source reads stands among the model's."""
+    """Return where each column that a source reads stands among some of the model's."""
     places = {same_name(name): place for place, name in enumerate(names)}
-    return [places[same_name(name)] for name in source.names]
+    return [places[same_name(name)] for name in source.names if same_name(name) in places]
 
 
 def own_fields(parent: str, number: int) -> list[int]:

@@ -53,10 +53,10 @@ def history_columns(columns: Sequence[Column]) -> dict[int, HistoryColumn]:
 def encoded_events(
     encoder: Encoder, values: Mapping[int, pa.Array], times: Numbers, place: str
 ) -> pa.RecordBatch:
-    """Encode events, which have these values in each list, by the number of its field."""
+    """Encode events, which have these values in each present list, by the number of its field."""
     found: dict[str, NDArray[Any]] = {TIME: times}
     for number, column in history_columns(encoder.columns).items():
-        places, texts = distinct_items(values[number])
+        places, texts = distinct_items(values.get(number, pa.nulls(len(times), TEXT)))
         tokens = tokenise(column.item, texts)
         keys = _keys(
             column.item, encoder.vocabularies[number].ids_of(tokens.fields[0]), tokens.fields[0]

@@ -109,7 +109,7 @@ class EventLog:
 
     def encoded(self, encoder: Encoder, order: Column, places: Places) -> pa.RecordBatch:
         lists = history_columns(encoder.columns)
-        values = {number: self.values(column.item.name, places) for number, column in lists.items()}
+        values = {n: self.values(c.item.name, places) for n, c in lists.items() if not c.is_absent}
         return encoded_events(encoder, values, self.times(order, places), "The events")
 
     def pointers(self, order: Column, rows: Places) -> Pointers:

@@ -76,7 +76,7 @@ def with_lists(encoder: Encoder, ids: Ids, cells: Sequence[Cells], place: str) -
     """Read the histories that rows carry, each distinct one once. One cell may stand for all."""
     if (clock := times_column(encoder.columns)) is None:
         return ids
-    lists = history_columns(encoder.columns)
+    lists = {n: c for n, c in history_columns(encoder.columns).items() if not c.is_absent}
     by_name = {
         same_name(column.name): own for column, own in zip(encoder.columns, cells, strict=True)
     }

@@ -12,6 +12,7 @@ from prectr.pipeline.data.encoding.absent import present, with_absent
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.derived import HistoryColumn, TimesColumn, times_column
 from prectr.pipeline.data.encoding.encoder import Encoder, owners
+from prectr.pipeline.data.encoding.sources import source_folder
 from prectr.pipeline.data.encoding.tokens import tokenise
 from prectr.pipeline.data.events import store
 from prectr.pipeline.data.events.carried import read_carried, write_carried
@@ -196,12 +197,14 @@ class EventPreparation(ExitStack):
         total, step = self._log.windows.events, store.GROUP_EVENTS * store.PART_GROUPS
         return (np.arange(start, min(start + step, total)) for start in range(0, total, step))
 
-    def write(self, folder: str, encoder: Encoder) -> None:
-        """Write the events, and for a run's rows those to hand on."""
+    def write(self, folder: str, encoder: Encoder, sources: Mapping[int, Encoder]) -> None:
+        """Write the events, also for any sources, and for a run's rows those to hand on."""
+        readers = {source_folder(folder, n): of for n, of in sources.items() if of.schema.events}
 
         def write() -> None:
-            parts = (self._log.encoded(encoder, self._order, places) for places in self._parts())
-            store.write_events(folder, parts, encoder.schema.fingerprint)
+            for parent, reader in ({folder: encoder} | readers).items():
+                parts = (self._log.encoded(reader, self._order, at) for at in self._parts())
+                store.write_events(parent, parts, reader.schema.fingerprint)
             if "train" in self._rows:
                 write_carried(self._log, folder)
 

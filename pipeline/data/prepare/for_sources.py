@@ -6,7 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from prectr.pipeline.data.dataset import Prepared
+from prectr.pipeline.data.encoding.absent import staged
 from prectr.pipeline.data.encoding.columns import Column
+from prectr.pipeline.data.encoding.derived import times_column
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.encoding.sources import SOURCES, beside, places_of, source_folder
 from prectr.pipeline.data.learnt import RowRecord
@@ -14,7 +16,8 @@ from prectr.pipeline.data.prepare.fitting import Fitting
 from prectr.pipeline.data.prepare.parts import write_splits
 from prectr.pipeline.data.prepare.splits.overlap import Taught
 from prectr.pipeline.data.prepare.splits.rows import SplitRows
-from prectr.pipeline.errors import UserError
+from prectr.pipeline.data.values.cells import same_name
+from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
 
 
@@ -24,29 +27,46 @@ class SourceData(NamedTuple):
     record: RowRecord | None
 
 
-def taught(sources: Sequence[SourceData], columns: Sequence[Column]) -> list[Taught]:
-    """Return the sources' records, of those whose columns are all among these present ones."""
-    found, names = [], [column.name for column in columns]
+def taught(sources: Sequence[SourceData], own: Sequence[Column]) -> list[Taught]:
+    """Return the records of the sources whose columns the task's files all have."""
+    found, names = [], [column.name for column in staged(own)]
     for encoder, record in sources:
-        keyed, places = columns, list(range(len(columns)))
-        if encoder and (read := beside(encoder, columns)).names == encoder.names:
-            keyed, places = [c for c in read.columns if not c.is_absent], places_of(read, names)
-        elif encoder:
-            continue
+        keyed = dict(enumerate(staged(own)))
+        if encoder:
+            read = beside(encoder, own)
+            if len(staged(read.columns)) < len(staged(encoder.columns)):
+                continue
+            keyed = dict(zip(places_of(read, names), staged(read.columns), strict=True))
         if record:
-            pairs = [pair for pair in zip(keyed, places, strict=True) if not pair[0].is_added]
-            found.append(Taught(record, pairs))
+            found.append(Taught(record, {n: c for n, c in keyed.items() if not c.is_added}))
     return found
 
 
 def source_encoders(sources: Sequence[SourceData], own: Sequence[Column]) -> dict[int, Encoder]:
     encoders = {n: beside(found, own) for n, (found, _) in enumerate(sources) if found}
-    if not all(encoder.names for encoder in encoders.values()):
+    if not all(staged(encoder.columns) for encoder in encoders.values()):
         raise UserError(
             "The data shares no column with a run that this one reuses. Keep one of its columns, or"
             " train a new model."
         )
+    for encoder in encoders.values():
+        _check_histories(encoder, own)
     return encoders
+
+
+def _check_histories(source: Encoder, own: Sequence[Column]) -> None:
+    """A source of events reads the task's histories, which must be made as its own were."""
+    if not (theirs := times_column(source.columns)):
+        return
+    ours, order = times_column(own), same_name(theirs.item.name)
+    is_same = ours and not theirs.is_absent and ours.last == theirs.last
+    if not (is_same and order in map(same_name, source.names)):
+        raise UserError(
+            f"The source reads the last {theirs.last:,} events in the order of"
+            f" {quoted(theirs.item.name)}. Keep its --order and --last, and that column's role."
+        )
+    if theirs.has_candidates and ours and not ours.has_candidates:
+        raise UserError("The source took its histories from --events. Give the task's --events.")
 
 
 def write_for_sources(
@@ -62,7 +82,7 @@ def write_for_sources(
     for name in (Prepared.FILE, SOURCES) if sources else ():
         work.group.on_rank0(partial(storage.remove, storage.join(folder, name)))
     for number, encoder in sources.items():
-        picked = tuple(places_of(encoder, own.names))
+        picked = tuple(places_of(encoder, [column.name for column in staged(own.columns)]))
         its = rows._replace(pieces=[piece._replace(picked=picked) for piece in rows.pieces])
         unjudged = replace(work, folder=source_folder(work.folder, number), skew=None)
         write_splits(

@@ -65,8 +65,8 @@ class Preparation:
     Training files may lack some of its columns and add others. The `carryover` is that of the
     encoder's run. The held-out rows keep the columns `for_metrics`, if they have them. A column
     that has plainly changed since the encoder was fitted is refused, unless `allow_skew`. The rows
-    that the `earlier` model has learnt are in no metric. Rows with events are stored by user,
-    unless it `keeps_order`. Every rank of the group must make the same calls.
+    that the `earlier` model or any of the `sources` has learnt are in no metric. Rows with events
+    are stored by user, unless it `keeps_order`. Every rank of the group must make the same calls.
     """
 
     def __init__(
@@ -165,7 +165,7 @@ class Preparation:
             log = Log(pieces, staged(columns), scratch, group, threads_of(database), told)
             has_lost = any(column.is_absent and not column.is_added for column in columns)
             earlier = replace(
-                self.earlier, has_lost_columns=has_lost, sources=taught(self.sources, log.columns)
+                self.earlier, has_lost_columns=has_lost, sources=taught(self.sources, columns)
             )
             rows = split_rows(log, header, settings, earlier, arrange)
             if events:
@@ -182,7 +182,7 @@ class Preparation:
             )
             group.on_rank0(lambda: self._carry_over(folder, fitting, encoder))
             if events:
-                events.write(folder, encoder)
+                events.write(folder, encoder, sources)
             if rows.splitting.refitted:
                 group.on_rank0(lambda: late.save(folder))
             if record := rows.record:

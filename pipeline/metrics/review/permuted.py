@@ -1,6 +1,6 @@
 """Rows in which one field has another row's value, as a data set that a trainer can evaluate."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -43,7 +43,10 @@ class Permutation:
         """Return, for each field, the pairs whose values may differ."""
         found, floats = [], self._floats()
         for kind, column, span in zip(
-            self.split.schema.fields, self.stored.columns, self.split.schema.dense_spans, strict=False
+            self.split.schema.fields,
+            self.stored.columns,
+            self.split.schema.dense_spans,
+            strict=False,
         ):
             ids = np.arange(len(column)) if kind.is_jagged else column.to_numpy()
             differs = ids[self.takers] != ids[self.donors]

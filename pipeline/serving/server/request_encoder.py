@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.encoding.ids import Bags, Ids
 from prectr.pipeline.data.encoding.sequences import SequenceColumn, first_unequal
+from prectr.pipeline.data.encoding.sources import places_of
 from prectr.pipeline.data.events.scoring import BadHistory, read_columns, with_lists
 from prectr.pipeline.data.readers.dataframes import PLACE, Values
 from prectr.pipeline.data.values.cells import Cells
-from prectr.pipeline.data.encoding.sources import places_of
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.serving.server.candidates import Candidates
 from prectr.pipeline.serving.server.column_encoder import ColumnEncoder

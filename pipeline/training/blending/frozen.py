@@ -85,7 +85,9 @@ class FrozenSource:
     def read(self, rows: Dataset, probe: Probe, reduce: Callable[[Views], Tensor]) -> Tensor:
         """Return on every rank what `reduce` makes of each row's views, in the rows' order."""
         context, found = self._context, None
-        loader = BatchLoader(rows, self._batch_size, 0, context.rank, context.size)
+        loader = BatchLoader(
+            rows, self._batch_size, 0, context.rank, context.size, None, context.all_gather
+        )
         for on_host in loader.for_evaluation(self._batch_size).epoch(0):
             batch = on_host.to(context.device)
             vectors = self._model(batch).logits.cpu()

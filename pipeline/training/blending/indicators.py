@@ -48,7 +48,7 @@ def remapped(state: State, maps: Sequence[IdMap], schema: Schema) -> State:
     """Follow the values into a changed vocabulary. A number's buckets keep their ids."""
     indicators = state["indicators"].clone()
     for column, number in enumerate(schema.single_valued):
-        single = (indicators[0] == column) & (indicators[1] == indicators[2])
+        single = (indicators[0] == column) & (indicators[1] == indicators[2]) & (indicators[1] >= 0)
         if single.any():
             indicators[1:, single] = torch.from_numpy(
                 maps[number].new_ids(indicators[1, single].numpy())

@@ -6,7 +6,9 @@ may ask about the same candidates every day.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -112,14 +114,14 @@ def with_identities(log: Log, record: RowRecord | None, has_lost_columns: bool) 
 
 
 class Taught(NamedTuple):
-    """A frozen source's record, and the columns that key it, each with its place in a piece."""
+    """A frozen source's record, and the columns that key it, by their places in a piece."""
 
     record: RowRecord
-    columns: Sequence[tuple[Column, int]]
+    columns: Mapping[int, Column]
 
-    def keys(self, piece: Piece) -> Keys:
-        columns, places = zip(*self.columns, strict=True)
-        return row_keys(columns, piece.read().select(places).columns)
+    def keys(self, log: Log, piece: Piece) -> Keys:
+        columns = [self.columns.get(place, own) for place, own in enumerate(log.columns)]
+        return replace(log, columns=columns).keys(piece, list(self.columns))
 
 
 def with_taught(log: Log, sources: Sequence[Taught], split: str) -> Log:
@@ -130,7 +132,9 @@ def with_taught(log: Log, sources: Sequence[Taught], split: str) -> Log:
         return piece.store(TAUGHT, taught) if taught.any() else piece
 
     for source in sources:
-        log = with_states(log, source.record.for_another_label(), split, source.keys, mark)
+        log = with_states(
+            log, source.record.for_another_label(), split, partial(source.keys, log), mark
+        )
     return log
 
 
