@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from prectr.pipeline.metrics.paired import logloss_gain
 from prectr.modules.side_inputs.key_index import State
 from prectr.pipeline.checkpoint.manifests import Shares, Weights
 from prectr.pipeline.config.registry import find_head
@@ -62,7 +63,7 @@ class Blender:
         sample = self._sources.views(train.share(min(1, _SAMPLED_ROWS / len(train))), probes)
         self._known, self._indicators = probes[0]["weight"].shape[1], len(scales)
         # A probe's inputs are the known logits, the indicators and the components, in this order.
-        self._probes = []
+        self._probes: list[State] = []
         for probe, matrix in zip(
             probes, context.on_rank0(lambda: principal_components(sample)), strict=True
         ):
@@ -72,7 +73,7 @@ class Blender:
             self._probes.append(probe | {"weight": weight})
         self._inputs = self._sources.probed(train, self._probes)
         self._folds = context.on_rank0(lambda: folds_of(train))
-        self._ridges = context.on_rank0(self._fit_ridges)
+        self._ridges, self._are_telling = context.on_rank0(self._fit_ridges)
 
     def _starting_probes(self) -> tuple[Sequence[State], Tensor]:
         """Return probes that add up to the known logits, and the scales of new indicators."""
@@ -93,20 +94,25 @@ class Blender:
         own, scales = choose_indicators(self._train, unshared_fields(run))
         return [first, *others, *([own | {"weight": first["weight"][:0]}] if own else [])], scales
 
-    def _fit_ridges(self) -> list[Ridge]:
+    def _fit_ridges(self) -> tuple[list[Ridge], list[bool]]:
+        """Return each label's probe, and whether the sources tell it anything beyond chance."""
         parts = list(self._train.targets())
         stored = torch.from_numpy(np.concatenate([part.labels for part in parts]))
         traffic = [np.ones(len(of[0])) if of[2] is None else of[2] for of in parts]
-        ridges, folds = [], torch.from_numpy(self._folds)
+        ridges, are_telling, folds = [], [], torch.from_numpy(self._folds)
         for labels in find_head(self._job.config).completed(stored).T.numpy():
             weights = _in_rows(labels > 0, np.concatenate(traffic) * (labels >= 0))
             targets = torch.tensor(np.array([labels > 0, weights]), dtype=torch.float32)
             fit, fixed = partial(fit_ridge, targets[0], targets[1], folds), torch.ones(self._known)
-            if self._indicators:  # They get a penalty of their own, which is chosen first.
-                penalty = fit(self._inputs[:, : self._known + self._indicators], fixed).penalty
-                fixed = pad(fixed, (0, self._indicators), value=penalty)
+            # The indicators get a penalty of their own, which is chosen first.
+            blind = fit(self._inputs[:, self._known :][:, : self._indicators], fixed[:0])
+            fixed = pad(fixed, (0, self._indicators), value=blind.penalty)
             ridges.append(fit(self._inputs, fixed))
-        return ridges
+            compared = (ridge.out_of_fold.numpy() for ridge in (ridges[-1], blind))
+            gain = logloss_gain(next(compared), next(compared), labels > 0, weights)
+            # Vectors alone must gain a standard error. A source of labels has the benefit of doubt.
+            are_telling.append(gain.mean > (0 if self._known else (gain.high - gain.mean) / 2))
+        return ridges, are_telling
 
     def shares(
         self,
@@ -123,7 +129,10 @@ class Blender:
         pairs = zip(scores, self._ridges, strict=True)
         rows = [[self._labelled(own, ridge(inputs), inputs)] for own, ridge in pairs]
         rarer = min(scores[0].clicked.sum(), (~scores[0].clicked).sum())
-        quarters = [] if self._may_know_rows() else held_out_quarters(self._folds, int(rarer))
+        if not (self._before or any(self._are_telling)):
+            logger.info("reuse: the source tells nothing about the label, and gets no weight.")
+        is_settled = self._may_know_rows() or not any(self._are_telling)
+        quarters = [] if is_settled else held_out_quarters(self._folds, int(rarer))
         if quarters:
             logger.info(
                 "reuse: the validation rows are few, so the blend is also weighed on"
@@ -135,10 +144,10 @@ class Blender:
             trainer = train_again(subset(self._train, ~quarter))
             trainer.evaluate(replace(held_out, hiding=None), sampler.add)
             chosen = torch.from_numpy(quarter)
-            for found, own, ridge in zip(
-                rows, sampler.gathered(context), self._ridges, strict=True
-            ):
-                found.append(self._labelled(own, ridge.out_of_fold[chosen], self._inputs[chosen]))
+            for label, own in enumerate(sampler.gathered(context)):
+                own = own._replace(logit=_scaled_like(own.logit, scores[label].logit))
+                probe = self._ridges[label].out_of_fold[chosen]
+                rows[label].append(self._labelled(own, probe, self._inputs[chosen]))
         return context.on_rank0(lambda: list(map(self._stacked, range(len(rows)), rows)))
 
     def _may_know_rows(self) -> bool:
@@ -160,7 +169,7 @@ class Blender:
         prior = None
         if self._before:
             prior = np.r_[self._before.scale[label], 0, np.eye(self._known)[label]]
-        elif not len(logits):
+        elif not (len(logits) and self._are_telling[label]):
             return Shares(own=1, probe=0, known=[0] * self._known, intercept=0)
         own, probe, *known, intercept = stack(logits, clicked, _in_rows(clicked, weights), prior)
         return Shares(own=own, probe=probe, known=known, intercept=intercept)
@@ -197,6 +206,13 @@ class Blender:
         ]
         kept = blend.saved(folder, kept, self._job.context)
         return kept.model_copy(update={"shares": tuple(shares)}), blended
+
+
+def _scaled_like(logits: NDArray[np.float32], others: NDArray[np.float32]) -> NDArray[np.float32]:
+    """After few steps, two runs of one model may differ several times in their logits' scale."""
+    if min(len(logits), len(others)) < 2 or not logits.std():
+        return logits
+    return np.asarray((logits - logits.mean()) * (others.std() / logits.std()) + others.mean())
 
 
 def _padded(matrix: Tensor, rows: int) -> Tensor:

@@ -170,14 +170,18 @@ def _blend_before(job: Job, source: WarmStart | None) -> Blend | None:
 
 
 def _trained_again(job: Job, first: Trainer, valid: Dataset, epochs: int, part: Dataset) -> Trainer:
-    """Train a model as the `first` was trained, on a part of its rows, and store nothing."""
+    """Train a model as the `first` was trained, on three quarters of its rows, and store nothing."""
     config, context, crosses = job.config, job.context, list[Cross]()
     if first.side_inputs and (statistics := first.side_inputs.statistics):
         crosses = crosses_of({name: rows.cpu() for name, rows in statistics.state_dict().items()})
     outlook = Outlook(part, valid, {**job.splits, "train": part}, is_refit=False)
     wanted = config.finetune.side_inputs or ()
     side = context.on_rank0(lambda: fitting.fitted(wanted, part, outlook, crosses, True))
-    trainer = new_trainer(config, FINETUNE, part, context, side)
+    # With fewer steps too, it would understate the first model still more.
+    smaller = config.finetune.model_copy(update={"batch_size": max(2, first.batch_size * 3 // 4)})
+    trainer = new_trainer(
+        config.model_copy(update={"finetune": smaller}), FINETUNE, part, context, side
+    )
     _start_at_click_rate(trainer)
     for epoch in range(1, epochs + 1):
         deque(trainer.train(trainer.loader(part).epoch(epoch)), maxlen=0)

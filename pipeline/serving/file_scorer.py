@@ -149,7 +149,7 @@ class FileScorer:
                 ]
                 first_row = rows.start if read[1] == 1 else None  # Other ranks count the rest.
                 histories = partial(histories_in, log, path=path, rows=rows) if log else None
-                own = histories and histories(self.encoder)
+                own = histories(self.encoder) if histories else None
                 ids = chunk_encoder.encode(
                     cells, path, self._warn, not number, first_row, self.tally, own
                 ).ids

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from prectr.pipeline.data.dataset import MOMENT, Dataset, RowGroup
 
-FOLDS = 12
-_QUARTER = FOLDS // 4
+FOLDS = 4
+_MANY_MOMENTS = 100
 _ENOUGH_OF_A_CLASS = 500
 _ROWS_FOR_QUARTERS = {10_000: 4, 40_000: 2, 100_000: 1}
 """Up to so many training rows, the model is trained again without each of so many quarters."""
@@ -22,7 +22,7 @@ def folds_of(rows: Dataset) -> NDArray[np.int64]:
     if rows.order:
         moments = np.concatenate([rows.read(group)[MOMENT].to_numpy() for group in rows.groups])
         moments = np.nan_to_num(moments, nan=-np.inf)
-        if rows.splitting.is_grouped or len(np.unique(moments)) >= 10 * FOLDS:
+        if rows.splitting.is_grouped or len(np.unique(moments)) >= _MANY_MOMENTS:
             return np.asarray(np.sort(moments).searchsorted(moments) * FOLDS // len(rows))
     return np.arange(len(rows)) % FOLDS
 
@@ -31,7 +31,7 @@ def held_out_quarters(folds: NDArray[np.int64], rarer_class: int) -> list[NDArra
     """Choose the newest quarters to hold out in turn, by the validation rows' rarer class."""
     count = next((n for rows, n in _ROWS_FOR_QUARTERS.items() if len(folds) <= rows), 0)
     count *= rarer_class < _ENOUGH_OF_A_CLASS
-    quarters = [folds // _QUARTER == 3 - number for number in range(count)]
+    quarters = [folds == FOLDS - 1 - number for number in range(count)]
     return [quarter for quarter in quarters if 0 < quarter.mean() <= 0.5]
 
 

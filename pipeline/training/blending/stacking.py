@@ -12,18 +12,23 @@ from scipy.special import expit
 Floats = NDArray[np.float64]
 
 _PRIOR = 10.0
-"""The precision of the prior on each weight."""
+"""The precision of the prior on each weight, for logits with a deviation of 1."""
+_FLAT = 0.01
 
 
 def stack(
     logits: Floats, clicked: NDArray[np.bool_], weights: Floats, prior: Floats | None = None
 ) -> Floats:
     """Return a weight for each column of [rows, models] logits, and last an intercept."""
-    if prior is None:
+    deviations = logits.std(0).clip(min=_FLAT)
+    logits = logits / deviations
+    if prior is not None:
+        prior = prior * deviations
+    else:
         alone = [_fit(column[:, None], clicked, weights, np.ones(1)) for column in logits.T]
         best = min(range(len(alone)), key=lambda model: alone[model][0])
         prior = np.eye(len(alone))[best] * alone[best][1][0]
-    return _fit(logits, clicked, weights, prior)[1]
+    return np.asarray(_fit(logits, clicked, weights, prior)[1] / np.r_[deviations, 1])
 
 
 def _fit(

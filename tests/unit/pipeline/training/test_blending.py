@@ -64,7 +64,8 @@ def test_on_few_rows_a_stack_is_hardly_worse_than_its_best_model():
         found = stack(logits[:300], clicked[:300], np.ones(300))
         mixed, best = logits[300:] @ found[:3] + found[3], logits[300:, 1] - 1
         excess.append(np.subtract(*(log_loss(clicked[300:], expit(of)) for of in (mixed, best))))
-    assert np.mean(excess) < 0.006
+    # A plain fit of four parameters would lose 4 / (2 x 300) in expectation, and an even mix 0.1.
+    assert np.mean(excess) < 0.008
 
 
 def test_components_keep_the_leading_directions_whatever_a_views_scale(monkeypatch):
@@ -84,5 +85,5 @@ def test_components_keep_the_leading_directions_whatever_a_views_scale(monkeypat
     ("rows", "rarer", "count"), [(1200, 10, 4), (24_000, 60, 2), (24_000, 900, 0), (240_000, 9, 0)]
 )
 def test_only_a_small_task_with_few_validation_clicks_is_trained_again(rows, rarer, count):
-    quarters = held_out_quarters(np.arange(rows) % 12, rarer)
+    quarters = held_out_quarters(np.arange(rows) % 4, rarer)
     assert np.sum(quarters) == rows * count / 4 == np.any(quarters, 0).sum()
