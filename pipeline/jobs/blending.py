@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from prectr.pipeline.metrics.paired import logloss_gain
 from prectr.modules.side_inputs.key_index import State
 from prectr.pipeline.checkpoint.manifests import Shares, Weights
 from prectr.pipeline.config.registry import find_head
@@ -24,6 +23,7 @@ from prectr.pipeline.config.resolver import pretrains_on_labels
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.sources import source_folder, unshared_fields
 from prectr.pipeline.jobs.setup import Job
+from prectr.pipeline.metrics.paired import logloss_gain
 from prectr.pipeline.metrics.score_sample import ScoreSample, ScoreSampler
 from prectr.pipeline.training.blending.components import principal_components
 from prectr.pipeline.training.blending.folds import folds_of, held_out_quarters, subset
