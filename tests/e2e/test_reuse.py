@@ -20,7 +20,7 @@ from prectr.launch.cli import main
 from prectr.pipeline.config.loading import read_settings
 from prectr.pipeline.jobs import blending, train
 from prectr.pipeline.serving.server.candidates import Candidates
-from prectr.pipeline.serving.server.metrics import create
+from prectr.pipeline.serving.server.metrics import ModelCounts
 from prectr.pipeline.serving.server.served_model import ServedModel
 from prectr.pipeline.serving.server.snapshot import take_snapshot
 
@@ -68,7 +68,7 @@ def run_of(*arguments):
 
 def served_model(run, folder):
     snapshot = take_snapshot(str(run), str(folder / "snapshot"), False)
-    create(snapshot, 1)
+    ModelCounts.create(snapshot, 1)
     return ServedModel(snapshot, 0)
 
 
