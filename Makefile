@@ -2,6 +2,7 @@ PYTHON ?= python3
 # `make install DEVICE=cuda` builds for the GPU nodes from a login node that has no GPU.
 DEVICE ?= $(shell { test -e /dev/nvidiactl || nvidia-smi -L; } >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN := .venv/bin
+TORCHX = $(BIN)/torchx run -s local_cwd
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 20
 
 ifeq ($(DEVICE),cpu)
@@ -24,9 +25,12 @@ install: .venv/installed
 
 demo: install
 	rm -rf runs/demo
-	$(BIN)/prectr synth --rows 50000 --features 5000 --out runs/demo/clicks.csv
-	$(BIN)/torchx run -s local_cwd prectr.fit -j 1x$(RANKS) -- runs/demo/clicks.csv --label click --out runs/demo/run
-	$(BIN)/prectr predict runs/demo/run runs/demo/clicks.csv --out runs/demo/scores.csv
+	$(BIN)/prectr synth --rows 120000 --features 5000 --out runs/demo/log.csv
+	head -n 100001 runs/demo/log.csv | cut -d, -f2- > runs/demo/unlabelled.csv
+	sed -n '1p;100002,103001p' runs/demo/log.csv > runs/demo/labelled.csv
+	sed -n '1p;103002,$$p' runs/demo/log.csv > runs/demo/later.csv
+	$(TORCHX) prectr.pretrain -j 1x$(RANKS) -- runs/demo/unlabelled.csv --out runs/demo/pretrained
+	$(TORCHX) prectr.finetune -j 1x$(RANKS) -- runs/demo/labelled.csv --test runs/demo/later.csv --label click --pretrained runs/demo/pretrained --out runs/demo/run
 	@printf '\n%s\n  %s\n%s\n  %s\n' "To serve this model:" "$(BIN)/prectr serve runs/demo/run" \
 	  "Then, in another terminal:" "curl http://127.0.0.1:8000/predict -d '$(subst ",\",$(REQUEST))'"
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence, Sized
 from typing import Any, NamedTuple, Protocol
 
 from prectr.modules.layers.mlp import MLP
-from prectr.modules.schema import Schema
 from prectr.modules.objectives import OBJECTIVES
+from prectr.modules.schema import Schema
 from prectr.pipeline.config.gpu_batch import for_gpus
 from prectr.pipeline.config.registry import find_interaction
 from prectr.pipeline.config.schema import BLEND, Config
@@ -50,11 +50,13 @@ class DataSize(NamedTuple):
     copies: float = 1.0
     """How often the average labelled row stands in the log. Its copies weigh as one row."""
     has_events: bool = False
+    fields: int | None = None
 
     @classmethod
     def of(cls, splits: Mapping[str, Rows], gpus: int = 0) -> "DataSize":
         train, unlabelled = splits["train"], len(splits.get("unlabelled", ()))
-        return cls(len(train), unlabelled, gpus, train.copies, bool(train.schema.events))
+        shape = bool(train.schema.events), len(train.schema.fields)
+        return cls(len(train), unlabelled, gpus, train.copies, *shape)
 
     def rows(self, config: Config, stage: Stage) -> int:
         """Return the number of rows that a stage trains on."""
@@ -136,6 +138,8 @@ def for_size(config: Config, size: DataSize, stages: Sequence[Stage] = STAGES) -
         defaults: dict[str, Any] = {} if config.batch_size else {"batch_size": batch_size}
         if stage.supervised:
             defaults |= _regularised(config, distinct) | _small_data_lr(config, distinct)
+        elif size.fields == 2 and "objective" not in config.pretrain.model_fields_set:
+            defaults["objective"] = "mfp"  # RFD replaces one of two, and never sees a real pair.
         has_events = size.has_events and stage.supervised
         most = _MAX_ROWS_FOR_ALL_EPOCHS_OF_EVENTS if has_events else _MAX_ROWS_FOR_ALL_EPOCHS
         if rows > most:

@@ -61,15 +61,15 @@ def choose(run: RunDir, settings: Resolution, splits: Splits, gpus: int) -> Choi
         size = DataSize.of(splits, gpus)
         labelled = size.rows(settings.config, FINETUNE)
         objective, reason = _by_size(labelled, size.rows(settings.config, PRETRAIN) - labelled)
-        if objective is None and blends(settings.config):  # A blend holds its own trial.
-            objective = settings.config.pretrain.objective
+        sized = settings.with_data(size, [PRETRAIN]).config
+        if objective is None and blends(sized):  # A blend holds its own trial.
+            objective = sized.pretrain.objective
         if not any(field.is_corrupted for field in splits["train"].schema.fields):
             objective = NO_PRETRAINING
             reason = "the data has only vectors, which RFD cannot replace"
-        sized = settings.with_data(size, [PRETRAIN]).config.flat()
         pretraining = {
             key: value
-            for key, value in sized.items()
+            for key, value in sized.flat().items()
             if key.startswith("pretrain.") or key == "tables.shared"
         }
         manifest.choice = Choice(objective=objective, reason=reason, pretraining=pretraining)

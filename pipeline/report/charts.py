@@ -10,6 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 Runs = Mapping[str, Mapping[str, Any]]
+Curves = dict[str, dict[int, Mapping[str, Any]]]
+"""Each arm's gain with its interval, by the count of labels."""
 
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -179,3 +181,18 @@ def of_arms(arms: Sequence[Mapping[str, Any]]) -> Iterator[Chart]:
     yield Chart("Gain over training from scratch", caption, as_svg(gains, height, 0.2))
     caption = "The mean and standard deviation over seeds, and below them each seed."
     yield Chart("The arms", caption, as_svg(seeds, height, 0.2))
+
+
+def draw_gains(axes: Axes, curves: Curves) -> None:
+    axes.axhline(0, color="grey", linestyle=":")
+    for arm, gains in curves.items():
+        labels = sorted(gains)
+        low, mean, high = ([gains[n][key] for n in labels] for key in ("low", "mean", "high"))
+        (line,) = axes.plot(labels, mean, "-o", label=arm)
+        axes.fill_between(labels, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    axes.set(xscale="log", xlabel="Labelled rows", ylabel="Test AUC, less that from scratch")
+
+
+def of_label_counts(model: str, curves: Curves) -> Chart:
+    caption = "The bands are the intervals, which all hold together with 95% confidence."
+    return Chart(model, caption, as_svg(lambda axes: draw_gains(axes, curves), left=0.17))

@@ -19,22 +19,34 @@ def verdict(arms: Sequence[Figures]) -> str:
     The first arm is training from scratch.
     """
     scratch, *others = arms
+    others = [
+        arm for arm in others if arm.get("settings", {}).get("pretrain.epochs") != 0
+    ] or others
     winners = [arm for arm in others if arm["verdict"] == "gain"]
     losers = [arm["objective"] for arm in others if arm["verdict"] == "loss"]
     harm = f" Training from scratch beats {' and '.join(losers)}." if losers else ""
     if winners:
         best = max(winners, key=lambda arm: arm["gain"]["mean"])
         also = [arm["objective"] for arm in winners if arm is not best]
+        control = best.get("over_control")
         return (
-            f"It pays: {best['objective']} gains {best['gain']['mean']:.4f} AUC"
+            f"{'It pays' if not control or control['low'] > 0 else 'The blend pays'}: {best['objective']} gains {best['gain']['mean']:.4f} AUC"
             f" ({_interval(best)}) over training from scratch, in"
             f" {best['seconds'] / scratch['seconds']:.1f} times the time."
+            + (_over_control(control) if control else "")
             + (f" There is also a gain from {' and '.join(also)}." if also else "")
             + harm
         )
     most = max(arm["gain"]["high"] for arm in others)
     bound = f" One of up to {most:.4f} AUC is not ruled out." * (most > 0)
     return f"There is no detectable gain over training from scratch.{bound}{harm}"
+
+
+def _over_control(gain: Figures) -> str:
+    return (
+        " Pretraining itself adds {mean:+.4f} ({low:+.4f} to {high:+.4f}) to a blend with an"
+        " untrained backbone."
+    ).format(**gain)
 
 
 def _interval(arm: Figures) -> str:
@@ -78,9 +90,22 @@ def as_text(comparison: Figures) -> Iterator[str]:
             yield from aligned(_table(of_label))
 
 
+def _over_label_counts(groups: Sequence[Figures]) -> Iterator[Section]:
+    """Yield a section with a chart for each model, if several shares of the labels were tried."""
+    models: dict[str, charts.Curves] = {}
+    for group in groups:
+        for arm in group["arms"][1:]:
+            curve = models.setdefault(group["model"], {}).setdefault(arm["objective"], {})
+            curve[group["labelled_rows"]] = arm["gain"]
+    if len(groups) > len(models):
+        drawn = [charts.of_label_counts(*pair) for pair in models.items()]
+        summary = "Each arm's gain over training from scratch, against the count of labels."
+        yield Section("When pretraining pays", summary, [], drawn, [])
+
+
 def report_comparison(folder: str, comparison: Figures) -> None:
     """Write a comparison's report, with a section for each model and share of the labels."""
-    sections = []
+    sections = list(_over_label_counts(comparison["groups"]))
     for group in comparison["groups"]:
         arms = group["arms"]
         keys = dict.fromkeys(key for arm in arms for key in arm["settings"])

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from prectr.modules.objectives import OBJECTIVES
+from prectr.pipeline.config.defaults import blends
 from prectr.pipeline.config.registry import find_interaction
-from prectr.pipeline.config.schema import AUTO, NO_PRETRAINING, normal_name
+from prectr.pipeline.config.schema import AUTO, NO_PRETRAINING, Config, normal_name
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.errors import UserError, quoted
 
-SCRATCH = "scratch"
+SCRATCH, CONTROL = "scratch", "untrained"
 DEFAULT_OBJECTIVES = ("rfd", "mfp", "cl4ctr")
 _PLAIN = {"pretrain": NO_PRETRAINING, "finetune": "click"}
 
@@ -63,6 +64,10 @@ def _objectives(asked: Sequence[str], overrides: Mapping[str, Any]) -> dict[str,
     return objectives
 
 
+def _is_blend(config: Config) -> bool:
+    return config.pretrains and blends(config)
+
+
 def make_groups(
     overrides: Mapping[str, Any],
     models: Sequence[str],
@@ -85,4 +90,8 @@ def make_groups(
                 if stages["pretrain"] == NO_PRETRAINING:
                     settings.pop("finetune.freeze", None)
                 groups[-1].append(Arm(model, fraction, name, settings))
+            # A blend gains by its structure too, which a backbone of random weights shows.
+            if blended := [arm for arm in groups[-1] if _is_blend(make_config(arm.overrides))]:
+                settings = blended[0].overrides | {"pretrain.epochs": 0}
+                groups[-1].append(Arm(model, fraction, CONTROL, settings))
     return groups

@@ -20,7 +20,7 @@ from prectr.pipeline.metrics.score_sample import SAMPLE_ROWS, ScoreSample
 from prectr.pipeline.metrics.scored import Metrics, by_label
 from prectr.pipeline.report.comparison_report import report_comparison, verdict
 from prectr.pipeline.report.diagnostics import diagnose
-from prectr.pipeline.study.arms import Arm, make_groups
+from prectr.pipeline.study.arms import CONTROL, Arm, make_groups
 from prectr.pipeline.study.interval import interval, rows_variance
 from prectr.pipeline.study.search import Trial, check_space, confirm, count_trials, search
 from prectr.pipeline.study.space import Space, check_trials, default_space, split_search
@@ -154,11 +154,14 @@ def _group(study: Study, group: list[_Tested], comparisons: int) -> Figures:
     arms = [_arm(study, tested) for tested in group]
     for tested, figures in zip(group[1:], arms[1:], strict=True):
         figures |= _gain(tested, scratch, 0, comparisons)
+        if group[-1].arm.objective == CONTROL and tested is not group[-1] and tested.backbones[0]:
+            figures["over_control"] = _gain(tested, group[-1], 0, comparisons)["gain"]
         for number, of_label in enumerate(figures.get("labels", {}).values()):
             of_label |= _gain(tested, scratch, number, comparisons)
     return {
         "model": scratch.arm.model,
         "label_fraction": scratch.arm.label_fraction,
+        "labelled_rows": round(study.prepared.splits["train"].rows * scratch.arm.label_fraction),
         "verdict": verdict(arms),
         "arms": arms,
     }

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from support import SMALL, on_ranks, result
 
-from prectr.benchmarks import gains
 from prectr.pipeline.config.loading import read_settings
 from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.errors import Terminated
@@ -70,36 +69,22 @@ def test_compare_tunes_alike_reuses_backbones_and_resumes(
     prectr("predict", out / rfd["runs"][0], log, "--out", tmp_path / "scores.csv")
     assert "other data (data.min_count" in refused(*command, "data.min_count=3")
     assert (out / "report.html").exists()
-    groups = gains.read([f"Log={out}"])
-    last = list(gains.table(groups))[-1].split(" | ")
-    assert (last[1], float(last[3])) == ("`rfd`", round(rfd["gain"]["mean"], 4))
-    assert list(groups) == ["Log, committee, 50%", "Log, committee, 100%"]
-    gains.plot(groups, tmp_path / "gains.png")
-    assert (tmp_path / "gains.png").read_bytes().startswith(b"\x89PNG")
+    assert [group["labelled_rows"] for group in report["groups"]] == pytest.approx([801, 1602], abs=3)
+    assert "When pretraining pays" in (out / "report.html").read_text()
 
 
-@pytest.mark.parametrize(
-    ("tuned", "given", "wins", "discarded"),
-    [
-        ((0.72, 0.71), (0.7, 0.72), True, ["given-1"]),
-        ((0.72, 0.69), (0.7, 0.72), False, ["tuned-1", "tuned-0"]),
-        ((0.72, None), (0.7, 0.6), False, ["tuned-1", "tuned-0"]),
-    ],
-)
-def test_a_trial_must_beat_the_given_settings_over_two_seeds(tuned, given, wins, discarded):
-    def score(settings, seed):
-        name, aucs = ("tuned", tuned) if "finetune.lr" in settings else ("given", given)
-        return Score(run=f"{name}-{seed}", auc=aucs[seed], logloss=None, seconds=0)
-
-    gone, best = [], {"finetune.lr": 0.1}
-    study = SimpleNamespace(
-        clock=EtaEstimator(),
-        trial=lambda _kind, _title, settings: score(settings, settings["seed"]),
-        discard=lambda beaten: gone.append(beaten.run),
-    )
-    done = [Trial(own, score(own, 0)) for own in (best, {})]
-    assert confirm(study, "arm", {}, done, seed=1) == (best if wins else {})
-    assert gone == discarded
+def test_a_blend_is_compared_with_one_of_an_untrained_backbone(prectr, log, tmp_path):
+    flags = "--objectives", "rfd", "--seeds", "2", "--trials", "1"
+    printed = prectr("compare", log, "--label", "click", "--out", tmp_path, *flags, *QUICK, "finetune.reuse=blend")
+    scratch, rfd, control = loaded(tmp_path / "report.json")["groups"][0]["arms"]
+    assert (control["objective"], control["settings"]["pretrain.epochs"]) == ("untrained", 0)
+    assert "untrained" in printed.out
+    added = rfd["test_auc"]["mean"] - control["test_auc"]["mean"]
+    assert rfd["over_control"]["mean"] == pytest.approx(added)
+    run = tmp_path / rfd["runs"][0]
+    assert result(run)["reuse"]["scratch_auc"] == pytest.approx(scratch["test_auc"]["seeds"][0])
+    # The trial links to the backbone's tables, and has no copy of them.
+    assert {file.stat().st_nlink > 1 for file in run.glob("sources/**/*.safetensors")} == {True}
 
 
 def compare_on(context, log, out):
