@@ -165,11 +165,11 @@ def _parser() -> _Parser:
 
     command = data_verb("fit", "prepare, pretrain, finetune and test", "RUN")
     command.add_argument(
-        "--init-from", metavar="RUN", help="go on from it, and grow its vocabulary"
+        "--init-from", metavar="RUN", help="update it, or reuse it for another label"
     )
     data_verb("prepare", "encode raw files once, for many runs", "DIR")
     data_verb("pretrain", "pretrain a backbone; needs no label", "RUN")
-    command = data_verb("finetune", "finetune and test a pretrained backbone", "RUN")
+    command = data_verb("finetune", "reuse a pretrained or trained run for a task", "RUN")
     command.add_argument(
         "--pretrained", required=True, metavar="RUN", help="its data is used if DATA is left out"
     )

@@ -102,7 +102,7 @@ def finetune(
     rdzv_port: int = 29500,
     grace: int = 0,
 ) -> specs.AppDef:
-    """Finetune and test a pretrained backbone."""
+    """Reuse a pretrained or trained run for a task."""
     return app.define("finetune", **locals())
 
 

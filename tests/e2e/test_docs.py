@@ -60,17 +60,20 @@ def test_the_guides_run_in_turn(prectr, log, tmp_path, monkeypatch):
     rows.to_csv("clicks.csv", index=False)
     rows[:50].drop(columns="click").to_csv("new_rows.csv", index=False)
     rows.assign(user=rows["user"] + 1, buy=rows["price"] > 20).to_csv("monday.csv", index=False)
+    rows[:1400].drop(columns="click").to_csv("log.csv", index=False)
+    rows[1400:].to_csv("labelled.csv", index=False)
     for page in ("README.md", "serving.md", "comparing.md"):
         assert list(commands(page))
         for verb, *words in commands(page):
             if verb == "serve":
                 ask_as_shown(words[0], PAGES[page])
                 continue
-            brief = BRIEF if verb in ("fit", "compare", "tune") else []
+            brief = BRIEF if verb in ("fit", "pretrain", "finetune", "compare", "tune") else []
             prectr(verb, *words, *brief, *FEWER.get(verb, []))
         for code in blocks(page, "python"):
             exec(code, names := {})
             assert names["scores"].shape == (50,)
+    prectr(*list(commands("reuse.md"))[-1], "data.drop=price")  # The README has run the others.
     for verb, *words in commands("vectors.md"):
         prectr(verb, *words, *(BRIEF if verb == "pretrain" else []))
     exec(blocks("vectors.md", "python")[0], names := {})
