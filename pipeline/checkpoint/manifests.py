@@ -31,6 +31,16 @@ class Shares(BaseModel, allow_inf_nan=False):
     intercept: float
 
 
+class BlendScore(Manifest):
+    """How a blend validated, by which a study ranks it. The logged lines are its own model's."""
+
+    FILE: ClassVar[str] = "blend.json"
+    auc: float | None
+    logloss: float
+    seconds: float
+    """The time that blending added to finetuning."""
+
+
 class Weights(Manifest, TensorIndex):
     """The weights that a stage keeps, with their vocabulary and epoch."""
 

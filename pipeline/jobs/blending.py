@@ -5,6 +5,7 @@ Training never sees a source, so the own model is exactly that from scratch, and
 
 import logging
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,12 +18,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from prectr.modules.side_inputs.key_index import State
-from prectr.pipeline.checkpoint.manifests import Shares, Weights
+from prectr.pipeline.checkpoint.manifests import BlendScore, Shares, Weights
 from prectr.pipeline.config.registry import find_head
 from prectr.pipeline.config.resolver import pretrains_on_labels
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.sources import source_folder, unshared_fields
 from prectr.pipeline.jobs.setup import Job
+from prectr.pipeline.metrics.auc import auc
 from prectr.pipeline.metrics.paired import logloss_gain
 from prectr.pipeline.metrics.score_sample import ScoreSample, ScoreSampler
 from prectr.pipeline.training.blending.components import principal_components
@@ -57,6 +59,7 @@ class Blender:
 
     def __init__(self, job: Job, train: Dataset, before: Blend | None) -> None:
         self._job, self._before, context = job, before, job.context
+        self._started = time.monotonic()
         self._sources = Sources(job.run, job.config, train.schema, context)
         self._train = train = train.share(min(1, PROBED_ROWS / len(train)))
         probes, scales = context.on_rank0(self._starting_probes)
@@ -125,9 +128,15 @@ class Blender:
         Where those are few, quarters of the training rows join them. That takes an own model
         without each quarter, and sources that have not learnt those rows.
         """
-        context, inputs = self._job.context, self._sources.probed(valid, self._probes)
-        pairs = zip(scores, self._ridges, strict=True)
-        rows = [[self._labelled(own, ridge(inputs), inputs)] for own, ridge in pairs]
+        context, known = self._job.context, self._known
+        # The validation rows may be many, so each gets its few logits, and not the components.
+        outputs = [_padded(torch.eye(known), self._inputs.shape[1])]
+        outputs += [ridge.weights[:, None] for ridge in self._ridges]
+        logits = self._sources.probed(valid, self._followed_by(torch.cat(outputs, dim=1)))
+        rows = [
+            [self._labelled(own, logits[:, known + label] + self._ridges[label].intercept, logits)]
+            for label, own in enumerate(scores)
+        ]
         rarer = min(scores[0].clicked.sum(), (~scores[0].clicked).sum())
         if not (self._before or any(self._are_telling)):
             logger.info("reuse: the source tells nothing about the label, and gets no weight.")
@@ -174,7 +183,10 @@ class Blender:
         own, probe, *known, intercept = stack(logits, clicked, _in_rows(clicked, weights), prior)
         return Shares(own=own, probe=probe, known=known, intercept=intercept)
 
-    def blend(self, shares: Sequence[Shares]) -> Blend:
+    def _followed_by(self, matrix: Tensor) -> list[State]:
+        return [probe | {"weight": probe["weight"] @ matrix} for probe in self._probes]
+
+    def _blend(self, shares: Sequence[Shares]) -> Blend:
         """Fold the shares and the components into one linear map of each source's views."""
         columns, biases = [], []
         for share, ridge in zip(shares, self._ridges, strict=True):
@@ -183,8 +195,7 @@ class Blender:
             biases.append(share.intercept + share.probe * ridge.intercept)
         # The shares were fitted to logits that are corrected for the rate of negatives.
         biases[0] += (shares[0].own - 1) * math.log(self._job.config.data.negative_rate or 1)
-        weights = torch.stack(columns, dim=1)
-        probes = [probe | {"weight": probe["weight"] @ weights} for probe in self._probes]
+        probes = self._followed_by(torch.stack(columns, dim=1))
         blend = Blend(torch.tensor([share.own for share in shares]), torch.tensor(biases), probes)
         return self._job.context.on_rank0(lambda: blend)
 
@@ -197,7 +208,7 @@ class Blender:
         scores: Sequence[ScoreSample],
     ) -> tuple[Weights, list[ScoreSample]]:
         """Store the blend with the kept weights, and turn the own model's scores into its."""
-        blend = self.blend(shares)
+        blend = self._blend(shares)
         offsets = (self._sources.probed(rows, blend.probes) + blend.bias).numpy()
         offsets[:, 0] -= (shares[0].own - 1) * math.log(self._job.config.data.negative_rate or 1)
         blended = [
@@ -206,6 +217,15 @@ class Blender:
         ]
         kept = blend.saved(folder, kept, self._job.context)
         return kept.model_copy(update={"shares": tuple(shares)}), blended
+
+    def save_score(self, folder: str, valid: ScoreSample) -> None:
+        losses = np.logaddexp(0, np.where(valid.clicked, -valid.logit, valid.logit))
+        score = BlendScore(
+            auc=auc(valid.logit, valid.clicked, valid.weight),
+            logloss=float(np.average(losses, weights=valid.weight)),
+            seconds=time.monotonic() - self._started,
+        )
+        self._job.context.on_rank0(lambda: score.save(folder))
 
 
 def _scaled_like(logits: NDArray[np.float32], others: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -103,6 +103,7 @@ def run_finetuning(job: Job, source: WarmStart | None) -> None:
             again = partial(_trained_again, job, trainer, rows.valid, kept.epoch)
             shares = blender.shares(rows.valid, scores, again)
             kept, scores = blender.finished(folder, kept, shares, rows.valid, scores)
+            blender.save_score(folder, scores[0])
         context.on_rank0(lambda: save_record(folder, train, source, ["train"]))
         if context.on_rank0(lambda: RunManifest.load(run.folder).calibrates):
             kept = context.on_rank0(lambda: calibrated(config, train, rows.valid, kept, scores))

@@ -11,7 +11,7 @@ from typing import Any
 
 import tomli_w
 
-from prectr.pipeline.checkpoint.manifests import CHECKPOINTS, EPOCH, Weights
+from prectr.pipeline.checkpoint.manifests import CHECKPOINTS, EPOCH, BlendScore, Weights
 from prectr.pipeline.checkpoint.run_dir import (
     REFIT,
     REPORTS,
@@ -45,6 +45,7 @@ logger = logging.getLogger(__name__)
 _STAGE_FOLDERS = (*(stage.name for stage in STAGES), REFIT)
 _STAGE_FILES = (
     "plan.json",
+    BlendScore.FILE,
     learnt.FILE,
     f"{EPOCH}*[0-9]/",
     f"{CHECKPOINTS}/step-*[0-9]/",

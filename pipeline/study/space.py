@@ -40,7 +40,10 @@ GRIDS: dict[str, tuple[Space, dict[str, str]]] = {
         },
         _PRETRAINED,
     ),
-    "freezing": ({"finetune.freeze": ["none", "embeddings", "interaction", "both"]}, _PRETRAINED),
+    "freezing": (
+        {"finetune.freeze": ["none", "embeddings", "interaction", "both"]},
+        _PRETRAINED | {"finetune.reuse": "weights"},
+    ),
     "weights": ({"finetune.alpha": _WEIGHTS, "finetune.beta": _WEIGHTS}, _CL4CTR),
     "mask": (
         {

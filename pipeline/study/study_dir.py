@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
-from prectr.pipeline.checkpoint.manifests import Weights
+from prectr.pipeline.checkpoint.manifests import BlendScore, Weights
 from prectr.pipeline.checkpoint.run_dir import DATA, REPORTS, RESULT, RUN, RunDir, RunManifest
 from prectr.pipeline.config.changes import first_difference, is_finetuning_only, on_resume
 from prectr.pipeline.config.defaults import DataSize
@@ -256,7 +256,13 @@ def pretraining_kind(overrides: Mapping[str, Any]) -> str:
 
 def seconds_of(run: RunDir | None, stage: Stage) -> float:
     lines = stage_lines(run, stage) if run else []
-    return float(lines[-1]["seconds"]) if lines else 0.0
+    blend = _blend_score(run) if run and stage.supervised else None
+    return float(lines[-1]["seconds"]) + (blend.seconds if blend else 0) if lines else 0.0
+
+
+def _blend_score(run: RunDir) -> BlendScore | None:
+    folder = run.stage_path(FINETUNE)
+    return BlendScore.load(folder) if BlendScore.is_in(folder) else None
 
 
 def _for_pretraining(overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -279,9 +285,10 @@ def _name(config: Config, stage: Stage) -> str:
 def _score(run: RunDir) -> Score:
     epochs = [line for line in stage_lines(run, FINETUNE) if "valid_auc" in line]
     best = max(epochs, key=lambda line: line["valid_auc"])
+    blend = _blend_score(run)
     return Score(
         run=os.path.basename(run.folder),
-        auc=best["valid_auc"],
-        logloss=best["valid_logloss"],
-        seconds=epochs[-1]["seconds"],
+        auc=blend.auc if blend and blend.auc else best["valid_auc"],
+        logloss=blend.logloss if blend else best["valid_logloss"],
+        seconds=seconds_of(run, FINETUNE),
     )

@@ -267,14 +267,15 @@ def test_a_run_that_dies_while_it_blends_resumes(source, folder, reused, tmp_pat
 
 
 def test_an_update_keeps_the_source_and_a_blend_is_a_source_itself(reused, folder, tmp_path):
-    day = saved(rows_of(3000, 3)[OF_TASK].drop(columns="tags"), tmp_path / "day.parquet")
+    day = saved(rows_of(3000, 3)[[*OF_TASK, "site"]].drop(columns="tags"), tmp_path / "day.parquet")
+    fresh = rows_of(6000, 2).drop(columns="tags")
     before = scores(reused, FRESH.assign(tags=None))
     still = run_of(
         "fit", day, "--init-from", reused, "--out", tmp_path / "still", "finetune.epochs=0"
     )
-    np.testing.assert_allclose(scores(still, FRESH.drop(columns="tags")), before, atol=1e-6)
+    np.testing.assert_allclose(scores(still, fresh), before, atol=1e-6)
     updated = run_of("fit", day, "--init-from", reused, "--out", tmp_path / "updated")
-    aucs = [roc_auc_score(FRESH["buy"], of) for of in (before, scores(updated, FRESH))]
+    aucs = [roc_auc_score(FRESH["buy"], of) for of in (before, scores(updated, fresh))]
     assert aucs[1] > aucs[0] - 0.002
 
     few = saved(rows_of(400, 4)[OF_TASK].rename(columns={"buy": "keep"}), tmp_path / "few.parquet")

@@ -69,6 +69,17 @@ def test_every_verb_gives_what_it_gives_on_a_disk(prectr, client, bucket, log, r
 
 
 @pytest.mark.slow
+def test_a_task_refers_to_its_source_and_its_export_stands_alone(prectr, bucket, log, tmp_path):
+    source, task, scores = f"{bucket}/source", f"{bucket}/task", tmp_path / "scores.csv"
+    prectr("pretrain", log, "--out", source, *QUICK, "data.drop=click")
+    printed = prectr("finetune", log, "--label", "click", "--pretrained", source, "--out", task)
+    assert f"reads its source in {source}/pretrain" in printed.err
+    prectr("predict", task, log, "--out", scores)
+    prectr("export", task, "--out", tmp_path / "export")
+    prectr("predict", tmp_path / "export", log, "--out", tmp_path / "again.csv")
+    assert (tmp_path / "again.csv").read_text() == scores.read_text()
+
+
 def test_two_ranks_prepare_and_resume_bit_for_bit(client, bucket, log, tmp_path):
     job = [*JOB, "tables.sharding=row_wise", "data.drop=time,brand,site,country,device"]
     on_ranks(2, fit, {"train": log}, tmp_path / "unbroken", job)

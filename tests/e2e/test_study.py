@@ -3,7 +3,6 @@
 import json
 import shutil
 import tomllib
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,9 +17,7 @@ from prectr.pipeline.report.comparison_report import verdict
 from prectr.pipeline.study.arms import make_groups
 from prectr.pipeline.study.compare import Design, compare
 from prectr.pipeline.study.eta import EtaEstimator
-from prectr.pipeline.study.search import Trial, confirm
 from prectr.pipeline.study.space import GRIDS, Range, split_search
-from prectr.pipeline.study.study_dir import Score
 
 BRIEF = [*SMALL, "batch_size=512", "pretrain.epochs=1", "finetune.epochs=1"]
 
@@ -69,13 +66,25 @@ def test_compare_tunes_alike_reuses_backbones_and_resumes(
     prectr("predict", out / rfd["runs"][0], log, "--out", tmp_path / "scores.csv")
     assert "other data (data.min_count" in refused(*command, "data.min_count=3")
     assert (out / "report.html").exists()
-    assert [group["labelled_rows"] for group in report["groups"]] == pytest.approx([801, 1602], abs=3)
+    assert [group["labelled_rows"] for group in report["groups"]] == pytest.approx(
+        [801, 1602], abs=3
+    )
     assert "When pretraining pays" in (out / "report.html").read_text()
 
 
 def test_a_blend_is_compared_with_one_of_an_untrained_backbone(prectr, log, tmp_path):
     flags = "--objectives", "rfd", "--seeds", "2", "--trials", "1"
-    printed = prectr("compare", log, "--label", "click", "--out", tmp_path, *flags, *QUICK, "finetune.reuse=blend")
+    printed = prectr(
+        "compare",
+        log,
+        "--label",
+        "click",
+        "--out",
+        tmp_path,
+        *flags,
+        *QUICK,
+        "finetune.reuse=blend",
+    )
     scratch, rfd, control = loaded(tmp_path / "report.json")["groups"][0]["arms"]
     assert (control["objective"], control["settings"]["pretrain.epochs"]) == ("untrained", 0)
     assert "untrained" in printed.out
@@ -83,6 +92,7 @@ def test_a_blend_is_compared_with_one_of_an_untrained_backbone(prectr, log, tmp_
     assert rfd["over_control"]["mean"] == pytest.approx(added)
     run = tmp_path / rfd["runs"][0]
     assert result(run)["reuse"]["scratch_auc"] == pytest.approx(scratch["test_auc"]["seeds"][0])
+    assert rfd["trials"][0]["auc"] == pytest.approx(result(run)["valid"]["auc"], abs=1e-5)
     # The trial links to the backbone's tables, and has no copy of them.
     assert {file.stat().st_nlink > 1 for file in run.glob("sources/**/*.safetensors")} == {True}
 

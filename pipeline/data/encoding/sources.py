@@ -46,7 +46,8 @@ def _can_read(source: Column, own: Column | None) -> bool:
 
 
 def _marked(columns: Sequence[Column], own: Sequence[Column]) -> list[Column]:
-    named = {same_name(column.name): column for column in present(own)}
+    # A column that an update adds must change no score, so it stays absent for the source.
+    named = {same_name(column.name): column for column in present(own) if not column.is_added}
     return [
         column.model_copy(
             update={"is_absent": not _can_read(column, named.get(same_name(column.name)))}
