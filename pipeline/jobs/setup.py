@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.checkpoint.run_dir import DATA, RUN, RunDir, RunManifest
+from prectr.pipeline.checkpoint.tensor_files import verify
 from prectr.pipeline.config.defaults import DataSize
 from prectr.pipeline.config.keys import typed
 from prectr.pipeline.config.loading import FROM_DATA, Overrides
@@ -86,6 +87,8 @@ def set_up(
         context.on_rank0(lambda: check_apart(out, source.run.folder))
     start = context.on_rank0(lambda: Weights.load(source.folder)) if source else None
     inputs = {"starting weights": sorted(start.digests.values())} if start else {}
+    for stored, _ in reused:
+        verify(stored.path, context.on_rank0(partial(Weights.load, stored.path)), context)
     inputs |= {"reused weights": [source.digest for source, _ in reused]} if reused else {}
     if data := context.on_rank0(lambda: prepared_folder(paths)):
         request = context.on_rank0(lambda: load_prepared(data, overrides, start)).request

@@ -191,7 +191,7 @@ def test_many_labels_cost_no_pretraining_until_a_backbone_is_needed(
 def test_a_backbone_that_lost_its_trial_still_finetunes(command, prectr, named, tmp_path):
     with favouring("none"):
         command(tmp_path / "run", *AUTO)
-    settings = [word for word in AUTO if word.startswith("finetune.")]
+    settings = ["finetune.reuse=weights", *(word for word in AUTO if word.startswith("finetune."))]
     again = tmp_path / "again"
     printed = prectr("finetune", "--pretrained", tmp_path / "run", "--out", again, *settings).err
     assert "pretrain: rfd on" not in printed

@@ -293,7 +293,15 @@ def test_each_log_is_embedded_as_pretraining_saw_it(backbone, folder, tmp_path, 
 
 def test_a_backbone_is_finetuned_with_other_columns(backbone, tmp_path, prectr):
     log = day(13, ["visitor", "ad", "floor"]).replace({"visitor": {"v1": "newcomer"}})
-    command = "finetune", "--pretrained", backbone, "--label", "click", *QUICK
+    command = (
+        "finetune",
+        "--pretrained",
+        backbone,
+        "--label",
+        "click",
+        *QUICK,
+        "finetune.reuse=weights",
+    )
     prectr(*command, saved(log, tmp_path / "task.parquet"), "--out", tmp_path / "run")
     encoder = Encoder.load(str(tmp_path / "run"))
     assert encoder.names == ["visitor", "ad", "floor"]

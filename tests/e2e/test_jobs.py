@@ -120,6 +120,7 @@ def test_the_separate_verbs_equal_fit(prectr, refused, log, run, tmp_path):
     before = snapshot(backbone)
     for name, given in {"own": [], "prepared": [data], "raw": [log]}.items():
         command = ["finetune", *given, "--pretrained", backbone, "--out", tmp_path / name]
+        command.append("finetune.reuse=weights")
         prectr(*command, "finetune.epochs=2", "finetune.refit=false")
         assert result(tmp_path / name) == result(run)
     assert snapshot(backbone) == before
@@ -133,6 +134,7 @@ def test_finetuning_starts_from_a_backbone_pretrained_without_labels(prectr, log
     masking = "pretrain.objective=mfp", "model.hidden=16,8,8"
     prectr("pretrain", unlabelled, "--out", tmp_path / "a", *QUICK, *masking)
     still = ["finetune.lr=1e-12", "finetune.table_lr=1e-12", "finetune.table_decay=0"]
+    still.append("finetune.reuse=weights")
     command = ["--pretrained", tmp_path / "a", "--out", tmp_path / "b", "finetune.epochs=1"]
     prectr("finetune", log, "--label", "click", *command, *still)
     before = reference.read_whole(tmp_path / "a" / "pretrain")
@@ -233,7 +235,7 @@ def test_frozen_parts_stay_bit_for_bit_and_the_others_train(log, tmp_path, ranks
 
 def test_cl4ctr_after_pretraining_changes_the_weights_and_adds_none(prectr, log, run, tmp_path):
     more = ["finetune.epochs=2", "finetune.objective=cl4ctr", "finetune.scope=table"]
-    prectr("finetune", "--pretrained", run, "--out", tmp_path, *more)
+    prectr("finetune", "--pretrained", run, "--out", tmp_path, *more, "finetune.reuse=weights")
     plain, regularised = (reference.read_whole(folder / "finetune") for folder in (run, tmp_path))
     assert {k: v.shape for k, v in regularised.items()} == {k: v.shape for k, v in plain.items()}
     assert not torch.equal(*(own["backbone.tables.rows.f4"] for own in (plain, regularised)))

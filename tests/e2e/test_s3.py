@@ -58,7 +58,7 @@ def test_every_verb_gives_what_it_gives_on_a_disk(prectr, client, bucket, log, r
     prectr("prepare", f"{bucket}/raw", "--label", "click", "--out", f"{bucket}/data")
     prectr("pretrain", f"{bucket}/data", "--out", f"{bucket}/backbone", *QUICK)
     tuned = f"{bucket}/tuned/"
-    as_run = "finetune.epochs=2", "finetune.refit=false"
+    as_run = "finetune.epochs=2", "finetune.refit=false", "finetune.reuse=weights"
     prectr("finetune", "--pretrained", f"{bucket}/backbone", "--out", tuned, *as_run)
     prectr("predict", tuned, f"{bucket}/raw/clicks.csv", "--out", f"{bucket}/scores.csv")
     prectr("predict", run, log, "--out", tmp_path / "scores.csv")

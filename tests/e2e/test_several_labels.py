@@ -102,8 +102,12 @@ def test_going_on_with_the_same_or_other_labels(prectr, refused, trained, data, 
     assert "model and optimizer" in update("same", "finetune.epochs=0")
     before, after = (library.load(run).predict_labels(rows) for run in (trained, tmp_path / "same"))
     np.testing.assert_allclose(after["buy"], before["buy"], atol=1e-6)
-    assert "a new head" in update("head", "finetune.head=mmoe", "finetune.epochs=1")
-    assert "a new head" in update("one", "--label", "like", "finetune.epochs=1")
+    assert "a new head" in update(
+        "head", "finetune.head=mmoe", "finetune.epochs=1", "finetune.reuse=weights"
+    )
+    assert "a new head" in update(
+        "one", "--label", "like", "finetune.epochs=1", "finetune.reuse=weights"
+    )
     assert library.load(tmp_path / "one").labels == ["like"]
     command = "finetune", data, "--pretrained", trained, "--out", tmp_path / "tuned"
     assert "one of the model's inputs" in refused(*command, "--label", "click,item")

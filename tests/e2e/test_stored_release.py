@@ -147,7 +147,16 @@ def test_a_user_s_class_scores_as_it_did(prectr, refused, custom):
 
 
 def test_a_user_s_pretrained_backbone_finetunes_as_it_did(prectr, custom):
-    prectr("finetune", "--pretrained", "run", "--out", "again", "--config", "run/settings.toml")
+    prectr(
+        "finetune",
+        "--pretrained",
+        "run",
+        "--out",
+        "again",
+        "--config",
+        "run/settings.toml",
+        "finetune.reuse=weights",
+    )
     expected = {key: loss for key, loss in losses("run").items() if key[0] == "finetune"}
     assert losses("again") == pytest.approx(expected, abs=1e-5)
 
