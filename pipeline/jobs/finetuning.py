@@ -171,7 +171,7 @@ def _blend_before(job: Job, source: WarmStart | None) -> Blend | None:
 
 
 def _trained_again(job: Job, first: Trainer, valid: Dataset, epochs: int, part: Dataset) -> Trainer:
-    """Train a model as the `first` was trained, on three quarters of its rows, and store nothing."""
+    """Train a model as the `first` was, on three quarters of its rows, and store nothing."""
     config, context, crosses = job.config, job.context, list[Cross]()
     if first.side_inputs and (statistics := first.side_inputs.statistics):
         crosses = crosses_of({name: rows.cpu() for name, rows in statistics.state_dict().items()})

@@ -29,8 +29,9 @@ def verdict(arms: Sequence[Figures]) -> str:
         best = max(winners, key=lambda arm: arm["gain"]["mean"])
         also = [arm["objective"] for arm in winners if arm is not best]
         control = best.get("over_control")
+        what = "The blend" if control and control["low"] <= 0 else "It"
         return (
-            f"{'It pays' if not control or control['low'] > 0 else 'The blend pays'}: {best['objective']} gains {best['gain']['mean']:.4f} AUC"
+            f"{what} pays: {best['objective']} gains {best['gain']['mean']:.4f} AUC"
             f" ({_interval(best)}) over training from scratch, in"
             f" {best['seconds'] / scratch['seconds']:.1f} times the time."
             + (_over_control(control) if control else "")

@@ -22,7 +22,7 @@ from prectr.pipeline.study.arms import make_groups
 pytestmark = pytest.mark.usefixtures("no_report")
 
 PLAIN = [word for word in TINY if not word.startswith(("pretrain.", "checkpoint.", "batch_size"))]
-PLAIN += ["batch_size=1024", "data.split_by="]
+PLAIN += ["batch_size=1024", "data.split_by=", "finetune.reuse=weights"]
 AUTO = [*PLAIN, "pretrain.objective=auto", "pretrain.epochs=2", "finetune.label_fraction=0.7"]
 
 
@@ -191,7 +191,7 @@ def test_many_labels_cost_no_pretraining_until_a_backbone_is_needed(
 def test_a_backbone_that_lost_its_trial_still_finetunes(command, prectr, named, tmp_path):
     with favouring("none"):
         command(tmp_path / "run", *AUTO)
-    settings = ["finetune.reuse=weights", *(word for word in AUTO if word.startswith("finetune."))]
+    settings = [word for word in AUTO if word.startswith("finetune.")]
     again = tmp_path / "again"
     printed = prectr("finetune", "--pretrained", tmp_path / "run", "--out", again, *settings).err
     assert "pretrain: rfd on" not in printed

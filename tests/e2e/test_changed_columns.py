@@ -283,7 +283,7 @@ def test_each_log_is_embedded_as_pretraining_saw_it(backbone, folder, tmp_path, 
     model.load_state_dict(without_padding(read_whole(backbone / "pretrain"), model), strict=False)
     model.backbone.embedder_inputs.bags = []  # The plain tables have averaged them.
     batch = next(BatchLoader(rows, 64, seed=0).epoch(0))
-    unrolled = Unrolling(rows.schema, Uncorrupted())(batch).unrolled
+    unrolled = Unrolling(rows.schema, False, Uncorrupted())(batch).unrolled
     q = model.backbone(batch.features, batch.lacking, 0, batch.dense, unrolled).q.detach()
     numbers = pd.read_parquet(f"{run.data}/train")["row"].to_numpy()[batch.numbers]
     np.testing.assert_allclose(written[numbers], q, atol=1e-5)

@@ -39,7 +39,11 @@ def trained(data):
 
 
 def without_gauc(metrics):
-    return {key: value for key, value in metrics.items() if not key.startswith("grouped")}
+    return {
+        key: value
+        for key, value in metrics.items()
+        if not key.startswith(("grouped", "ndcg", "recall", "top_k"))
+    }
 
 
 def test_each_label_has_its_metrics_and_its_place_in_the_report(trained, rows):

@@ -6,7 +6,7 @@ import tomllib
 
 import numpy as np
 import pytest
-from support import SMALL, on_ranks, result
+from support import QUICK, SMALL, on_ranks, result
 
 from prectr.pipeline.config.loading import read_settings
 from prectr.pipeline.config.resolver import resolve
