@@ -49,6 +49,8 @@ def predict(request: PredictRequest, group: RankGroup = SINGLE_PROCESS) -> None:
             tallies = group.all_gather(scoring.tally)
         judge = partial(scoring.judge, tallies, paths)
         rows, fields = group.on_rank0(lambda: _write(batches, out, paths[0], judge))
+    derived = {name for c in scoring.encoder.columns if c.is_derived for name in c.field_names}
+    fields = {name: counts for name, counts in fields.items() if name not in derived}
     shares = ((name, *(f"{n / total:.1%}" for n in odd)) for name, (total, *odd) in fields.items())
     logger.info(format_table(("field", "unknown", "missing"), shares))
     empty = {path: why for share in group.all_gather(scoring.empty) for path, why in share.items()}

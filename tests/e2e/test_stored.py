@@ -62,3 +62,16 @@ def test_a_run_with_every_kind_of_field_and_two_labels_scores_as_it_did(prectr, 
     )
     measured = json.loads(prectr("evaluate", stored / "run").out)["test"]
     assert measured["logloss"] == pytest.approx(result(stored / "run")["test"]["logloss"], abs=1e-5)
+
+
+def test_a_run_from_an_event_log_scores_as_it_did_and_hands_on_its_events(prectr, tmp_path):
+    stored = ROOT / "tests" / "stored" / "3" / "events"
+    run, log, again = stored / "run", stored / "log.parquet", tmp_path / "again.csv"
+    prectr("predict", run, log, "--events", log, "--out", again)
+    np.testing.assert_allclose(read_scores(again), read_scores(stored / "scores.csv"), atol=1e-6)
+    measured = json.loads(prectr("evaluate", run).out)["test"]
+    assert measured["logloss"] == pytest.approx(result(run)["test"]["logloss"], abs=1e-5)
+    later = pd.read_parquet(log).eval("ts = ts + 1000000").query("user != 'u0'")
+    later.to_parquet(day := tmp_path / "later.parquet")
+    prectr("fit", day, "--init-from", run, "--out", tmp_path / "day")
+    assert "u0" in set(pd.read_parquet(tmp_path / "day/encoder/events.parquet")["user"])
