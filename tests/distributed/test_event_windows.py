@@ -35,13 +35,14 @@ def rows(tmp_path_factory):
     return open_splits(str(folder / "data"))["train"]
 
 
-def losses_of(context, rows, cases):
+def losses_of(context, rows, cases, epochs=1):
     found = []
     for objective, own in cases:
         stage = stage_of(objective)
         config = settings(**EXACT, **own, **{f"{stage}__objective": objective})
         trainer = Trainer(config, stage, rows.schema, len(rows), context)
-        losses = torch.stack(list(trainer.train(trainer.loader(rows).epoch(0))))
+        passes = map(trainer.loader(rows).epoch, range(epochs))
+        losses = torch.stack([loss for batches in passes for loss in trainer.train(batches)])
         found.append((context.all_reduce_sum(losses) / context.size).tolist())
     return found
 
@@ -60,8 +61,8 @@ def test_losses_agree_with_one_rank(rows, context, ranks):
 
 def test_the_other_objectives_train_on_windows(rows, context):
     cases = [("cl4ctr", {"finetune__scope": "table"}), ("scarf", {}), ("click_next_item", {})]
-    for losses in losses_of(context, rows, cases):
-        assert losses[-1] < losses[0]
+    for losses in losses_of(context, rows, cases, epochs=3):
+        assert max(losses[-7:]) < np.mean(losses[:7])
 
 
 @pytest.mark.parametrize(("batch_size", "ranks"), [(64, 1), (523, 3), (2048, 5), (3100, 2)])

@@ -52,7 +52,7 @@ def test_the_figures_of_a_report(prectr, run, log, tmp_path):
 
 def test_detection_rates_leave_padding_out():
     flagged, replaced = torch.tensor([[1, 0], [0, 1], [1, 1]]) > 0, torch.eye(3, 2).flip(0) > 0
-    rates = _rates(flagged, replaced, torch.tensor([True, True, False]))
+    rates = _rates(flagged, replaced, torch.tensor([[True], [True], [False]]))
     assert rates["detected"].tolist() == [[0, 1], [0, 1]]
     assert rates["false_alarms"].tolist() == [[1, 0], [2, 1]]
 
