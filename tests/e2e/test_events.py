@@ -242,6 +242,15 @@ def test_with_events_no_candidate_enters_a_history(prectr, refused, scored, tmp_
     assert "with --events" in refused("fit", later, "--init-from", out, "--out", tmp_path / "day")
 
 
+def test_events_may_have_no_value_in_a_column(prectr, folder, tmp_path):
+    events = saved(tmp_path / "events.csv", [row | {"kind": None} for row in LOG])
+    prectr("prepare", *fit_arguments(folder, tmp_path / "data")[1:], "--events", events)
+    assert sorted(pd.read_parquet(tmp_path / "data/events").filter(like="key").nunique())[:2] == [
+        1,
+        2,
+    ]
+
+
 def test_next_item_pretrains_on_a_log_of_clicks_alone(prectr, tmp_path):
     steps = np.random.default_rng(0).integers(20, size=(100, 1)) + np.arange(30)
     rows = [

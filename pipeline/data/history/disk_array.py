@@ -54,7 +54,8 @@ class DiskArray:
         buffers = []
         for path in self._paths.values():
             with pa.memory_map(path) as file:
-                buffers.append(file.read_buffer())
+                # Arrow takes an empty file's buffer for none, and text must have one.
+                buffers.append(file.read_buffer() if file.size() else pa.py_buffer(b"\0"))
         return pa.Array.from_buffers(self._stored, self._length, buffers)
 
     def take(self, positions: pa.Array) -> pa.Array:
