@@ -40,6 +40,8 @@ logger = logging.getLogger(__name__)
 
 PROBED_ROWS = 1 << 17
 _SAMPLED_ROWS = 1 << 12
+_OF_INDICATORS = (100, 30, 10, 3, 1)
+"""Under a weaker penalty, a value without a click among few rows would rule clicks out."""
 
 
 class _Labelled(NamedTuple):
@@ -108,7 +110,9 @@ class Blender:
             targets = torch.tensor(np.array([labels > 0, weights]), dtype=torch.float32)
             fit, fixed = partial(fit_ridge, targets[0], targets[1], folds), torch.ones(self._known)
             # The indicators get a penalty of their own, which is chosen first.
-            blind = fit(self._inputs[:, self._known :][:, : self._indicators], fixed[:0])
+            blind = fit(
+                self._inputs[:, self._known :][:, : self._indicators], fixed[:0], _OF_INDICATORS
+            )
             fixed = pad(fixed, (0, self._indicators), value=blind.penalty)
             ridges.append(fit(self._inputs, fixed))
             compared = (ridge.out_of_fold.numpy() for ridge in (ridges[-1], blind))

@@ -154,6 +154,18 @@ def test_the_control_is_the_run_from_scratch_and_the_gain_is_printed(
     assert 'added: "promo", "price".' in printed.err
 
 
+def test_a_useless_new_number_beside_few_clicks_does_no_harm(source, tmp_path):
+    def rare(count, seed):
+        rows = rows_of(count, seed)
+        kept = np.random.default_rng(seed).random(count) < 0.05
+        return rows[[*OF_SOURCE, "price"]].assign(buy=rows["click"] * kept)
+
+    few, test = saved(rare(3000, 8), tmp_path / "few.parquet"), rare(30_000, 9)
+    run = run_of("fit", few, "--label", "buy", "--init-from", source, "--out", tmp_path / "run")
+    ours, untouched = (roc_auc_score(test["buy"], scores(of, test)) for of in (run, source))
+    assert ours > untouched - 0.01
+
+
 def test_a_source_of_noise_does_no_harm(folder, tmp_path):
     large, noise = folder / "large.parquet", tmp_path / "noise"
     run_of("fit", large, "--label", "noise", "--out", noise, "data.drop=click")

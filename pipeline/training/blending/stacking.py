@@ -11,7 +11,7 @@ from scipy.special import expit
 
 Floats = NDArray[np.float64]
 
-_PRIOR = 10.0
+_PRIOR = 25.0
 """The precision of the prior on each weight, for logits with a deviation of 1."""
 _FLAT = 0.01
 

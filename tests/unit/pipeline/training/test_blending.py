@@ -18,34 +18,32 @@ def problem(seed, rows=1200, width=20):
     return inputs, labels, random.uniform(0.5, 1.5, rows), np.arange(rows) % 6
 
 
-def fitted(inputs, labels, weights, folds):
+def fitted(inputs, labels, weights, folds, *tried):
     floats = (torch.tensor(part, dtype=torch.float32) for part in (labels, weights))
     inputs = torch.tensor(inputs, dtype=torch.float32)
-    return ridge.fit_ridge(*floats, torch.tensor(folds), inputs, torch.zeros(0))
+    return ridge.fit_ridge(*floats, torch.tensor(folds), inputs, torch.zeros(0), *tried)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_probe_and_its_folds_are_those_of_scikit_learn(seed, monkeypatch):
-    monkeypatch.setattr(ridge, "_PENALTIES", (1,))
+def test_the_probe_and_its_folds_are_those_of_scikit_learn(seed):
     inputs, labels, weights, folds = problem(seed)
-    found = fitted(inputs, labels, weights, folds)
+    found = fitted(inputs, labels, weights, folds, [1])
 
     def logits(rows):
         model = LogisticRegression(C=1, tol=1e-8, max_iter=1000)
         return model.fit(inputs[rows], labels[rows], weights[rows]).decision_function(inputs)
 
-    np.testing.assert_allclose(found(torch.tensor(inputs).float()), logits(folds >= 0), atol=0.01)
-    exact = np.choose(folds, [logits(folds != fold) for fold in range(6)])
-    assert (
-        np.abs(found.out_of_fold.numpy() - exact).mean()
-        < 0.1 * np.abs(logits(folds >= 0) - exact).mean()
+    np.testing.assert_allclose(
+        inputs @ found.weights.numpy() + found.intercept, logits(folds >= 0), atol=0.01
     )
+    exact = np.choose(folds, [logits(folds != fold) for fold in range(6)])
+    np.testing.assert_allclose(found.out_of_fold, exact, atol=0.01)
 
 
 def test_the_probe_of_noise_stays_flat():
     inputs, labels, weights, folds = problem(0, width=200)
     found = fitted(inputs, np.random.default_rng(1).permutation(labels), weights, folds)
-    assert found(torch.tensor(inputs).float()).std() < 0.15
+    assert (inputs @ found.weights.numpy()).std() < 0.15
 
 
 def test_stacking_finds_the_true_weights_and_none_below_zero():
