@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -75,3 +76,13 @@ def test_a_run_from_an_event_log_scores_as_it_did_and_hands_on_its_events(prectr
     later.to_parquet(day := tmp_path / "later.parquet")
     prectr("fit", day, "--init-from", run, "--out", tmp_path / "day")
     assert "u0" in set(pd.read_parquet(tmp_path / "day/encoder/events.parquet")["user"])
+
+
+def test_a_blend_scores_as_it_did_and_is_updated(prectr, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/3/reuse", tmp_path / "stored"))
+    prectr("fit", "later.csv", "--init-from", "run", "--out", "same", "finetune.epochs=0")
+    for folder in ("run", "export", "same"):
+        prectr("predict", folder, "later.csv", "--out", "again.csv")
+        np.testing.assert_allclose(read_scores("again.csv"), read_scores("scores.csv"), atol=1e-6)
+    measured = json.loads(prectr("evaluate", "run").out)["test"]
+    assert measured == pytest.approx(result(Path("run"))["test"], abs=1e-5)
