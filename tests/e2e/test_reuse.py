@@ -157,7 +157,7 @@ def test_the_control_is_the_run_from_scratch_and_the_gain_is_printed(
 def test_a_useless_new_number_beside_few_clicks_does_no_harm(source, tmp_path):
     def rare(count, seed):
         rows = rows_of(count, seed)
-        kept = np.random.default_rng(seed).random(count) < 0.05
+        kept = np.random.default_rng(seed + 100).random(count) < 0.05
         return rows[[*OF_SOURCE, "price"]].assign(buy=rows["click"] * kept)
 
     few, test = saved(rare(3000, 8), tmp_path / "few.parquet"), rare(30_000, 9)
