@@ -24,7 +24,7 @@ LOGS = {
     "Groceries": ("groceries", "bought", "bought_two"),
     "KuaiRand": ("kuairand", "long_view", "is_like,seq_no"),
 }
-_LABELS = (1000, 8000, 64_000)
+_LABELS = (1000, 8000)
 _PRETRAINED_ROWS = 1_600_000
 """Pretraining takes the epochs that come nearest to so many rows."""
 
