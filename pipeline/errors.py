@@ -26,6 +26,10 @@ class Damaged(UserError):
     """A stored file is not as it was written."""
 
 
+class StorageError(UserError):
+    """The storage is full or refuses access. Once that is mended, the same command works."""
+
+
 class Diverged(UserError):
     """The loss is not finite."""
 
@@ -76,4 +80,4 @@ def system_refusals() -> Iterator[None]:
 
 def refusal(error: OSError) -> UserError:
     place = f"{error.filename}: " if error.filename else ""
-    return UserError(f"{place}{error.strerror}.")
+    return StorageError(f"{place}{error.strerror}.")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import duckdb
 
 from prectr.pipeline.distributed.hardware import usable_cores
-from prectr.pipeline.errors import UserError
+from prectr.pipeline.errors import StorageError
 
 Database = duckdb.DuckDBPyConnection
 
@@ -51,7 +51,7 @@ def scratch_database(ranks_on_host: int = 1) -> Iterator[Database]:
             yield database
         except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
             cause = str(error).partition("\n")[0]
-            raise UserError(f"{cause}. Make room in {folder}, or set TMPDIR.") from error
+            raise StorageError(f"{cause}. Make room in {folder}, or set TMPDIR.") from error
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from prectr.pipeline.errors import UserError
+from prectr.pipeline.errors import StorageError, UserError
 from prectr.pipeline.io import deletion
 from prectr.pipeline.io.access import is_remote, join, manager
 
@@ -122,7 +122,7 @@ def writable(folder: str) -> Iterator[None]:
     except OSError as error:
         cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
         way_out = "Make room" if error.errno == errno.ENOSPC else "Choose another --out"
-        raise UserError(f"Cannot write in {folder}: {cause}. {way_out}.") from error
+        raise StorageError(f"Cannot write in {folder}: {cause}. {way_out}.") from error
 
 
 @contextmanager
@@ -137,4 +137,4 @@ def naming(path: str) -> Iterator[None]:
 
 
 def no_room(path: str, cause: str) -> UserError:
-    return UserError(f"Cannot write {path}: {cause}. Make room, and run the same command again.")
+    return StorageError(f"Cannot write {path}: {cause}. Make room, and run the same command again.")

@@ -11,7 +11,7 @@ from botocore import exceptions
 from botocore.config import Config
 from botocore.retries import standard
 
-from prectr.pipeline.errors import Interruption, UserError
+from prectr.pipeline.errors import Interruption, StorageError, UserError
 
 ERRORS = (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error)
 ATTEMPTS = 10
@@ -81,7 +81,7 @@ def code_of(error: BaseException) -> str:
 
 
 def explained(path: str, error: BaseException) -> UserError:
-    """Return an `Interruption` if the store was busy or out of reach, and else a `UserError`."""
+    """Return an `Interruption` if the store was busy or out of reach, and else a refusal."""
     if isinstance(error, S3UploadFailedError) and error.__context__:
         error = error.__context__
     passes = isinstance(error, _BROKEN)
@@ -89,4 +89,4 @@ def explained(path: str, error: BaseException) -> UserError:
         status = error.response["ResponseMetadata"]["HTTPStatusCode"]
         is_busy = any(word in code_of(error) for word in _BUSY_CODES)
         passes = is_busy or status >= 500 or status in (408, 429)
-    return (Interruption if passes else UserError)(f"{path}: {error}")
+    return (Interruption if passes else StorageError)(f"{path}: {error}")

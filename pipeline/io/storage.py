@@ -47,6 +47,7 @@ __all__ = [
     "is_foreign",
     "is_ours",
     "is_remote",
+    "is_s3",
     "is_same_file",
     "is_taken",
     "join",
