@@ -28,6 +28,8 @@ from torchrec.distributed.types import CacheParams, ShardingPlan
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 from prectr.modules.embedding.tables import named_tables
+from prectr.modules.fields.counts import summary_of
+from prectr.modules.fields.events import EventField
 from prectr.modules.objective import TrainingModel
 from prectr.modules.schema import Schema
 from prectr.pipeline.config.schema import TableSettings
@@ -146,6 +148,22 @@ def _bytes(table: EmbeddingBagConfig) -> int:
     return int(table.num_embeddings * table.embedding_dim * 4)
 
 
+def _ids_in_bags(schema: Schema) -> dict[str, float]:
+    """Return the ids that a row has in each multi-valued field, by its key.
+
+    Every other key counts as one lookup, also each position of a sequence that is unrolled.
+    """
+    # After updates, counts cover more than `schema.rows`.
+    singles = (schema.fields[number].counts for number in schema.single_valued)
+    smallest = min(singles, key=len, default=None)
+    lengths = {}
+    for key, field in zip(schema.keys, schema.fields, strict=True):
+        if field.is_jagged and not isinstance(field, EventField):
+            rows = schema.rows if smallest is None else summary_of(smallest).total
+            lengths[key] = float(max(1, round(summary_of(field.counts).total / max(1, rows))))
+    return lengths
+
+
 def _allowed(
     rows: int, is_large: bool, wanted: str, settings: TableSettings, cluster: Cluster
 ) -> list[str]:
@@ -211,6 +229,7 @@ def plan_tables(
     all_rows = sum(table.num_embeddings for table in tables)
     if usual == "auto" and cluster.ranks > 1 and all_rows <= settings.replicate_up_to:
         usual = "data_parallel"
+    ids_in_bag = _ids_in_bags(schema)
     constraints = {
         table.name: ParameterConstraints(
             _allowed(
@@ -220,11 +239,13 @@ def plan_tables(
                 settings,
                 cluster,
             ),
+            pooling_factors=[ids_in_bag.get(key, 1.0) for key in table.feature_names],
             cache_params=CacheParams(load_factor=settings.host_cache)
             if settings.host_cache
             else None,
         )
-        for table in tables
+        # Constraints go by name, which an extra table shares with a wider one. That must decide.
+        for table in sorted(tables, key=_bytes)
     }
     footprint = MemoryEstimate.of(
         model, schema, cluster.rows_of(batch_size, schema), cluster.ranks, activations
