@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import (
@@ -21,15 +22,16 @@ from prectr.modules.pretraining.corruption import count_of
 from prectr.modules.schema import Schema
 from prectr.pipeline.config.registry import build_interaction
 from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.data.targets import LABEL
 
 
 def in_memory(rows: Dataset, device: torch.device) -> tuple[Tensor, Tensor]:
     """Load all rows as [N, F] ids, each numbered within its field, and [N] labels."""
+    table = pa.Table.from_batches(map(rows.read, rows.groups))
+    ids = np.stack([table[key].to_numpy() for key in rows.schema.keys], 1)
     # The papers' recipe has one label and no weights, and learns a missing label as 0.
-    block = torch.from_numpy(
-        np.concatenate([np.nan_to_num(np.asarray(rows.read(group))) for group in rows.groups])
-    )
-    return block[:, :-1].long().to(device), block[:, -1].float().to(device)
+    labels = table[LABEL].fill_null(0).to_numpy().astype(np.float32)
+    return torch.from_numpy(ids).long().to(device), torch.from_numpy(labels).to(device)
 
 
 def _table(rows: int, width: int) -> nn.Embedding:

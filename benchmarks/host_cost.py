@@ -20,13 +20,14 @@ from torchrec.distributed.types import ParameterSharding, ShardingPlan
 from prectr.benchmarks.mirror import Traffic, mirrored
 from prectr.benchmarks.operators import counting
 from prectr.benchmarks.throughput import Figures, summary
-from prectr.benchmarks.workload import Workload, terabyte_shape, write_rows
+from prectr.benchmarks.workload import Workload, terabyte_shape
 from prectr.modules.fields.counts import is_large
 from prectr.modules.layers.dropout import Dropout
 from prectr.modules.objective import TrainingModel
 from prectr.modules.pretraining.sampling import FeatureSampler
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.distributed.context import DistributedContext
+from prectr.pipeline.jobs.planning.log import write_long_tailed
 from prectr.pipeline.sharding.apply import Parallelism, uses_ddp
 from prectr.pipeline.sharding.planner import Cluster, Sharder, plan_tables
 from prectr.pipeline.training.build import build_model
@@ -117,14 +118,16 @@ class HostCost:
         ranks = self._cluster.ranks
         config, schema = _narrowed(work, ranks).config, terabyte_shape(most_rows=4 * ranks)
         layout = _layout(work, build_model(config, work.stage, schema), self._cluster)
-        split = write_rows(folder, schema, steps * _ROWS_A_RANK * ranks)
-        trainer = Trainer(config, work.stage, schema, schema.rows, self._context, layout=layout)
+        split = write_long_tailed(folder, schema, steps * _ROWS_A_RANK * ranks)
+        rows = Dataset.of(folder, schema, split)
+        side = work.side_inputs(rows)
+        trainer = Trainer(config, work.stage, schema, schema.rows, self._context, side, layout)
         for name, layer in list(trainer.model.named_modules()):
             if isinstance(layer, Dropout):  # On a GPU, it is torch's.
                 trainer.model.set_submodule(name, nn.Dropout(layer.p))
             elif isinstance(layer, FeatureSampler) and is_large(terabyte_shape().features):
                 _ask_peers(layer, ranks)
-        return trainer.train(trainer.loader(Dataset.of(folder, schema, split)).epoch(0))
+        return trainer.train(trainer.loader(rows).epoch(0))
 
 
 def _timed(steps: Iterator[object]) -> Iterator[float]:

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -54,7 +54,8 @@ class Measurement:
         self, work: Workload, method: Method, rows: Dataset, context: DistributedContext
     ) -> None:
         self._work, self._method, self._rows, self._context = work, method, rows, context
-        self._trainer = Trainer(work.config, work.stage, rows.schema, rows.schema.rows, context)
+        schema, side = rows.schema, context.on_rank0(lambda: work.side_inputs(rows))
+        self._trainer = Trainer(work.config, work.stage, schema, schema.rows, context, side)
         self.rivals: dict[str, Remote] = {}
         """The rivals' processes, which only rank 0 holds."""
         self._turns: dict[str, list[float]] = defaultdict(list)
@@ -86,9 +87,11 @@ class Measurement:
 
     def figures(self) -> Figures:
         work, context, trainer, schema = self._work, self._context, self._trainer, self._rows.schema
+        side = trainer.side_inputs
         figures: Figures = {
             "objective": work.objective,
             "model": work.config.model.name,
+            "side_inputs": ",".join(dict(side.named_children())) if side else None,
             "features": schema.features,
             "batch_size": work.batch_size,
             "ranks": context.size,
@@ -129,6 +132,7 @@ def measuring(work: Workload, method: Method) -> Iterator[Measurement]:
     with init_distributed() as context, ExitStack() as stack:
         if method.threads:
             torch.set_num_threads(method.threads)
+        work = replace(work, gpus=context.gpus)
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="prectr-"))
         rows = work.rows(method.steps, scratch, context)
         check_suitable(work.config, [work.stage], rows.schema, Cluster.of(context))

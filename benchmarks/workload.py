@@ -1,4 +1,4 @@
-"""The benchmark's work: the papers' settings, and long-tailed ids in the shape of their data."""
+"""The benchmark's work: the papers' settings or `fit`'s, on long-tailed ids or a user's data."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -7,21 +7,21 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from prectr.modules.fields.base import Field
 from prectr.modules.objectives import OBJECTIVES
 from prectr.modules.schema import Schema
+from prectr.modules.side_inputs.key_index import State
 from prectr.pipeline.config.defaults import DataSize
 from prectr.pipeline.config.registry import choose, find_interaction
 from prectr.pipeline.config.resolver import resolve
 from prectr.pipeline.config.schema import Config, normal_name
 from prectr.pipeline.config.stage import PRETRAIN, STAGES, Stage
-from prectr.pipeline.data import dataset
-from prectr.pipeline.data.dataset import Dataset, Prepared, Split, open_splits
-from prectr.pipeline.data.synth import long_tail
+from prectr.pipeline.data.dataset import Dataset, Prepared, open_splits
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError
+from prectr.pipeline.jobs.planning.log import PlannedSplit, write_long_tailed
+from prectr.pipeline.jobs.planning.model_sizes import counted_side_inputs
 from prectr.pipeline.training.trainer import Trainer
 
 MIN_FEATURES, AVAZU_FEATURES = 100, 4_400_000
@@ -80,7 +80,8 @@ def terabyte_shape(most_rows: int = 1 << 30) -> Schema:
 class Workload:
     """An objective with its settings and its data.
 
-    The user's settings override the paper's on synthetic rows, and the defaults on real data.
+    The user's settings override the paper's on synthetic rows. Real data, and the default model,
+    which is in neither paper, have the settings that `fit` would choose.
     """
 
     objective: str
@@ -88,6 +89,7 @@ class Workload:
     features: int | None = None
     data: str | None = None
     """The path of a prepared folder, or None for synthetic rows."""
+    gpus: int = 0
 
     @property
     def stage(self) -> Stage:
@@ -99,7 +101,12 @@ class Workload:
     def config(self) -> Config:
         settings = {**self.overrides, f"{self.stage}.objective": self.objective}
         if self.data:
-            return resolve(settings).with_data(DataSize.of(open_splits(self.data))).config
+            size = DataSize.of(open_splits(self.data), self.gpus)
+            return resolve(settings).with_data(size).config
+        if normal_name(settings.get("model.name")) == Config().model.name:
+            schema = self._synthetic_schema()
+            size = DataSize.of({"train": PlannedSplit(schema.rows, schema)}, self.gpus)
+            return resolve(settings).with_data(size).config
         settings = (_CL4CTR if self.objective == "cl4ctr" else _MAP) | _HEADS | settings
         model_keys = find_interaction(normal_name(settings["model.name"])).Config.model_fields
         layers = {f"model.{key}": value for key, value in _LAYERS.items() if key in model_keys}
@@ -124,29 +131,32 @@ class Workload:
         count = steps * self.batch_size
         if self.data:
             train = open_splits(self.data)["train"]
+            train = train.with_moments() if self.stage.supervised else train
             return train.share(min(1, count / len(train)))
-        if self.objective == "cl4ctr":
-            schema = frappe_shape(self.features)
-        else:
-            schema = avazu_shape(self.features or AVAZU_FEATURES)
-        written = context.on_rank0(
-            lambda: (scratch, write_rows(scratch, schema, count)), per_host=True
+        schema = self._synthetic_schema()
+        folder, split = context.on_rank0(
+            lambda: (scratch, write_long_tailed(scratch, schema, count)), per_host=True
         )
-        return Dataset.of(written[0], schema, written[1])
+        return Dataset.of(folder, schema, split)
 
+    def side_inputs(self, rows: Dataset) -> State:
+        """Count the side inputs that `fit` would, on the user's data or else on these rows."""
+        if not (self.stage.supervised and self.config.finetune.side_inputs):
+            return {}
+        splits = open_splits(self.data) if self.data else {"train": rows}
+        return counted_side_inputs(self.config, splits)
 
-def write_rows(folder: str, schema: Schema, rows: int) -> Split:
-    random = np.random.default_rng(0).random
-    ids = [pa.array(long_tail(random(rows), size), pa.int32()) for size in schema.sizes]
-    labels = pa.array((random(rows) < 0.17).astype(np.int8))
-    return dataset.write_rows(folder, schema, ids, labels)
+    def _synthetic_schema(self) -> Schema:
+        if self.objective == "cl4ctr":
+            return frappe_shape(self.features)
+        return avazu_shape(self.features or AVAZU_FEATURES)
 
 
 def train_briefly(context: DistributedContext) -> None:
     """Take two small steps through every library that training needs."""
     schema, config = avazu_shape(MIN_FEATURES), resolve({"batch_size": 16}).config
     with tempfile.TemporaryDirectory(prefix="prectr-") as folder:
-        rows = Dataset.of(folder, schema, write_rows(folder, schema, 32))
+        rows = Dataset.of(folder, schema, write_long_tailed(folder, schema, 32))
         trainer = Trainer(config, PRETRAIN, schema, len(rows), context)
         for loss in trainer.train(trainer.loader(rows).epoch(0)):
             trainer.finite(loss.item())

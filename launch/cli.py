@@ -252,10 +252,16 @@ def _parser() -> _Parser:
 
     _bench_flags(verb("bench", "time the trainer against the papers' recipe", _SETTINGS_HELP))
 
-    command = verb("plan", "show the sharding and the memory on a given cluster", _SETTINGS_HELP)
+    command = verb("plan", "show a job's sharding, sizes and duration on a cluster", _SETTINGS_HELP)
     command.add_argument("data", nargs="*", metavar="DIR", help="a prepared folder")
     command.add_argument("--features", type=count, metavar="M", help="in place of DIR, as 1e9")
     command.add_argument("--fields", type=count, default=26, metavar="F", help="with --features")
+    command.add_argument(
+        "--rows", type=count, metavar="N", help="of the whole log, of which DIR is a sample"
+    )
+    command.add_argument(
+        "--bench", metavar="JSON", help="the output of `bench --json`, which gives the duration"
+    )
     command.add_argument("-j", default="1x1", metavar="NxM", help="nodes x ranks on each node")
     command.add_argument(
         "--device", default="cpu", metavar="NAME", help=f"cpu, {', '.join(GPU_GIB)}, or a GPU's GiB"

@@ -171,7 +171,6 @@ def _plan(arguments: Namespace) -> None:
     overrides = read_settings(arguments.config, arguments.settings)
     make_config(overrides)  # A mistake shows before torch is imported.
     doctor.require()
-    from prectr.pipeline.config.resolver import resolve
     from prectr.pipeline.jobs import dry_run
 
     device = arguments.device
@@ -179,11 +178,8 @@ def _plan(arguments: Namespace) -> None:
         logger.warning("FBGEMM's wheels have no kernels for a T4. This plan is for its 15 GiB.")
         device = "15"
     cluster = dry_run.described_cluster(arguments.j, device, arguments.host_memory)
-    schema = dry_run.described_schema(arguments.data, arguments.features, arguments.fields)
-    size = dry_run.described_size(arguments.data, cluster.gpus)
-    config = resolve(overrides).with_data(size).config
-    schema = dry_run.with_labels(schema, arguments.data, config)
-    planned = dry_run.plan_job(config, schema, cluster)
+    data = arguments.data, arguments.features, arguments.fields, arguments.rows
+    planned = dry_run.plan_job(dry_run.LogFlags(*data), overrides, cluster, arguments.bench)
     print(json.dumps(planned) if arguments.json else "\n".join(dry_run.as_text(planned)))
 
 

@@ -67,6 +67,12 @@ def quoted(text: str) -> str:
     return json.dumps(text if len(text) <= 60 else text[:57] + "...", ensure_ascii=False)
 
 
+def in_units(size: float) -> str:
+    """Write a number of bytes in the largest unit that it fills."""
+    power = min(max(1, (int(size).bit_length() - 1) // 10), 4)
+    return f"{size / 1024**power:,.1f} {'KMGT'[power - 1]}iB"
+
+
 @contextmanager
 def system_refusals() -> Iterator[None]:
     """Turn the system's refusals, such as an unreadable file or a full disk, into `UserError`."""

@@ -11,6 +11,8 @@ from prectr.pipeline.io import storage
 
 FILE_BYTES = 1 << 27
 _THREADS = 4
+DRAFT_BYTES = _THREADS * FILE_BYTES
+"""A rank holds at most this much of a remote checkpoint in its temporary folder."""
 
 
 def threads_for(files: int) -> int:

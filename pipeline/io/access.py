@@ -62,12 +62,23 @@ def names_in(folder: str) -> list[str]:
 def files_under(path: str) -> Iterator[str]:
     """Yield the path if it is a file, or else all files below it. Links count as files."""
     if is_s3(path):
-        yield from S3.files_under(path)
+        yield from (file for file, _ in S3.sizes_under(path))
     elif is_folder(path) and not os.path.islink(path):
         for name in names_in(path):
             yield from files_under(join(path, name))
     elif is_taken(path):
         yield path
+
+
+def sizes_under(path: str) -> dict[str, int]:
+    """Return the bytes of the file at the path, or of each below it. Links are followed."""
+    if is_s3(path):
+        return dict(S3.sizes_under(path))
+    sizes = {}
+    for name in files_under(join(path, "") if is_folder(path) else path):
+        with open_binary(name) as file:
+            sizes[name] = file.seek(0, os.SEEK_END)
+    return sizes
 
 
 def absolute(path: str) -> str:

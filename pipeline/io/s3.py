@@ -148,15 +148,15 @@ class S3Handler(PathHandler):  # type: ignore[misc]
             return int(size), answer["Body"].read()
         return None
 
-    def files_under(self, path: str) -> Iterator[str]:
-        """Yield the object at the path, and all below it."""
+    def sizes_under(self, path: str) -> Iterator[tuple[str, int]]:
+        """Yield the object at the path, and all below it, each with its size."""
         bucket, key = _address(path.rstrip("/")).values()
         with self._asking(path) as client:
             for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key):
-                for name in (entry["Key"] for entry in page.get("Contents", [])):
+                for name, size in ((of["Key"], of["Size"]) for of in page.get("Contents", [])):
                     is_below = not key or f"{name}/".startswith(f"{key}/")
                     if is_below and not name.endswith("/"):
-                        yield f"{PREFIX}{bucket}/{name}"
+                        yield f"{PREFIX}{bucket}/{name}", size
 
     def swap(self, path: str, text: str, version: str | None) -> str | None:
         """Write only if the object is at this version, or absent, and return the new version.

@@ -31,6 +31,7 @@ from prectr.pipeline.io.access import (
     local,
     names_in,
     open_binary,
+    sizes_under,
 )
 from prectr.pipeline.io.drafts import naming, no_room, writable
 from prectr.pipeline.io.record import LOG_BYTES, record_of
@@ -59,6 +60,7 @@ __all__ = [
     "open_binary",
     "read_text",
     "remove",
+    "sizes_under",
     "writable",
     "write_json",
     "write_text",

@@ -13,7 +13,7 @@ from prectr.pipeline.checkpoint.run_dir import Choice, RunDir, RunManifest
 from prectr.pipeline.config.defaults import DataSize, blends
 from prectr.pipeline.config.loading import Overrides
 from prectr.pipeline.config.resolver import Resolution
-from prectr.pipeline.config.schema import AUTO, NO_PRETRAINING, OBJECTIVE, normal_name
+from prectr.pipeline.config.schema import AUTO, NO_PRETRAINING, OBJECTIVE, Config, normal_name
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.jobs.inputs import Splits
@@ -59,8 +59,7 @@ def choose(run: RunDir, settings: Resolution, splits: Splits, gpus: int) -> Choi
     manifest = RunManifest.load(run.folder)
     if not run.begun_stages():
         size = DataSize.of(splits, gpus)
-        labelled = size.rows(settings.config, FINETUNE)
-        objective, reason = _by_size(labelled, size.rows(settings.config, PRETRAIN) - labelled)
+        objective, reason = by_size(settings.config, size)
         sized = settings.with_data(size, [PRETRAIN]).config
         if objective is None and blends(sized):  # A blend holds its own trial.
             objective = sized.pretrain.objective
@@ -79,7 +78,10 @@ def choose(run: RunDir, settings: Resolution, splits: Splits, gpus: int) -> Choi
     return manifest.choice
 
 
-def _by_size(labelled: int, unlabelled: int) -> tuple[str | None, str]:
+def by_size(config: Config, size: DataSize) -> tuple[str | None, str]:
+    """Return the objective, unless only a trial can tell, and the reason."""
+    labelled = size.rows(config, FINETUNE)
+    unlabelled = size.rows(config, PRETRAIN) - labelled
     rows = f"{labelled:,} training rows have a label and {unlabelled:,} have none"
     if labelled < FEW_LABELS or unlabelled >= MANY_UNLABELLED * labelled:
         return None, rows

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pyarrow.parquet as pq
 import pytest
 import torch
-from support import on_ranks
+from support import on_ranks, reference, settings
 
 from prectr.benchmarks import breakdown, files, pandas_prepare, throughput
 from prectr.benchmarks.baseline import Baseline, PlainAdamW
@@ -140,6 +140,22 @@ def test_the_user_s_data_with_bags(prectr, log, tmp_path):
     assert "no baseline" in printed.err
     table = dict(line.split(maxsplit=1) for line in printed.out.splitlines())
     assert (table["objective"], table["model"], table["batch_size"]) == ("mfp", "deepfm", "64")
+
+
+def test_the_default_model_is_timed_as_fit_trains_it(prectr, log, tmp_path, no_report):
+    work = Workload("click", {"model.name": "Committee"}, 800)
+    assert work.config.model == settings().model
+    job = ["finetune.epochs=1", "pretrain.objective=none", "finetune.refit=false"]
+    prectr("fit", log, "--label", "click", "--out", tmp_path, *job)
+    printed = prectr(
+        "bench", tmp_path / "data", "--objective", "click", *BRIEF[:4], "--json", "--no-baseline"
+    )
+    figures, weights = json.loads(printed.out), reference.read_whole(tmp_path / "finetune")
+    assert figures["side_inputs"] == "statistics,ranks"
+    trained = (name.removeprefix("optimizer.") for name in weights if name.endswith(".exp_avg"))
+    assert figures["dense_parameters"] == sum(
+        weights[name.removesuffix(".exp_avg")].numel() for name in trained
+    )
 
 
 @pytest.mark.slow

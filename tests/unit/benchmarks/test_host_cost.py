@@ -13,7 +13,8 @@ BOUNDS = {"click": (115, 1, 8), "rfd": (140, 1, 10), "mfp": (215, 3, 20), "cl4ct
 
 def test_a_step_reads_nothing_back_and_has_few_collectives(prectr):
     command = ["bench", "--host-cost", "2x8", "--objective", ",".join(BOUNDS), "--rounds", 1]
-    points = json.loads(prectr(*command, "--model", "committee", "--json").out)["points"]
+    command += ["--model", "committee", "finetune.side_inputs="]
+    points = json.loads(prectr(*command, "--json").out)["points"]
     assert [point["objective"] for point in points] == list(BOUNDS)
     for point, (operators, reads, collectives) in zip(points, BOUNDS.values(), strict=True):
         assert point["host_reads"] == 0, point

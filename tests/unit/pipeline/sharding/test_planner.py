@@ -2,8 +2,17 @@
 
 import json
 
+import numpy as np
 import pytest
-from support import QUICK, fit, on_ranks
+from support import QUICK, fit, on_ranks, settings
+
+from prectr.modules.fields.base import Field
+from prectr.modules.fields.multi_hot import MultiHotField
+from prectr.modules.fields.sequence import SequenceField
+from prectr.modules.schema import Schema
+from prectr.pipeline.config.stage import FINETUNE
+from prectr.pipeline.sharding.planner import Cluster, plan_tables
+from prectr.pipeline.training.build import build_model
 
 GIB = 2**30
 H100S = ["-j", "4x8", "--device", "H100", "--host-memory", "2000"]
@@ -68,9 +77,9 @@ def test_what_does_not_fit_is_said_and_host_memory_mends_it(plan, prectr, refuse
 
 
 def test_the_plan_is_the_one_that_training_uses(plan, prectr, log, tmp_path):
-    settings = [*QUICK, "tables.replicate_up_to=20", "tables.placement.slot=row_wise"]
-    on_ranks(2, fit, {"train": log}, tmp_path, settings)
-    planned = plan(tmp_path / "data", "-j", "1x2", *settings)
+    job = [*QUICK, "tables.replicate_up_to=20", "tables.placement.slot=row_wise"]
+    on_ranks(2, fit, {"train": log}, tmp_path, job)
+    planned = plan(tmp_path / "data", "-j", "1x2", *job)
     for stage, own in planned["stages"].items():
         assert own["tables"] == json.loads((tmp_path / stage / "plan.json").read_text())["tables"]
     (slot,) = (key for key, name in planned["fields"].items() if name == "slot")
@@ -89,6 +98,10 @@ def test_the_plan_is_the_one_that_training_uses(plan, prectr, log, tmp_path):
         (["--features", "99", "--host-memory", "nan"], "positive number"),
         (["--features", "99", "tables.optimizer=fused_adam"], "only on GPUs"),
         (["--features", "99", "tables.placement.user=row_wise"], "no table of its own"),
+        (["--features", "99", "--rows", "0"], "invalid count"),
+        (["--features", "99", "--bench", "a.json"], "Give --rows"),
+        (["--features", "99", "--rows", "99", "--bench", "a.json"], "no such file"),
+        (["--features", "99", "--rows", "99", "--bench", __file__], "holds no rates"),
         (["--features", "1e11", *H100S], "do not fit"),
     ],
     ids=str,
@@ -126,3 +139,19 @@ def test_activations_are_counted_and_a_batch_that_they_outgrow_is_refused(plan, 
     # Backward needs each layer's output, and holds a gradient before and after one ReLU.
     assert rank["activations"] == pytest.approx(10**6 * 4 * (3 + 2) * 1000, rel=0.1)
     assert "Lower finetune.batch_size" in refused("plan", *job, "batch_size=8000000")
+
+
+@pytest.mark.parametrize("kind", ["history", "bag"])
+def test_a_table_is_priced_by_all_the_ids_that_a_row_looks_up_in_it(kind):
+    """A rank's exchange buffers hold at least each id, and each row that comes back."""
+    rows, counts, config = 100_000, np.full(100, 1000), settings(model__name="dnn")
+
+    def buffers(length):
+        listed = MultiHotField("tags", counts * length)
+        if kind == "history":
+            listed = SequenceField("items", counts * length, length=length, history=0, target=0)
+        schema = Schema((Field("item", counts), listed), "", rows)
+        model, cluster = build_model(config, FINETUNE, schema), Cluster(1, 1, "cuda", 80 * GIB, GIB)
+        return plan_tables(model, schema, config.tables, rows, cluster, 0).device_bytes[0]
+
+    assert buffers(51) - buffers(1) >= 50 * rows * (8 + 16 * 4 * (kind == "history"))
