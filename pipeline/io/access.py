@@ -123,3 +123,12 @@ def read_start(path: str, count: int) -> tuple[int, bytes] | None:
     with open_binary(path) as file:
         start = file.read(count)
         return file.seek(0, os.SEEK_END), start
+
+
+def read_range(path: str, start: int, stop: int) -> bytes:
+    """Read some of a file's bytes, in one request. They are fewer if the file ends before."""
+    if is_s3(path):
+        return S3.read_range(path, start, stop) if stop > start else b""
+    with open_binary(path) as file:
+        file.seek(start)
+        return file.read(stop - start)

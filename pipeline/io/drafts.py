@@ -10,11 +10,12 @@ import hashlib
 import os
 import re
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from prectr.pipeline.errors import StorageError, UserError
+from prectr.pipeline.errors import StorageError, UserError, in_units
 from prectr.pipeline.io import deletion
 from prectr.pipeline.io.access import is_remote, join, manager
 
@@ -134,6 +135,17 @@ def naming(path: str) -> Iterator[None]:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise no_room(path, os.strerror(error.errno)) from error
+
+
+def require_room(path: str, size: int) -> None:
+    """Refuse a file whose draft would not fit, before any of it is written."""
+    place = _place_of_drafts(path)
+    if size > (free := shutil.disk_usage(place).free):
+        raise StorageError(
+            f"{path} takes {in_units(size)}, and is first written in {place}, which has"
+            f" {in_units(free)} free. Make room{' or set TMPDIR' * is_remote(path)}, and run the"
+            " same command again."
+        )
 
 
 def no_room(path: str, cause: str) -> UserError:

@@ -31,9 +31,10 @@ from prectr.pipeline.io.access import (
     local,
     names_in,
     open_binary,
+    read_range,
     sizes_under,
 )
-from prectr.pipeline.io.drafts import naming, no_room, writable
+from prectr.pipeline.io.drafts import naming, no_room, require_room, writable
 from prectr.pipeline.io.record import LOG_BYTES, record_of
 
 __all__ = [
@@ -58,8 +59,10 @@ __all__ = [
     "naming",
     "no_room",
     "open_binary",
+    "read_range",
     "read_text",
     "remove",
+    "require_room",
     "sizes_under",
     "writable",
     "write_json",

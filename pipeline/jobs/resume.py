@@ -74,8 +74,11 @@ def begin_run(
     data: str,
     locks: ExitStack,
     raw_files: Sequence[str],
-) -> None:
-    """Lock the folder for this command, and clear what no checkpoint accounts for."""
+) -> list[str]:
+    """Lock the folder for this command, and clear what no checkpoint accounts for.
+
+    What may hold a model's files is returned instead, for all ranks to delete.
+    """
     is_complete = run.finished(FINETUNE) and storage.exists(run.path(RESULT))
     if not is_complete:
         locks.enter_context(locked(run.folder))
@@ -88,13 +91,13 @@ def begin_run(
         Weights.load(run.stage_path(stage))  # A user's file of that name finishes no stage.
     if is_complete:
         _check_result(run)
-        return
+        return []
     outputs.claim(run.folder, RUN, adopt, raw_files)
     _check_free(run)
-    for folder in filter(Weights.is_in, map(run.path, _STAGE_FOLDERS)):
-        storage.remove(storage.join(folder, CHECKPOINTS))
+    finished = filter(Weights.is_in, map(run.path, _STAGE_FOLDERS))
+    stale = [storage.join(folder, CHECKPOINTS) for folder in finished]
     if not run.finished(FINETUNE):
-        _clear_unsaved_work(run, begun)
+        stale += _clear_unsaved_work(run, begun)
         versions = {name: version(name) for name in _PACKAGES}
         versions["python"] = platform.python_version()
         manifest = RunManifest(settings={}, inputs=inputs, data=data, versions=versions)
@@ -105,6 +108,7 @@ def begin_run(
         save_manifest(run, manifest, settings)
         if storage.is_foreign(path := run.path(SETTINGS)):
             logger.warning(f"{path} is not as prectr wrote it, so it is left as it is.")
+    return stale
 
 
 def record_settings(run: RunDir, settings: Resolution) -> None:
@@ -159,22 +163,26 @@ def _check_free(run: RunDir) -> None:
     outputs.check_free(record, run.folder, patterns)
 
 
-def _clear_unsaved_work(run: RunDir, begun: Sequence[Stage]) -> None:
+def _clear_unsaved_work(run: RunDir, begun: Sequence[Stage]) -> list[str]:
+    """Return the folders of the stages that start anew, and delete all else that is unsaved."""
     unbegun = [*(stage.name for stage in STAGES if stage not in begun), REFIT]
     unbegun += [SOURCES] * (FINETUNE not in begun)
     kept_names = {*RUN.names}.difference(unbegun, (RESULT, SAMPLE, REVIEW, *REPORTS))
-    record = Record(run.folder)
+    record, stages = Record(run.folder), []
     for name in storage.names_in(run.folder):
         if name in kept_names or name.startswith("."):
             continue
         # The user's folders here may be of any size, so they are not searched.
-        if name in unbegun or record.lists(run.path(name)):
+        if name in _STAGE_FOLDERS:
+            stages.append(run.path(name))
+        elif name in unbegun or record.lists(run.path(name)):
             storage.remove(run.path(name))
     for name in unbegun:
         storage.remove(storage.join(run.path(EVENTS), name))
     names = [stage.name for stage in begun]
     kept = (line for line in logged_lines(run.folder) if line["stage"] in names)
     storage.write_text(run.path(METRICS), "".join(json.dumps(line) + "\n" for line in kept))
+    return stages
 
 
 def save_manifest(run: RunDir, manifest: RunManifest, settings: Resolution) -> None:

@@ -24,6 +24,7 @@ from prectr.pipeline.data.prepare.parts import PREPARED_FILES
 from prectr.pipeline.data.prepare.preparation import Preparation
 from prectr.pipeline.data.prepare.splits.rows import Earlier
 from prectr.pipeline.distributed.context import DistributedContext
+from prectr.pipeline.distributed.removal import remove_all
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.outputs import check_apart, check_free
@@ -101,7 +102,8 @@ def set_up(
 
         def begin(request: Mapping[str, Any], place: str, files: Sequence[str]) -> None:
             request = {**inputs, **request}
-            context.on_rank0(lambda: begin_run(run, settings, request, place, locks, files))
+            stale = context.on_rank0(lambda: begin_run(run, settings, request, place, locks, files))
+            remove_all(stale, context)
 
         is_prepared = True
         if data:

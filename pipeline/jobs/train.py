@@ -16,8 +16,8 @@ from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, STAGES, Stage
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.dataset import Prepared, open_splits
 from prectr.pipeline.distributed.context import DistributedContext
+from prectr.pipeline.distributed.removal import remove_all
 from prectr.pipeline.errors import AllLearnt, UserError
-from prectr.pipeline.io import storage
 from prectr.pipeline.io.outputs import check_apart
 from prectr.pipeline.jobs.choice import is_automatic, stored_choice
 from prectr.pipeline.jobs.evaluate import Result, final_result
@@ -62,7 +62,7 @@ def fit(
                 adopt_winner(run, winner, context)
             else:
                 _finetune(job, _own_backbone(job))
-        context.on_rank0(lambda: storage.remove(run.trial_path))
+        remove_all([run.trial_path], context)
         return _concluded(job, _own_backbone(job), tests)
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from prectr.modules.side_inputs.coarsening import coarsened
@@ -19,6 +18,7 @@ from prectr.modules.side_inputs.statistics import COARSE
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.run_dir import RUN, RunDir
 from prectr.pipeline.checkpoint.sources import Source
+from prectr.pipeline.checkpoint.tensor_files import TYPES, mapped_tensors
 from prectr.pipeline.config.schema import HEAD_SETTINGS
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.config.validation import make_config
@@ -55,9 +55,7 @@ _KEPT_DATA_SETTINGS = ("label", "weight", "negative_rate", "encoding", "header")
 _KEPT_SETTINGS = ("model.", HEAD_SETTINGS, *(f"data.{name}" for name in _KEPT_DATA_SETTINGS))
 _NARROWEST_INT8 = 4
 """A row's scale takes 4 bytes, so a narrower table would not shrink by half."""
-_TYPES = {torch.float32: "F32", torch.float64: "F64", torch.int64: "I64", torch.int32: "I32"}
-_TYPES |= {torch.float16: "F16", torch.bfloat16: "BF16", torch.int8: "I8", torch.bool: "BOOL"}
-_TYPES |= {torch.uint8: "U8", torch.int16: "I16"}
+_TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
 class _Streamed(NamedTuple):
@@ -102,12 +100,13 @@ def export(
         outputs.check_free(
             record, out, (Export.FILE, TENSORS, ONNX, *ENCODER_FILES, f"{SOURCES}/*[0-9]/")
         )
+        storage.require_room(storage.join(out, TENSORS), sum(t.size for t in tensors.values()))
         # An earlier export stays whole until all of this one has been made.
         with storage.writing(storage.join(out, TENSORS)) as draft:
             places = _write_safetensors(draft, tensors)
             digest, content = storage.digest(draft), None
             if with_onnx:
-                network = assemble(config, schema, load_file(draft), sources)
+                network = assemble(config, schema, mapped_tensors(draft), sources)
                 content = onnx.serialised(network, schema, draft, places)
             _clear(record)
         if content:
@@ -205,7 +204,7 @@ def _write_safetensors(path: str, tensors: dict[str, _Streamed]) -> dict[str, ra
         tensor, start = tensors[name], end
         end += tensor.size
         header[name] = {
-            "dtype": _TYPES[tensor.dtype],
+            "dtype": _TYPE_NAMES[tensor.dtype],
             "shape": tensor.shape,
             "data_offsets": (start, end),
         }

@@ -8,8 +8,6 @@ from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from prectr.modules.inference.backbone import MAIN, InferenceBackbone, WholeTable, table_widths
@@ -22,7 +20,7 @@ from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.manifests import Weights, score_lines
 from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest
 from prectr.pipeline.checkpoint.sources import Source, masked_rows
-from prectr.pipeline.checkpoint.tensor_files import FILE_BYTES, read_rows, verify
+from prectr.pipeline.checkpoint.tensor_files import FILE_BYTES, mapped_tensors, read_rows, verify
 from prectr.pipeline.config.registry import (
     build_embedder,
     build_heads,
@@ -33,7 +31,8 @@ from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.distributed.group import SINGLE_PROCESS
-from prectr.pipeline.errors import Damaged, UserError, quoted
+from prectr.pipeline.distributed.hardware import usable_memory
+from prectr.pipeline.errors import Damaged, UserError, in_units, quoted
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.manifest import Manifest
 from prectr.pipeline.serving.batches import input_names
@@ -149,6 +148,12 @@ class StoredTensors:
 
     def whole(self) -> State:
         """Read all of the model's tensors into memory."""
+        size, room = 4 * self.schema.features * sum(self.widths.values()), usable_memory()
+        if size > room:
+            raise UserError(
+                f"The tables in {self.folder} take {in_units(size)}, and the memory is"
+                f" {in_units(room)}. Use an export, whose tables are read as they are needed."
+            )
         tensors = self.dense()
         for table, width in self.widths.items():
             rows = torch.empty(self.schema.features, width)
@@ -263,7 +268,7 @@ def load_backbone(folder: str, config: Config, schema: Schema, stage: Stage) -> 
 def _reading(folder: str) -> Iterator[None]:
     try:
         yield
-    except (KeyError, RuntimeError, SafetensorError) as error:
+    except (KeyError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:200]
         raise Damaged(f"{folder} is damaged, or holds another model: {cause}") from error
 
@@ -280,4 +285,4 @@ def _exported(folder: str, schema: Schema) -> dict[str, Tensor]:
     local = storage.local(path)
     if storage.digest(local) != export.digest:
         raise Damaged(f"{path} is damaged.")
-    return load_file(local)
+    return mapped_tensors(local)

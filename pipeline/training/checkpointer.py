@@ -2,6 +2,7 @@
 
 import logging
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 from prectr.pipeline.checkpoint.dcp_storage import read_shards, write_shards
 from prectr.pipeline.checkpoint.local_shards import Shard, drop_cached_rows, local_shards
@@ -14,7 +15,9 @@ from prectr.pipeline.checkpoint.manifests import (
     checkpoints_in,
 )
 from prectr.pipeline.checkpoint.tensor_files import TensorIndex, verify
-from prectr.pipeline.errors import Damaged, system_refusals
+from prectr.pipeline.distributed.group import RankGroup
+from prectr.pipeline.distributed.removal import remove_all, remove_each
+from prectr.pipeline.errors import Damaged
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.record import numbered
 from prectr.pipeline.training.trainer import Trainer
@@ -22,7 +25,7 @@ from prectr.pipeline.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 COPY_UP_TO = 0.25
-"""A state above this share of a rank's memory is not copied: training waits while it is written."""
+"""A state above this share of a rank's memory is not copied, and all ranks wait for the write."""
 
 
 class Checkpointer:
@@ -53,20 +56,25 @@ class Checkpointer:
             logger.info(f"{stage}: resuming from step {saved.step}{ranks}")
             progress, self._saved_step = saved.progress, saved.step
             break
-        context.on_rank0(lambda: self._keep_only(paths))
+        _delete(context.on_rank0(lambda: self._all_but(paths)), context)
         self._foreign = context.on_rank0(self._foreign_checkpoints)
         return progress
 
     def save(self, progress: Progress) -> None:
-        """Copy the state, and write it while training goes on."""
+        """Copy the state, and write it while training goes on.
+
+        The ranks leave together, since training's collectives do not wait long for a slow one.
+        """
         trainer, context = self._trainer, self._context
         self.wait()
         if trainer.step == self._saved_step:
             return
         shards = [*self._shards(), *trainer.statistics.of_rank(context)]
-        copies = sum(shard.tensor.nbytes for shard in shards) <= COPY_UP_TO * context.host_memory
+        size = sum(shard.tensor.nbytes for shard in shards)
+        copies = all(context.all_gather(size <= COPY_UP_TO * context.host_memory))
         if copies:
             shards = [shard._replace(tensor=shard.tensor.to("cpu", copy=True)) for shard in shards]
+            context.all_gather(None)
         checkpoint = Checkpoint(
             step=trainer.step,
             ranks=context.size,
@@ -77,7 +85,7 @@ class Checkpointer:
         self._saving = self._thread.submit(self._write, checkpoint, shards)
         self._saved_step = trainer.step
         if not copies:
-            self._saving.exception()
+            self.wait()
 
     @property
     def failed(self) -> bool:
@@ -92,15 +100,14 @@ class Checkpointer:
     def drop_weights(self, but: Weights) -> None:
         """Delete the epochs' weights that no checkpoint counts on."""
 
-        def drop() -> None:
+        def unneeded() -> list[str]:
             kept = (Checkpoint.load(path).progress.kept for path in self._checkpoints())
             needed = {f"{EPOCH}{weights.epoch}" for weights in (but, *kept) if weights}
-            for name in storage.names_in(self._folder):
-                if name.startswith(EPOCH) and name not in needed:
-                    storage.remove(storage.join(self._folder, name))
+            names = (name for name in storage.names_in(self._folder) if name.startswith(EPOCH))
+            return [storage.join(self._folder, name) for name in names if name not in needed]
 
         self.wait()
-        self._context.on_rank0(drop)
+        remove_all(self._context.on_rank0(unneeded), self._context)
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -121,20 +128,17 @@ class Checkpointer:
     def _write(self, checkpoint: Checkpoint, shards: list[Shard]) -> None:
         usual = storage.join(self._folder, CHECKPOINTS, f"step-{checkpoint.step:012d}")
         path = next(path for path in numbered(usual) if path not in self._foreign)
-        index = write_shards(shards, path, self._context.saving)
+        group = replace(self._context, control=self._context.saving)
+        index = write_shards(shards, path, group.control)
         shards.clear()
-        if self._context.rank == 0:
-            with system_refusals():
-                checkpoint.model_copy(update=dict(index)).save(path)
-                keep = self._trainer.config.checkpoint.keep
-                for old in self._checkpoints()[keep:]:
-                    _delete(old)
+        group.on_rank0(lambda: checkpoint.model_copy(update=dict(index)).save(path))
+        keep = self._trainer.config.checkpoint.keep
+        _delete(group.on_rank0(lambda: self._checkpoints()[keep:]), group)
 
-    def _keep_only(self, paths: list[str]) -> None:
+    def _all_but(self, kept: list[str]) -> list[str]:
         folder = storage.join(self._folder, CHECKPOINTS)
-        for name in storage.names_in(folder):
-            if storage.join(folder, name) not in paths:
-                _delete(storage.join(folder, name))
+        paths = (storage.join(folder, name) for name in storage.names_in(folder))
+        return [path for path in paths if path not in kept]
 
     def _checkpoints(self) -> list[str]:
         """List the checkpoints that prectr wrote, newest first."""
@@ -143,11 +147,11 @@ class Checkpointer:
 
     def _foreign_checkpoints(self) -> list[str]:
         """List the folders whose checkpoint.json is a user's, or is no longer as it was written."""
-        folder = storage.join(self._folder, CHECKPOINTS)
-        paths = (storage.join(folder, name) for name in storage.names_in(folder))
+        paths = self._all_but([])
         return [path for path in paths if storage.is_foreign(storage.join(path, Checkpoint.FILE))]
 
 
-def _delete(checkpoint: str) -> None:
-    storage.remove(storage.join(checkpoint, Checkpoint.FILE))
-    storage.remove(checkpoint)
+def _delete(checkpoints: list[str], group: RankGroup) -> None:
+    """The manifests go first, so that a kill leaves nothing that passes for whole."""
+    remove_each([storage.join(path, Checkpoint.FILE) for path in checkpoints], group)
+    remove_all(checkpoints, group)

@@ -15,6 +15,7 @@ from prectr.pipeline.checkpoint.local_shards import local_shards
 from prectr.pipeline.checkpoint.manifests import CHECKPOINTS, Weights
 from prectr.pipeline.checkpoint.weights import save_weights
 from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.distributed.removal import remove_all
 from prectr.pipeline.distributed.signals import SignalExchange, deferring_sigterm
 from prectr.pipeline.errors import Terminated
 from prectr.pipeline.io import storage
@@ -71,7 +72,7 @@ def run_stage(
             checkpoints.wait()
             kept = finish(kept)
             context.on_rank0(lambda: kept.save(folder))
-            context.on_rank0(lambda: storage.remove(storage.join(folder, CHECKPOINTS)))
+            remove_all([storage.join(folder, CHECKPOINTS)], context)
             checkpoints.drop_weights(but=kept)
     if any(context.all_gather(sigterm.is_set())):
         raise Terminated(f"Stopped by SIGTERM after {name}. The same command goes on from there.")

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import shutil
 import threading
 import types
 import uuid
+from pathlib import Path
 from urllib.parse import urlparse
 
 import boto3
@@ -94,6 +96,24 @@ def test_two_ranks_prepare_and_resume_bit_for_bit(client, bucket, log, tmp_path)
         for own in (copy, local)
     ]
     assert names[0] == names[1]
+
+
+def test_an_export_keeps_no_download_and_checks_its_room_first(
+    prectr, refused, client, bucket, run, tmp_path, monkeypatch
+):
+    for path in filter(Path.is_file, run.rglob("*")):
+        client.upload_file(str(path), bucket.removeprefix("s3://"), f"run/{path.relative_to(run)}")
+    downloads = Path(storage.S3._downloads.name)
+    before = set(downloads.glob("*.safetensors"))
+    prectr("export", f"{bucket}/run", "--out", f"{bucket}/export")
+    assert set(downloads.glob("*.safetensors")) == before
+    prectr("export", run, "--out", tmp_path / "export")
+    near = tmp_path / "export" / "model.safetensors"
+    assert storage.digest(f"{bucket}/export/model.safetensors") == storage.digest(str(near))
+    nearly = types.SimpleNamespace(free=near.stat().st_size // 2)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly)
+    assert "Make room or set TMPDIR" in refused("export", run, "--out", f"{bucket}/export")
+    assert storage.exists(f"{bucket}/export/export.json")
 
 
 def test_a_live_lease_is_refused_and_a_dead_one_taken_over(bucket, monkeypatch):

@@ -341,6 +341,7 @@ def test_bodies_and_headers_have_limits(server, client):
     assert client.ask("/predict", (bytes(1 << 20) for _ in range(33)))[0] == 413
     assert client.ask("/predict", b"{}", {"Content-Encoding": "gzip"})[0] == 415
     assert client.ask(INFER, b"{}", {"Inference-Header-Content-Length": "3"})[0] == 400
+    assert client.ask("/v2/") == (200, client.ask("/v2")[1])
     assert client.ask("/v2/repository/models/ctr/load", b"{}") == (404, b'{"error":"Not Found."}')
     with pytest.raises(ConnectionError):
         client.ask("/v2/health/ready", None, {"Filler": "x" * (32 << 20)})

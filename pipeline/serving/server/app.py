@@ -110,7 +110,8 @@ class Service:
             "version": version("prectr"),
             "extensions": ["binary_tensor_data"],
         }
-        routes += [Route("/v2", _fixed(server)), Route("/metrics", self._metrics)]
+        routes += [Route(path, _fixed(server)) for path in ("/v2", "/v2/")]
+        routes.append(Route("/metrics", self._metrics))
         return Starlette(
             routes=routes, exception_handlers={HTTPException: _refused, Refusal: _refused}
         )

@@ -16,10 +16,10 @@ from typing import ClassVar, Literal
 
 import numpy as np
 import onnxruntime  # noqa: F401  Imported before the workers are forked, its memory is shared.
-from safetensors.torch import load_file
 
 from prectr.modules.inference.model import InferenceModel
 from prectr.modules.schema import Schema
+from prectr.pipeline.checkpoint.tensor_files import mapped_tensors
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.encoding.sources import (
@@ -79,7 +79,7 @@ class Snapshot(Manifest):
         manifest = Export.load(self.folder)
         config = make_config(manifest.settings)
         schema = replace(encoder.schema, labels=manifest.labels)
-        tensors = load_file(storage.join(self.folder, TENSORS))
+        tensors = mapped_tensors(storage.join(self.folder, TENSORS))
         network = assemble(config, schema, tensors, manifest.sources)
         is_traced = self.engine == "traced"
         return encoder, traced(network, schema) if is_traced else partial(scores, network)
