@@ -13,7 +13,8 @@ from support.faults import TINY
 from prectr.launch.cli import main
 from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.config import gpu_batch
-from prectr.pipeline.config.schema import PretrainSettings
+from prectr.pipeline.config.defaults import DataSize
+from prectr.pipeline.config.schema import Config, PretrainSettings
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.jobs import choice, trial
 from prectr.pipeline.observability.metrics_logger import MetricsLogger
@@ -91,7 +92,8 @@ def test_a_setting_that_needs_pretraining_leaves_no_choice(overrides, expected):
     [(9_999, 0, True), (10_000, 0, False), (10**6, 499_999, False), (10**6, 500_000, True)],
 )
 def test_only_few_labels_or_many_unlabelled_rows_get_a_trial(labelled, unlabelled, tries):
-    assert choice._by_size(labelled, unlabelled)[0] == (None if tries else "none")
+    objective, _ = choice.by_size(Config(), DataSize(labelled, unlabelled))
+    assert objective == (None if tries else "none")
 
 
 def test_a_comparison_takes_auto_for_no_objective():
