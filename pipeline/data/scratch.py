@@ -2,18 +2,18 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import pyarrow as pa
 
 from prectr.pipeline.distributed.group import RankGroup
-from prectr.pipeline.errors import UserError
+from prectr.pipeline.errors import Damaged, Interruption, StorageError, UserError
 from prectr.pipeline.io import drafts, storage
 from prectr.pipeline.io.lock import locked
 from prectr.pipeline.io.record import RECORD, Record, numbered, recording
-
-SCRATCH = ".scratch"
+from prectr.pipeline.io.threads import MAX_THREADS
 
 
 @contextmanager
@@ -24,30 +24,9 @@ def private_scratch() -> Iterator[str]:
 
 
 @contextmanager
-def shared_scratch(scratch: str, group: RankGroup) -> Iterator[str]:
-    """Yield a folder that all ranks see, inside one that is locked.
-
-    It is `scratch`, cleared of what a kill left there. If the user has something of that name,
-    a number is added to it.
-    """
-    if storage.is_remote(scratch) and group.size == 1:
-        group.on_rank0(lambda: _first_free(scratch, _clear))
-        with private_scratch() as folder:
-            yield folder
-        return
-    folder = group.on_rank0(lambda: _begin(_first_free(scratch, _clear)))
-    try:
-        with recording(folder):
-            yield folder
-    finally:
-        if group.rank == 0:
-            _clear(folder)
-
-
-@contextmanager
 def scratch_beside(out: str, group: RankGroup) -> Iterator[str]:
     """Yield a folder that all ranks see beside the file `out`. Its lock shows that it is in use."""
-    folder = group.on_rank0(lambda: _begin(_first_free(_beside(out), _clear_if_abandoned)))
+    folder = group.on_rank0(lambda: _begin(_first_free(_beside(out))))
     try:
         with ExitStack() as lock, recording(folder):
             group.on_rank0(lambda: lock.enter_context(locked(folder)))
@@ -72,11 +51,11 @@ def _beside(out: str) -> str:
     return storage.join(os.path.dirname(out), drafts.PARTIAL + os.path.basename(out))
 
 
-def _first_free(scratch: str, clear: Callable[[str], None]) -> str:
+def _first_free(scratch: str) -> str:
     def is_free(folder: str) -> bool:
         if not storage.is_taken(folder):
             return True
-        clear(folder)
+        _clear_if_abandoned(folder)
         return not storage.is_taken(folder)
 
     return next(filter(is_free, numbered(scratch)))
@@ -87,21 +66,39 @@ def _begin(folder: str) -> str:
     return folder
 
 
-def _clear(folder: str) -> None:
-    """Delete prectr's files in a scratch folder. A failure would hide why the work ended."""
-    record = Record(folder)
-    with suppress(OSError, UserError):
-        if not os.path.islink(folder) and storage.exists(storage.join(folder, RECORD)):
-            record.remove(folder)
-            record.erase()
+def is_scratch(folder: str) -> bool:
+    return not os.path.islink(folder) and storage.exists(storage.join(folder, RECORD))
 
 
 def _clear_if_abandoned(folder: str) -> None:
     with suppress(OSError, UserError):
-        if not os.path.islink(folder) and storage.exists(storage.join(folder, RECORD)):
+        if is_scratch(folder):
             with locked(folder):
                 Record(folder).remove(folder)
             Record(folder).erase()
+
+
+def remove_each(files: Sequence[str], group: RankGroup) -> None:
+    """Share the work of deleting those of the files that prectr wrote."""
+    group.map_sharded(storage.remove, files, threads_for(files))
+
+
+def remove_all(paths: Iterable[str], group: RankGroup) -> None:
+    """Do as `storage.remove` with each path in turn, but on all ranks."""
+
+    def listed(path: str) -> list[str]:
+        files = storage.files_under(path)
+        return [file for file in files if not file.startswith(storage.join(path, RECORD, ""))]
+
+    for path in paths:
+        remove_each(group.on_rank0(partial(listed, path)), group)
+        if not storage.is_remote(path):  # Drafts and their folders may be left.
+            group.on_rank0(partial(storage.remove, path))
+
+
+def threads_for(paths: Sequence[str]) -> int:
+    """Return how many small requests to these files should be under way at once."""
+    return MAX_THREADS if len(paths) > 1 and storage.is_remote(paths[0]) else 1
 
 
 @contextmanager
@@ -125,7 +122,7 @@ def write(path: str, batch: pa.RecordBatch, compressed: bool = True) -> None:
 
 
 def read(path: str) -> Iterator[pa.RecordBatch]:
-    with storage.borrowed(path) as local, pa.OSFile(local) as source:
+    with _reading(path), storage.borrowed(path) as local, pa.OSFile(local) as source:
         file = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
         for index in range(file.num_record_batches):
             yield file.get_batch(index)
@@ -133,8 +130,20 @@ def read(path: str) -> Iterator[pa.RecordBatch]:
 
 def read_one(path: str, index: int) -> pa.RecordBatch:
     """Read one batch of a file, without fetching the others."""
-    with storage.open_binary(path) as source:
-        return pa.ipc.open_file(source).get_batch(index)
+    opened = storage.open_binary if storage.is_remote(path) else pa.OSFile
+    with _reading(path), opened(path) as source:
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        return pa.ipc.open_file(source, options=options).get_batch(index)
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (Interruption, StorageError):
+        raise
+    except (FileNotFoundError, UserError, pa.ArrowInvalid) as error:
+        raise Damaged(f"{path} is missing or damaged. Run the same command again.") from error
 
 
 def gathered(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:

@@ -71,6 +71,10 @@ class RankGroup:
         count = len(items)
         return items[count * self.rank // self.size : count * (self.rank + 1) // self.size]
 
+    def in_turns(self, items: Sequence[T]) -> Sequence[T]:
+        """Return this rank's share of items whose work differs along them. Rank 0 takes last."""
+        return items[self.size - 1 - self.rank :: self.size]
+
     def map_sharded(self, work: Callable[[T], R], items: Sequence[T], threads: int = 1) -> list[R]:
         """Work on each item on one rank, and share the results in the items' order."""
         shares = self.on_all_ranks(lambda: list(in_threads(work, self.local_share(items), threads)))

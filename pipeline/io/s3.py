@@ -75,13 +75,17 @@ class S3Handler(PathHandler):  # type: ignore[misc]
         return None
 
     def _names(self, path: str) -> Iterator[str]:
+        return filter(None, (name.rstrip("/") for name in self.entries(path)))
+
+    def entries(self, path: str) -> Iterator[str]:
+        """Yield the names in a folder. Those of folders end in a slash."""
         bucket, prefix = _address(path.rstrip("/") + "/").values()
         with self._asking(path) as client:
             pages = client.get_paginator("list_objects_v2")
             for page in pages.paginate(Bucket=bucket, Prefix=prefix, Delimiter="/"):
                 keys = [entry["Key"] for entry in page.get("Contents", [])]
                 keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
-                yield from filter(None, (key.removeprefix(prefix).rstrip("/") for key in keys))
+                yield from (key.removeprefix(prefix) for key in keys)
 
     def _isfile(self, path: str, **_: Any) -> bool:
         return not path.endswith("/") and self.head(path) is not None

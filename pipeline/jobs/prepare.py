@@ -33,13 +33,17 @@ def prepare(
     preparation = Preparation(
         paths, settings, needs_label=False, group=group, for_metrics=for_metrics
     )
-    if preparation.is_in(out):
+    marker = storage.join(out, _PREPARED.marker)
+    if is_finished := preparation.is_in(out):
         logger.info(f"{out} already holds this data.")
-        return
+        if not group.on_rank0(lambda: storage.exists(marker)):
+            return
 
     def claim() -> None:
         files = raw_inputs(paths, preparation, out, _PREPARED.names)
         stack.enter_context(locked(out))
+        if is_finished:
+            return
         if Prepared.is_in(out):
             changed = first_difference(Prepared.load(out).request, preparation.request)
             raise UserError(f"{out} holds other prepared data ({changed}). Choose another --out.")
@@ -48,5 +52,8 @@ def prepare(
 
     with recording(out) as record, ExitStack() as stack:
         group.on_rank0(claim)
-        preparation.write(out)
-        group.on_rank0(lambda: storage.remove(storage.join(out, _PREPARED.marker)))
+        if is_finished:
+            preparation.clear_leftovers(out)
+        else:
+            preparation.write(out)
+        group.on_rank0(lambda: storage.remove(marker))

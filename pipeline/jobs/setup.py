@@ -122,6 +122,8 @@ def set_up(
                 context.on_rank0(lambda: check_free(record, run.path(DATA), PREPARED_FILES))
                 preparation.write(run.path(DATA))
                 is_prepared = False
+            else:
+                preparation.clear_leftovers(run.path(DATA))
         folder = data or run.path(DATA)
         splits = open_splits(folder)
         if is_prepared and (description := splits["train"].splitting.description):

@@ -112,6 +112,8 @@ class Study(ExitStack):
                     lambda: outputs.check_free(self._record, self.data, PREPARED_FILES)
                 )
                 preparation.write(self.data)
+            else:
+                preparation.clear_leftovers(self.data)
         context.on_rank0(lambda: check_labelled(self.data))
         self.prepared, splits = Prepared.load(self.data), open_splits(self.data)
         self._train, self._cluster = splits["train"], Cluster.of(context)

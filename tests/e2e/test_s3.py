@@ -17,9 +17,11 @@ from support import QUICK, fit, make_rows, on_ranks, read_scores, result
 from test_checkpoints import EVERY_FIVE, JOB, assert_identical, fit_until
 
 from prectr.benchmarks.drills.s3_proxy import Faults, faulty_proxy
+from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import dataset, loader
 from prectr.pipeline.errors import Interruption, UserError
 from prectr.pipeline.io import lock, s3_client, storage
+from prectr.pipeline.jobs.prepare import prepare
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +116,24 @@ def test_an_export_keeps_no_download_and_checks_its_room_first(
     monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly)
     assert "Make room or set TMPDIR" in refused("export", run, "--out", f"{bucket}/export")
     assert storage.exists(f"{bucket}/export/export.json")
+
+
+def counted_preparation(context, bucket):
+    requests = []
+    storage.S3._client.meta.events.register("before-send.s3", lambda **_: requests.append(1))
+    dataset.GROUP_ROWS, dataset.GROUPS_PER_PART, lock.RENEW_SECONDS = 200, 1, 600
+    prepare({"train": [f"{bucket}/days"]}, DataSettings(label="click"), f"{bucket}/data", context)
+    return len(requests)
+
+
+def test_rank_0_makes_at_most_twice_the_requests_of_another_rank(client, bucket, log):
+    header, *rows = log.read_text().splitlines()
+    for day in range(4):
+        text = "\n".join([header, *rows[day * 250 :][:250]])
+        client.put_object(Bucket=bucket.removeprefix("s3://"), Key=f"days/{day}.csv", Body=text)
+    first, second = on_ranks(2, counted_preparation, bucket)
+    assert first <= 2 * second
+    assert not storage.exists(f"{bucket}/data/.scratch")
 
 
 def test_a_live_lease_is_refused_and_a_dead_one_taken_over(bucket, monkeypatch):

@@ -1,4 +1,4 @@
-"""Adding up the pieces' counts of tokens, and choosing those that make a table's vocabulary.
+"""Choosing the tokens that make a table's vocabulary, by their counts.
 
 The database spills to disk, and hands its results on in blocks, so a vocabulary is never whole.
 """
@@ -23,7 +23,7 @@ MAX_WAITING = 1_000_000
 """A table carries over the counts of at most this many values that are too rare to join."""
 MAX_GROWN = 50_000_000
 """Without `data.max_vocabulary`, updates grow a vocabulary up to this many values."""
-_MERGE_ABOVE = 1 << 19
+_INSERTED_AT_ONCE = 1 << 18
 COUNTS = pa.schema({"token": pa.large_string(), "count": pa.int64()})
 _SUMMED = "SELECT token, sum(count)::BIGINT AS count FROM counts GROUP BY token"
 
@@ -39,7 +39,7 @@ class Member(NamedTuple):
     """One of the fields that share a table."""
 
     parts: Callable[[], Iterator[pa.RecordBatch]]
-    """Yields each piece's counts of the field's tokens."""
+    """Yields counts of the field's tokens, in which a token may recur."""
     held_out: Callable[[], Iterator[pa.RecordBatch]]
     """Yields the part of those counts that only a refit learns."""
     old: Vocabulary | None
@@ -151,14 +151,10 @@ class TableCounts:
         """Fill the table `counts`, and return the counts' sum."""
         database = self._database
         database.execute("CREATE OR REPLACE TEMP TABLE counts (token VARCHAR, count BIGINT)")
-        tokens = waiting = distinct = 0
-        for part in scratch.gathered(parts, _MERGE_ABOVE // 2):
-            if waiting > max(_MERGE_ABOVE, 2 * distinct):
-                database.execute(f"CREATE OR REPLACE TEMP TABLE counts AS {_SUMMED}")
-                waiting, (distinct,) = 0, self._row("SELECT count(*) FROM counts")
+        tokens = 0
+        for part in scratch.gathered(parts, _INSERTED_AT_ONCE):
             self._insert("counts", [part])
             tokens += int(part["count"].to_numpy().sum())
-            waiting += len(part)
         return tokens
 
     def _total(self, olds: Sequence[Vocabulary], carried: Iterable[pa.RecordBatch]) -> None:

@@ -1,7 +1,8 @@
 """The rules are fitted on a sample of the training rows, and the vocabulary on all of them."""
 
+import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -26,10 +27,14 @@ from prectr.pipeline.data.late_values import Bits, LateValues
 from prectr.pipeline.data.learnt import COUNTED
 from prectr.pipeline.data.prepare.carryover import CARRIED, Carryover
 from prectr.pipeline.data.prepare.counting import COUNTS, Limits, Member, TableCounts
+from prectr.pipeline.data.prepare.exchange import Addressed, Dealt, deal
 from prectr.pipeline.data.prepare.origin import Origin, Span
+from prectr.pipeline.data.prepare.passes import Passes
 from prectr.pipeline.data.prepare.pieces import Piece
+from prectr.pipeline.data.prepare.room import check_room, temporary_bytes
 from prectr.pipeline.data.prepare.skew_check import SkewCheck
 from prectr.pipeline.data.prepare.splits.layout import SPLITS, TRAIN, UNLABELLED, Layout
+from prectr.pipeline.data.prepare.summing import Sums, summed
 from prectr.pipeline.data.roles.fitting import decide_all
 from prectr.pipeline.data.roles.sample import Sample
 from prectr.pipeline.data.skew.ambiguity import Unreadable
@@ -38,6 +43,7 @@ from prectr.pipeline.data.values.arrays import are_float_lists, texts_of
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.io import storage
+from prectr.pipeline.io.threads import MAX_THREADS, in_threads
 
 logger = logging.getLogger(__name__)
 
@@ -53,12 +59,18 @@ class Fitting:
     """Make an encoder from the staged pieces, and encode them."""
 
     database: Database
-    folder: str
-    """The shared scratch folder."""
-    group: RankGroup
+    passes: Passes
     skew: SkewCheck | None
     """None for a source, which judges no cell, since the task's own encoder does."""
     _warned: set[str] = field(default_factory=set)
+
+    @property
+    def folder(self) -> str:
+        return self.passes.folder
+
+    @property
+    def group(self) -> RankGroup:
+        return self.passes.group
 
     def columns(
         self,
@@ -78,12 +90,15 @@ class Fitting:
         held = [sum(size for kind, size in rows.items() if name not in kind) for name in names]
         # A column that few of the rows have is sampled among more of them.
         reaches = [sum(rows.values()) / max(1, size) for size in held]
-        sample = partial(_write_sample, layout=layout, reaches=reaches)
-        samples = self.group.map_sharded(sample, pieces, threads_of(self.database))
+        sample, group = partial(_sample, layout=layout, reaches=reaches), self.group
+        sampled = in_threads(sample, group.local_share(pieces), threads_of(self.database))
+        samples = deal(
+            self.passes.path("samples"), itertools.chain.from_iterable(sampled), len(names), group
+        )
 
         def sample_of(index: int) -> Sample:
-            parts = [scratch.read_one(path, index) for path in samples]
-            return Sample.of(names[index], *pa.Table.from_batches(parts).combine_chunks().columns)
+            rows = pa.Table.from_batches(samples.read(index), COUNTS)
+            return Sample.of(names[index], *(column.combine_chunks() for column in rows.columns))
 
         def rows_of(index: int) -> list[pa.DictionaryArray]:
             probed = (piece for own in kinds.values() for piece in own[:: len(own) // 4 + 1])
@@ -104,34 +119,77 @@ class Fitting:
         old: Encoder | None = None,
         carryover: Carryover | None = None,
         grows: bool = True,
-        of_events: Sequence[str] = (),
+        of_events: Callable[[], Sequence[str]] = tuple,
     ) -> tuple[list[Vocabulary], LateValues]:
-        """Ranks share the pieces to count, and then the fields to add up, on top of any `old`.
+        """Ranks share the pieces to count, and then the tables to choose for, on top of any `old`.
 
         Unless the vocabulary `grows`, the rows count only for the columns that `old` lacks.
-        `of_events` are further files of counts.
+        `of_events` writes further files of counts.
         """
-        threads, stored = threads_of(self.database), len(old.columns) if old else 0
-        counted = self.group.map_sharded(
-            lambda piece: _count(piece, layout, refitted, columns, stored, grows), pieces, threads
+        group, threads, passes = self.group, threads_of(self.database), self.passes
+        fields, tables, stored = owners(columns), tables_of(columns), len(old.columns) if old else 0
+        count = partial(
+            _count, layout=layout, refitted=refitted, columns=columns, stored=stored, grows=grows
         )
-        for _, warnings in counted:
-            self._warn(warnings)
-        counted += [(path, {}) for path in of_events]
+
+        def deal_counts() -> Dealt:
+            files, warnings = of_events(), dict[str, str]()
+
+            def counts() -> Iterator[Addressed]:
+                for batches, own in in_threads(count, group.local_share(pieces), threads):
+                    warnings.update(own | warnings)
+                    yield from zip(batches, itertools.count())
+                for path in group.local_share(files):
+                    yield from zip(scratch.read(path), itertools.count())
+
+            dealt = deal(passes.path("counts"), counts(), 2 * len(fields), group)
+            for of_rank in group.all_gather(warnings):
+                self._warn(of_rank)
+            return dealt
+
+        def choose() -> dict[int, list[int]]:
+            sums = summed(
+                passes, passes.once("counts", Dealt, deal_counts), 2 * len(fields), threads
+            )
+            chosen = self._choose(sums, columns, limits, old, carryover, bool(refitted))
+            late = LateValues({n: bits for n, (_, bits) in chosen.items() if bits is not None})
+            if refitted:
+                group.on_rank0(lambda: late.save(self.folder))
+            return {owner: sizes for owner, (sizes, _) in chosen.items()}
+
+        sizes = passes.once("vocabularies", dict[int, list[int]], choose)
+        files = group.map_sharded(lambda n: VocabularyFile(self._path_of(n), sizes[n]), list(sizes))
+        passes.discard("counts", "sums")
+        places = {
+            number: (file, place)
+            for numbers, file in zip(tables, files, strict=True)
+            for place, number in enumerate(numbers)
+        }
+        late = group.on_rank0(lambda: LateValues.load(self.folder)) if refitted else LateValues({})
+        return open_vocabularies([places[n] for n in range(len(fields))], group), late
+
+    def _choose(
+        self,
+        sums: Sums,
+        columns: Sequence[Column],
+        limits: Limits,
+        old: Encoder | None,
+        carryover: Carryover | None,
+        has_refit: bool,
+    ) -> dict[int, tuple[list[int], Bits | None]]:
+        """Write each table's vocabulary. Return its fields' sizes and its late values, by owner."""
+        group, threads = self.group, threads_of(self.database)
         fields, tables = owners(columns), tables_of(columns)
         is_absent = [column.is_absent for column in columns for _ in column.field_names]
 
-        def parts_of(number: int, is_held_out: bool) -> Iterator[pa.RecordBatch]:
-            return (scratch.read_one(path, 2 * number + is_held_out) for path, _ in counted)
-
-        def merge(numbers: list[int]) -> tuple[VocabularyFile, Bits | None]:
+        def choose(numbers: list[int]) -> tuple[int, tuple[list[int], Bits | None]]:
             """Choose one table's tokens by the counts of all fields that share it."""
-            owner, path = numbers[0], storage.join(self.folder, f"vocabulary-{numbers[0]}")
+            owner = numbers[0]
             # A table that only absent columns use forgets its values.
             is_used = not all(is_absent[n] for n in numbers)
             olds = dict(enumerate(old.vocabularies)) if old and is_used else {}
             members = [
-                Member(partial(parts_of, n, False), partial(parts_of, n, True), olds.get(n))
+                Member(partial(sums.read, 2 * n), partial(sums.read, 2 * n + 1), olds.get(n))
                 for n in numbers
             ]
             carried: Iterable[pa.RecordBatch] = ()
@@ -142,18 +200,24 @@ class Fitting:
                 with scratch.writer(self._carried_path(owner), CARRIED, compressed=False) as file:
                     for batch in table.choose(carried):
                         file.write_batch(batch)
-                with storage.writing(path, durable=False) as draft:
+                with storage.writing(self._path_of(owner), durable=False) as draft:
                     sizes = write_vocabularies(draft, map(table.blocks, members))
-                return VocabularyFile(path, sizes), table.late() if refitted else None
+                return owner, (sizes, table.late() if has_refit else None)
 
-        merged = list(zip(tables, self.group.map_sharded(merge, tables, threads), strict=True))
-        places = {
-            number: (file, place)
-            for numbers, (file, _) in merged
-            for place, number in enumerate(numbers)
-        }
-        late = LateValues({numbers[0]: bits for numbers, (_, bits) in merged if bits is not None})
-        return open_vocabularies([places[n] for n in range(len(fields))], self.group), late
+        def values(numbers: list[int]) -> int:
+            known = old.vocabularies[numbers[0] :][:1] if old else []
+            return sum(sums.rows(2 * n) for n in numbers) + sum(own.known for own in known)
+
+        # The largest tables go to different ranks.
+        share = group.in_turns(sorted(tables, key=values, reverse=True))
+        needed = temporary_bytes(sum(map(values, share[: min(threads, MAX_THREADS)])))
+        check_room(needed, "choosing the vocabularies", group)
+        shares = group.on_all_ranks(lambda: list(in_threads(choose, share, threads)))
+        chosen = dict(itertools.chain.from_iterable(shares))
+        return {owner: chosen[owner] for owner, *_ in tables}
+
+    def _path_of(self, owner: int) -> str:
+        return self.passes.path(f"vocabulary-{owner}")
 
     def carried(self, columns: Sequence[Column]) -> Iterator[tuple[int, pa.RecordBatch]]:
         """Yield what `vocabularies` left for the next update, by the field that owns the table."""
@@ -162,7 +226,7 @@ class Fitting:
                 yield owner, batch
 
     def _carried_path(self, owner: int) -> str:
-        return storage.join(self.folder, f"carried-{owner}")
+        return self.passes.path(f"carried-{owner}")
 
     def encode(self, piece: Piece, cells: Sequence[pa.Array], encoder: Encoder) -> list[pa.Array]:
         """Return each field's ids, and then any floats."""
@@ -189,23 +253,22 @@ class Fitting:
                 logger.warning(warning)
 
 
-def _write_sample(piece: Piece, layout: Layout, reaches: Sequence[float]) -> str:
-    """Write a batch for each column: how often the piece's sampled rows hold each cell."""
-    path, places = f"{piece.path}-sample", piece.placed(layout)
+def _sample(piece: Piece, layout: Layout, reaches: Sequence[float]) -> list[Addressed]:
+    """Address to each column how often the piece's sampled rows hold each of its cells."""
+    places, batches = piece.placed(layout), []
 
     @cache
     def among_first(count: int) -> NDArray[np.intp]:
         return np.flatnonzero(layout.among_first(places, count))
 
-    with scratch.writer(path, COUNTS, compressed=False) as file:
-        for cells, reach in zip(piece.read().columns[:-1], reaches, strict=True):
-            fitting = SAMPLE_BYTES * len(cells) // (cells.dictionary.nbytes + 1)
-            if are_float_lists(cells.type.value_type):
-                fitting //= _FLOAT_TEXT_COST
-            counts = _occurrences(cells, among_first(int(reach * min(SAMPLE_ROWS, fitting))))
-            texts = texts_of(cells.dictionary.filter(counts > 0))
-            file.write_batch(pa.record_batch([texts, counts[counts > 0]], schema=COUNTS))
-    return path
+    for cells, reach in zip(piece.read().columns[:-1], reaches, strict=True):
+        fitting = SAMPLE_BYTES * len(cells) // (cells.dictionary.nbytes + 1)
+        if are_float_lists(cells.type.value_type):
+            fitting //= _FLOAT_TEXT_COST
+        counts = _occurrences(cells, among_first(int(reach * min(SAMPLE_ROWS, fitting))))
+        texts = texts_of(cells.dictionary.filter(counts > 0))
+        batches.append(pa.record_batch([texts, counts[counts > 0]], schema=COUNTS))
+    return list(zip(batches, itertools.count()))
 
 
 def _count(
@@ -215,13 +278,13 @@ def _count(
     columns: Sequence[Column],
     stored: int,
     grows: bool,
-) -> tuple[str, dict[str, str]]:
-    """Write two batches for each field: how often each token is in the piece's rows that will be
+) -> tuple[list[pa.RecordBatch], dict[str, str]]:
+    """Return two batches for each field: how often each token is in the piece's rows that will be
     learnt, and in those of them that are first held out. No row counts twice.
 
     The first columns are `stored` ones.
     """
-    path, warnings, splits = f"{piece.path}-counts", dict[str, str](), layout.splits(piece.places())
+    batches, warnings, splits = [], dict[str, str](), layout.splits(piece.places())
 
     def by_split(chosen: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         held_out = np.flatnonzero(chosen & np.isin(splits, list(map(SPLITS.index, refitted))))
@@ -230,19 +293,18 @@ def _count(
 
     originals = ~piece.are_copies()
     every, uncounted = by_split(originals), by_split(originals & (piece.states() < COUNTED) & grows)
-    with scratch.writer(path, COUNTS, compressed=False) as file:
-        for number, (column, cells) in enumerate(zip(columns, piece.cells(columns), strict=True)):
-            tokens = piece.tokens(column, cells)
-            if (bad := tokens.unreadable()) is not None:
-                bad = bad[cells.indices.to_numpy()]
-                warnings |= _check(piece.origin, column, cells, bad, number < stored)
-            parts = every if number >= stored or column.is_absent else uncounted
-            most = 0 if column.name in piece.lacking else None
-            of_tokens = [_token_counts(tokens, cells, rows[:most]) for rows in parts]
-            for texts in tokens.fields:
-                for counts in of_tokens:
-                    file.write_batch(_counted(texts[: len(counts)], counts))
-    return path, warnings
+    for number, (column, cells) in enumerate(zip(columns, piece.cells(columns), strict=True)):
+        tokens = piece.tokens(column, cells)
+        if (bad := tokens.unreadable()) is not None:
+            bad = bad[cells.indices.to_numpy()]
+            warnings |= _check(piece.origin, column, cells, bad, number < stored)
+        parts = every if number >= stored or column.is_absent else uncounted
+        most = 0 if column.name in piece.lacking else None
+        of_tokens = [_token_counts(tokens, cells, rows[:most]) for rows in parts]
+        batches += [
+            _counted(texts[: len(own)], own) for texts in tokens.fields for own in of_tokens
+        ]
+    return batches, warnings
 
 
 def _token_counts(

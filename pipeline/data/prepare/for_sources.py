@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from prectr.pipeline.data import scratch
 from prectr.pipeline.data.dataset import Prepared
 from prectr.pipeline.data.encoding.absent import staged
 from prectr.pipeline.data.encoding.columns import Column
@@ -79,12 +80,14 @@ def write_for_sources(
     extra_targets: Collection[str],
 ) -> None:
     """Call this before the task's own rows are written, which uses the pieces up."""
-    for name in (Prepared.FILE, SOURCES) if sources else ():
-        work.group.on_rank0(partial(storage.remove, storage.join(folder, name)))
+    if sources:
+        stale = [storage.join(folder, name) for name in (Prepared.FILE, SOURCES)]
+        work.passes.once("clearing", None, partial(scratch.remove_all, stale, work.group))
     for number, encoder in sources.items():
         picked = tuple(places_of(encoder, [column.name for column in staged(own.columns)]))
         its = rows._replace(pieces=[piece._replace(picked=picked) for piece in rows.pieces])
-        unjudged = replace(work, folder=source_folder(work.folder, number), skew=None)
+        passes = replace(work.passes, folder=source_folder(work.folder, number))
+        unjudged = replace(work, passes=passes, skew=None)
         write_splits(
             source_folder(folder, number), unjudged, its, encoder, part_rows, extra_targets
         )

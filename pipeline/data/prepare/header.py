@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import fields
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -21,11 +22,13 @@ from prectr.pipeline.data.readers.formats import open_file, preview
 from prectr.pipeline.data.readers.layouts import layouts_of, possible_targets
 from prectr.pipeline.data.readers.listing import shared_partitions
 from prectr.pipeline.data.readers.text_files import TextFile
+from prectr.pipeline.data.scratch import threads_for
 from prectr.pipeline.data.sql import Database
 from prectr.pipeline.data.values.cells import same_name
+from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
-from prectr.pipeline.io.threads import MAX_THREADS, in_threads
+from prectr.pipeline.io.threads import in_threads
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +79,7 @@ class Reader:
             known = [column.name for column in staged(encoder.columns)]
         self._expected = [*known, *possible_targets(settings)]
         self._opened: dict[str, RawFile] = {}
+        self._surveyed: dict[str, RawFile | None] = {}
 
     @property
     def layouts(self) -> Sequence[Sequence[str]]:
@@ -94,19 +98,29 @@ class Reader:
             libfm.check_fields(file.text, file.stored, encoder)
         return file
 
+    def survey(self, paths: Sequence[str], group: RankGroup) -> None:
+        """Share the work of finding many files' columns, on which `header` then decides."""
+
+        def columns_of(path: str) -> RawFile | None:
+            file = self._for_columns(path)
+            return file and RawFile(**{f.name: getattr(file, f.name) for f in fields(RawFile)})
+
+        found = group.map_sharded(columns_of, paths, threads_for(paths))
+        self._surveyed = dict(zip(paths, found, strict=True))
+
     def _with_rows(self, paths: Sequence[str]) -> Iterator[RawFile]:
-        """Open the files that have rows. Remote ones can only be asked for their columns."""
+        return filter(None, in_threads(self._for_columns, paths, threads_for(paths)))
 
-        def opened(path: str) -> RawFile | None:
-            with suppress(NoRows):
-                if storage.is_remote(path):
-                    encoding = self._settings.encoding
-                    return preview(self._database, path, self._expected, self.layouts, encoding)
-                return self._opened.setdefault(path, self.open(path))
-            return None
-
-        threads = MAX_THREADS if any(map(storage.is_remote, paths)) else 1
-        return filter(None, in_threads(opened, paths, threads))
+    def _for_columns(self, path: str) -> RawFile | None:
+        """Open a file if it has rows. A remote one can only be asked for its columns."""
+        if path in self._surveyed:
+            return self._surveyed[path]
+        with suppress(NoRows):
+            if storage.is_remote(path):
+                encoding = self._settings.encoding
+                return preview(self._database, path, self._expected, self.layouts, encoding)
+            return self._opened.setdefault(path, self.open(path))
+        return None
 
     def columns(self, paths: Sequence[str]) -> RawFile:
         """Return the first of some training files, with the columns of all."""

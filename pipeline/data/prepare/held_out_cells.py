@@ -1,5 +1,6 @@
 """Picking the cells that a prepared folder keeps of its validation and test rows, for metrics."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
@@ -13,11 +14,14 @@ from prectr.pipeline.data.encoding.absent import staged
 from prectr.pipeline.data.encoding.encoder import Encoder, owners
 from prectr.pipeline.data.held_out import CELLS, HeldOut
 from prectr.pipeline.data.prepare.pieces import Piece
-from prectr.pipeline.data.prepare.splits.layout import Layout
+from prectr.pipeline.data.prepare.splits.layout import SPLITS, Layout
 from prectr.pipeline.data.values.arrays import texts_of, with_nulls
 from prectr.pipeline.data.values.cells import same_name
+from prectr.pipeline.distributed.group import RankGroup
 
 _GROUP_ROWS = 1 << 18
+PART_ROWS = 1 << 22
+"""A file has the cells of so many of the source's rows."""
 _SPLITS = ["valid", "test"]
 
 Places = NDArray[np.intp]
@@ -42,6 +46,8 @@ class HeldOutCells:
 
         They go row after row, so that the file does not depend on where pieces end.
         """
+        if not self._may_hold(piece):
+            return
         places, others = piece.places(), piece.other_cells()
         splits, numbers = np.full(len(places), -1, np.int8), np.empty_like(places)
         for code, split in enumerate(_SPLITS):
@@ -60,14 +66,35 @@ class HeldOutCells:
             "split": pa.DictionaryArray.from_arrays(splits[rows[order]], _SPLITS),
             "number": numbers[rows[order]],
             "text": texts.take(order),
+            "row": rows[order] + piece.first_row,
         }
         scratch.write(f"{piece.path}-held", pa.record_batch(found), compressed=False)
 
-    def save(self, folder: str, pieces: Sequence[Piece]) -> None:
+    def save(self, folder: str, pieces: Sequence[Piece], group: RankGroup) -> None:
+        """Every rank must call this."""
         names = dict.fromkeys(chain(self._inputs, *(piece.others for piece in pieces)))
-        batches = (scratch.read_one(f"{piece.path}-held", 0).cast(CELLS) for piece in pieces)
         whole = [name for name in names if same_name(name) in self._named]
-        HeldOut(folder).write(_row_groups(batches), whole)
+        ends = [piece.first_row + piece.origin.size for piece in pieces]
+        starts = range(0, ends[-1], PART_ROWS)
+
+        def cells(start: int) -> Iterator[pa.RecordBatch]:
+            rows = [start, start + PART_ROWS]
+            own = pieces[bisect_right(ends, rows[0]) : bisect_left(ends, rows[1]) + 1]
+            for piece in filter(self._may_hold, own):
+                batch = scratch.read_one(f"{piece.path}-held", 0)
+                first, end = batch["row"].to_numpy().searchsorted(rows)
+                yield batch[first:end].drop_columns("row").cast(CELLS)
+
+        def write() -> None:
+            # A split by time holds out the last rows.
+            for part in group.in_turns(range(len(starts))):
+                HeldOut(folder).write(_row_groups(cells(starts[part])), whole, part, len(starts))
+
+        group.on_all_ranks(write)
+
+    def _may_hold(self, piece: Piece) -> bool:
+        sources = [*_SPLITS, *["train"] * bool(self._layout.cut)]
+        return any(piece.sizes[SPLITS.index(split)] for split in sources)
 
     def _rows_to_keep(self, name: str, held: Places, ids: Sequence[pa.Array]) -> Places:
         if same_name(name) in self._named:

@@ -4,8 +4,8 @@ This is a partitioned join. Each piece's distinct tokens are dealt to the parts 
 that they fall into. Each part is then loaded by one rank, once, which answers for all pieces.
 """
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,15 +15,15 @@ import pyarrow.compute as pc
 from prectr.pipeline.data import scratch
 from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.encoding.vocabulary_file import StoredVocabulary
+from prectr.pipeline.data.prepare.exchange import Addressed, Dealt, deal
+from prectr.pipeline.data.prepare.passes import Passes
 from prectr.pipeline.data.prepare.pieces import Piece
-from prectr.pipeline.distributed.group import RankGroup
-from prectr.pipeline.io import storage
 from prectr.pipeline.io.threads import in_threads
 
 PART_BLOCKS = 4
 """A rank holds this many blocks of a vocabulary at a time."""
-_PIECES_PER_FILE = 256
-_TOKENS, _IDS = pa.schema({"token": pa.large_string()}), pa.schema({"id": pa.int32()})
+_ANSWERED_AT_ONCE = 1 << 18
+_ANSWERS = pa.schema({"field": pa.int16(), "token": pa.large_string(), "id": pa.int32()})
 
 
 class _Part(NamedTuple):
@@ -34,9 +34,8 @@ class _Part(NamedTuple):
 class Lookups:
     """Give each piece an encoder that knows the ids of the piece's own tokens."""
 
-    def __init__(self, encoder: Encoder, folder: str, pieces: Sequence[Piece]) -> None:
-        self._encoder, self._folder, self._pieces = encoder, folder, pieces
-        self._numbers = {piece.path: number for number, piece in enumerate(pieces)}
+    def __init__(self, encoder: Encoder, passes: Passes, pieces: Sequence[Piece]) -> None:
+        self._encoder, self._passes, self._pieces = encoder, passes, pieces
         self._stored = {
             field: vocabulary
             for field, vocabulary in enumerate(encoder.vocabularies)
@@ -48,67 +47,64 @@ class Lookups:
             for block in range(0, len(vocabulary.values), PART_BLOCKS)
         ]
 
-    def run(self, group: RankGroup, threads: int) -> None:
-        """Look up every piece's tokens. Every rank must call this."""
-        if self._parts:
-            group.map_sharded(self._ask, self._pieces, threads)
-            group.map_sharded(lambda part: self._answer(part, threads), range(len(self._parts)))
+    def run(self, threads: int) -> Dealt:
+        """Deal each piece the ids of its tokens. Every rank must call this."""
+        if not self._parts:
+            return Dealt(1, {})
+        return self._passes.once("lookups", Dealt, lambda: self._join(threads))
 
-    def encoder_of(self, piece: Piece) -> Encoder:
+    def encoder_of(self, number: int, answers: Dealt) -> Encoder:
+        """Return the encoder of one piece, from what `run` returned."""
         if not self._parts:
             return self._encoder
-        run, place = divmod(self._numbers[piece.path], _PIECES_PER_FILE)
-        asked = list(scratch.read(_questions(piece)))
-        storage.remove(_questions(piece))
-        vocabularies = list(self._encoder.vocabularies)
+        rows = pa.Table.from_batches(answers.read(number), _ANSWERS)
+        fields, vocabularies = rows["field"].to_numpy(), list(self._encoder.vocabularies)
         for field, vocabulary in self._stored.items():
-            parts = [number for number, part in enumerate(self._parts) if part.field == field]
-            ids = [scratch.read_one(self._answers(part, run), place)["id"] for part in parts]
-            tokens = pa.concat_arrays([asked[part]["token"] for part in parts])
-            vocabularies[field] = vocabulary.with_excerpt(tokens, np.concatenate(ids))
+            own = rows[slice(*fields.searchsorted([field, field + 1]).tolist())]
+            tokens, ids = own["token"].combine_chunks(), own["id"].to_numpy()
+            vocabularies[field] = vocabulary.with_excerpt(tokens, ids)
         return self._encoder.with_vocabularies(vocabularies)
 
-    def _ask(self, piece: Piece) -> None:
-        """Write a batch for each part: the piece's distinct tokens that fall into it, in order."""
-        field, columns = 0, self._encoder.columns
-        with scratch.writer(_questions(piece), _TOKENS) as file:
-            for column, cells in zip(columns, piece.cells(columns), strict=True):
-                fields = range(field, field := field + len(column.field_names))
-                if self._stored.keys().isdisjoint(fields):
-                    continue
-                found = piece.tokens(column, cells).fields
-                for number, tokens in zip(fields, found, strict=True):
-                    for batch in self._dealt(number, tokens) if number in self._stored else ():
-                        file.write_batch(pa.record_batch([batch], schema=_TOKENS))
+    def _join(self, threads: int) -> Dealt:
+        group, path = self._passes.group, self._passes.path
+        pieces, parts = range(len(self._pieces)), range(len(self._parts))
+        questions = chain.from_iterable(in_threads(self._ask, group.local_share(pieces), threads))
+        asked = deal(path("tokens"), questions, len(parts), group)
+        # The parts answer in their order, which is that of the fields and then of the tokens.
+        answers = (self._answer(part, asked, threads) for part in group.local_share(parts))
+        answered = deal(path("ids"), chain.from_iterable(answers), len(pieces), group)
+        self._passes.discard("tokens")
+        return answered
 
-    def _dealt(self, field: int, tokens: pa.Array) -> list[pa.Array]:
-        vocabulary = self._stored[field]
+    def _ask(self, number: int) -> list[Addressed]:
+        """Address a piece's distinct tokens, in order, to the parts that they fall into."""
+        piece, field, columns, asked = self._pieces[number], 0, self._encoder.columns, []
+        for column, cells in zip(columns, piece.cells(columns), strict=True):
+            fields = range(field, field := field + len(column.field_names))
+            if not self._stored.keys().isdisjoint(fields):
+                found = zip(fields, piece.tokens(column, cells).fields, strict=True)
+                asked += [
+                    self._addressed(number, *pair) for pair in found if pair[0] in self._stored
+                ]
+        return asked
+
+    def _addressed(self, piece: int, field: int, tokens: pa.Array) -> Addressed:
         tokens = tokens.cast(pa.large_string())
         # No vocabulary holds a null or an empty token, and nor may an excerpt.
         tokens = tokens.filter(pc.not_equal(tokens, "")).unique().sort()
-        firsts = range(0, len(vocabulary.values) + PART_BLOCKS, PART_BLOCKS)
-        bounds = vocabulary.block_of(tokens).searchsorted(firsts).tolist()
-        return [tokens[start:stop] for start, stop in pairwise(bounds)]
+        rows = pa.record_batch({"token": tokens, "piece": np.full(len(tokens), piece, np.int32)})
+        parts = self._stored[field].block_of(tokens) // PART_BLOCKS
+        return rows, parts + self._parts.index(_Part(field, 0))
 
-    def _answer(self, number: int, threads: int) -> None:
-        """Write a batch for each piece: the ids of the tokens that it asked this part for."""
+    def _answer(self, number: int, asked: Dealt, threads: int) -> Iterator[Addressed]:
+        """Address the ids of the tokens that fall into one part to the pieces that asked."""
         field, first = self._parts[number]
         vocabulary = self._stored[field]
         part = vocabulary.part(slice(first, first + PART_BLOCKS))
 
-        def answer(piece: Piece) -> pa.RecordBatch:
-            tokens = scratch.read_one(_questions(piece), number)["token"]
-            return pa.record_batch([vocabulary.ids_in(part, first, tokens)], schema=_IDS)
+        def answer(rows: pa.Table) -> Addressed:
+            tokens = rows["token"].combine_chunks()
+            columns = [np.full(len(rows), field), tokens, vocabulary.ids_in(part, first, tokens)]
+            return pa.record_batch(columns, schema=_ANSWERS), rows["piece"].to_numpy()
 
-        for run, start in enumerate(range(0, len(self._pieces), _PIECES_PER_FILE)):
-            pieces = self._pieces[start : start + _PIECES_PER_FILE]
-            with scratch.writer(self._answers(number, run), _IDS) as file:
-                for batch in in_threads(answer, pieces, threads):
-                    file.write_batch(batch)
-
-    def _answers(self, part: int, run: int) -> str:
-        return storage.join(self._folder, f"ids-{part}-{run}")
-
-
-def _questions(piece: Piece) -> str:
-    return f"{piece.path}-tokens"
+        return in_threads(answer, scratch.gathered(asked.read(number), _ANSWERED_AT_ONCE), threads)

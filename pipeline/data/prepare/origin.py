@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
+from prectr.pipeline.data.prepare.passes import Range
 from prectr.pipeline.data.values.arrays import texts_of
 from prectr.pipeline.errors import UserError
 
@@ -13,7 +14,7 @@ T = TypeVar("T")
 
 class Span(NamedTuple):
     file: str
-    rows: range
+    rows: Range
     """Rows of the file, counted from 0."""
 
 

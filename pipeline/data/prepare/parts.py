@@ -1,12 +1,13 @@
 """Writing the encoded rows as the parts of a prepared folder's splits."""
 
-import math
-from collections.abc import Collection, Sequence
+import fnmatch
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from prectr.pipeline.data import dataset, held_out, late_values, learnt
+from prectr.pipeline.data import dataset, held_out, late_values, learnt, scratch
 from prectr.pipeline.data.dataset import (
     LACKING,
     MOMENT,
@@ -18,27 +19,32 @@ from prectr.pipeline.data.dataset import (
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.encoding.derived import DerivedColumn
 from prectr.pipeline.data.encoding.encoder import Encoder
+from prectr.pipeline.data.encoding.profile import ColumnProfile
 from prectr.pipeline.data.encoding.sequences import SequenceColumn
 from prectr.pipeline.data.encoding.sources import SOURCES
 from prectr.pipeline.data.encoding.vectors import VectorColumn
 from prectr.pipeline.data.events.histories import EVENTS
 from prectr.pipeline.data.prepare import carryover
 from prectr.pipeline.data.prepare.events import pointer_columns
+from prectr.pipeline.data.prepare.exchange import Dealt, deal
 from prectr.pipeline.data.prepare.fitting import Fitting
 from prectr.pipeline.data.prepare.held_out_cells import HeldOutCells
 from prectr.pipeline.data.prepare.lookups import Lookups
-from prectr.pipeline.data.prepare.ordering import buckets_of, deal, in_order
-from prectr.pipeline.data.prepare.pieces import Piece, kinds_of_lacking
+from prectr.pipeline.data.prepare.pieces import kinds_of_lacking
 from prectr.pipeline.data.prepare.splits.layout import LEFT_OUT, SPLITS
 from prectr.pipeline.data.prepare.splits.rows import SplitRows
 from prectr.pipeline.data.sql import threads_of
 from prectr.pipeline.data.targets import WEIGHT
+from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.io import storage
+from prectr.pipeline.io.record import record_of
 from prectr.pipeline.io.threads import in_threads
 
 _PART_VALUES = 1 << 24
 _FILES = (held_out.FILE, late_values.FILE, learnt.FILE)
-CONTENTS = ("encoder", *SPLITS, EVENTS, *_FILES)
+_FOLDERS = (*SPLITS, EVENTS, held_out.FOLDER)
+_PART = f"part-{'[0-9]' * 5}.parquet"
+CONTENTS = ("encoder", *_FOLDERS, *_FILES)
 ENCODER_FILES = (
     "encoder/encoder.json",
     "encoder/vocabulary.parquet",
@@ -50,9 +56,31 @@ PREPARED_FILES = (
     *_FILES,
     *ENCODER_FILES,
     f"{SOURCES}/*[0-9]/",
-    *(f"{split}/part-{'[0-9]' * 5}.parquet" for split in (*SPLITS, EVENTS)),
+    *(f"{name}/" for name in _FOLDERS),
 )
-"""Patterns of the files that preparing writes."""
+"""Patterns of the files that preparing writes, but for the parts, which `check_parts` checks."""
+
+
+class _Encoded(NamedTuple):
+    rows: Dealt
+    """Each part's rows."""
+    profiles: dict[str, ColumnProfile]
+
+
+def check_parts(folder: str, group: RankGroup) -> None:
+    """Refuse a user's file that has the name of a part. An earlier attempt may have left many."""
+
+    def listed() -> list[str]:
+        parents = [storage.join(folder, name) for name in _FOLDERS]
+        named = ((parent, fnmatch.filter(storage.names_in(parent), _PART)) for parent in parents)
+        return [storage.join(parent, name) for parent, names in named for name in names]
+
+    def check(path: str) -> None:
+        if (record := record_of(path)) and not record.owns(path):
+            raise record.in_the_way(path)
+
+    paths = group.on_rank0(listed)
+    group.map_sharded(check, paths, scratch.threads_for(paths))
 
 
 def rows_of_a_part(columns: Sequence[Column]) -> int:
@@ -73,22 +101,74 @@ def write_splits(
     extra_targets: Collection[str],
     for_metrics: Sequence[str] = (),
 ) -> dict[str, Split]:
-    """Ranks share the pieces to encode, and then the buckets of parts to write."""
-    pieces, splitting = split.pieces, split.splitting
-    group, places, columns = work.group, split.layout.places, stored_columns(encoder.schema)
-    buckets = buckets_of(range(math.ceil(max(span.stop for span in places.values()) / part_rows)))
-    threads, held_cells = (
-        threads_of(work.database),
+    """Ranks share the pieces to encode, and then the parts to write."""
+    passes, group, pieces, places = work.passes, work.group, split.pieces, split.layout.places
+    held_cells, columns = (
         HeldOutCells(encoder, split.layout, for_metrics),
+        stored_columns(encoder.schema),
     )
-    lookups = Lookups(encoder, work.folder, pieces)
-    lookups.run(group, threads)
+    threads = threads_of(work.database)
+    parts = [
+        (name, number, start // part_rows)
+        for name, span in places.items()
+        for number, start in enumerate(span[::part_rows])
+    ]
+
+    def encode() -> _Encoded:
+        encoded = _encoded(work, split, encoder, extra_targets, held_cells)
+        sent = ((rows, rows["place"].to_numpy() // part_rows) for rows in encoded)
+        dealt = deal(passes.path("rows"), sent, parts[-1][-1] + 1, group)
+        return _Encoded(dealt, work.skew.finish(encoder, group) if work.skew else {})
+
+    def write_one(part: tuple[str, int, int]) -> Split:
+        name, number, owner = part
+        rows = pa.concat_batches(dealt.read(owner))
+        order = np.empty(len(rows), np.int64)
+        order[rows["place"].to_numpy() % part_rows] = np.arange(len(rows))
+        rows = rows.drop_columns("place").take(order)
+        return write_part(folder, name, number, _with_types(rows, columns))
+
+    def write() -> dict[str, Split]:
+        if work.skew:
+            scratch.remove_all((storage.join(folder, n) for n in (Prepared.FILE, *CONTENTS)), group)
+            held_cells.save(folder, pieces, group)
+        written = list(zip(parts, group.map_sharded(write_one, parts, threads), strict=True))
+        return {name: Split.joined(own for of, own in written if of[0] == name) for name in places}
+
+    def are_there(splits: dict[str, Split]) -> bool:
+        found = {
+            path for name in splits for path in storage.files_under(storage.join(folder, name))
+        }
+        return all(
+            storage.join(folder, file) in found for own in splits.values() for file in own.parts
+        )
+
+    dealt, profiles = passes.once("encoding", _Encoded, encode)
+    passes.discard("ids")
+    if work.skew:
+        work.skew.columns = profiles
+        scratch.remove_each([piece.path for piece in pieces], group)
+    return passes.once("parts", dict[str, Split], write, are_there)
+
+
+def _encoded(
+    work: Fitting,
+    split: SplitRows,
+    encoder: Encoder,
+    extra_targets: Collection[str],
+    held_cells: HeldOutCells,
+) -> Iterator[pa.RecordBatch]:
+    """Return the rows of this rank's pieces, with their places. Every rank must call this."""
+    pieces, splitting, columns = split.pieces, split.splitting, stored_columns(encoder.schema)
+    lookups, threads = Lookups(encoder, work.passes, pieces), threads_of(work.database)
+    answers = lookups.run(threads)
     kinds = list(kinds_of_lacking(pieces, encoder.columns))
     narrow = _narrowed(columns, encoder.schema.sizes)
 
-    def encode(piece: Piece) -> pa.RecordBatch:
+    def encode(number: int) -> pa.RecordBatch:
+        piece = pieces[number]
         *cells, labels = piece.read().columns
-        ids = work.encode(piece, cells, lookups.encoder_of(piece))
+        ids = work.encode(piece, cells, lookups.encoder_of(number, answers))
         rows = pa.record_batch([*ids, labels, piece.rows], schema=columns)
         rows = _with_types(rows, narrow)
         targets = piece.targets()
@@ -105,34 +185,10 @@ def write_splits(
             rows = rows.append_column(LACKING, pa.array(kind))
         if work.skew:
             held_cells.add(piece, cells, ids)
-            storage.remove(piece.path)
-        rows = rows.append_column("place", pa.array(piece.places()))
-        return rows.filter(piece.places() >= 0) if piece.sizes[LEFT_OUT] else rows
+        rows = rows.append_column("place", pa.array(places := piece.places()))
+        return rows.filter(places >= 0) if piece.sizes[LEFT_OUT] else rows
 
-    def clear() -> None:
-        for name in (Prepared.FILE, *CONTENTS):
-            storage.remove(storage.join(folder, name))
-
-    def write(index: int) -> list[tuple[str, Split]]:
-        written, paths = [], [files[index] for files in dealt if index in files]
-        for part in in_order(paths, buckets[index], part_rows):
-            first = part["place"][0].as_py()
-            name = next(name for name, span in places.items() if first in span)
-            number = (first - places[name].start) // part_rows
-            rows = _with_types(part.drop_columns("place"), columns)
-            written.append((name, write_part(folder, name, number, rows)))
-        return written
-
-    prefix = storage.join(work.folder, f"bucket-{group.rank}")
-    encoded = in_threads(encode, group.local_share(pieces), threads)
-    dealt = group.on_all_ranks(lambda: deal(encoded, buckets, part_rows, prefix))
-    if work.skew:
-        work.skew.finish(group)
-        group.on_rank0(clear)
-        group.on_rank0(lambda: held_cells.save(folder, pieces))
-    by_bucket = group.map_sharded(write, range(len(buckets)), threads)
-    parts = [part for of_bucket in by_bucket for part in of_bucket]
-    return {name: Split.joined(part for of, part in parts if of == name) for name in places}
+    return in_threads(encode, work.group.local_share(range(len(pieces))), threads)
 
 
 def _narrowed(columns: pa.Schema, sizes: Sequence[int]) -> pa.Schema:

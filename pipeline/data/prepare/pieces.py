@@ -48,6 +48,8 @@ class Piece(NamedTuple):
     """The piece's files lack these inputs, whose cells are empty."""
     picked: tuple[int, ...] | None = None
     """For a source, the places of the columns that it reads."""
+    moves: int = 0
+    """How often rows changed their split. Each state has its own file, for a pass that restarts."""
 
     @property
     def rows(self) -> Numbers:
@@ -141,13 +143,13 @@ class Piece(NamedTuple):
         """Return each row's split, as an index into SPLITS."""
         if (size := self.origin.size) in self.sizes:
             return np.full(size, self.sizes.index(size), np.int8)
-        return self.load("splits")
+        return self.load(f"splits-{self.moves}")
 
     def with_splits(self, splits: NDArray[np.int8]) -> "Piece":
         sizes = tuple(np.bincount(splits, minlength=LEFT_OUT + 1).tolist())
         if len(splits) not in sizes:
-            self.store("splits", splits)
-        return self._replace(sizes=sizes)
+            self.store(f"splits-{self.moves + 1}", splits)
+        return self._replace(sizes=sizes, moves=self.moves + 1)
 
     def placed(self, layout: Layout) -> Numbers:
         """Return each row's place in the prepared folder."""

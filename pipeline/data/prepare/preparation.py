@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
+from hashlib import sha256
+from importlib.metadata import version
 from typing import Any
 
 from prectr.pipeline.config.keys import flatten
 from prectr.pipeline.config.presets import PRESETS
 from prectr.pipeline.config.schema import DataSettings
-from prectr.pipeline.data import dataset
+from prectr.pipeline.data import dataset, learnt
 from prectr.pipeline.data.dataset import Dataset, Prepared, Split
 from prectr.pipeline.data.encoding.absent import staged
 from prectr.pipeline.data.encoding.columns import Column
@@ -30,8 +32,10 @@ from prectr.pipeline.data.prepare.for_sources import (
 )
 from prectr.pipeline.data.prepare.header import Header, Reader
 from prectr.pipeline.data.prepare.leaks import refuse_leaks
-from prectr.pipeline.data.prepare.parts import rows_of_a_part, write_splits
+from prectr.pipeline.data.prepare.parts import check_parts, rows_of_a_part, write_splits
+from prectr.pipeline.data.prepare.passes import clear_passes, passes_for
 from prectr.pipeline.data.prepare.pieces import Piece, kinds_of_lacking, numbered
+from prectr.pipeline.data.prepare.room import check_room, size_of, temporary_bytes
 from prectr.pipeline.data.prepare.skew_check import SkewCheck
 from prectr.pipeline.data.prepare.splits.layout import Numbers, lay_out
 from prectr.pipeline.data.prepare.splits.log import Log
@@ -47,15 +51,19 @@ from prectr.pipeline.data.prepare.target_reader import TargetReader
 from prectr.pipeline.data.readers.files import MAX_COLUMNS
 from prectr.pipeline.data.readers.listing import list_files, partitions
 from prectr.pipeline.data.readers.movielens import companions
-from prectr.pipeline.data.scratch import SCRATCH, shared_scratch
+from prectr.pipeline.data.scratch import threads_for
 from prectr.pipeline.data.splitting import Splitting
 from prectr.pipeline.data.sql import Database, scratch_database, threads_of
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
+from prectr.pipeline.migrations.values import StoredColumn
 
 logger = logging.getLogger(__name__)
+
+PRIVATE_BYTES = 1 << 28
+"""A lone rank prepares up to so many bytes of raw files for S3 in its temporary folder."""
 
 
 class Preparation:
@@ -105,6 +113,8 @@ class Preparation:
     @cached_property
     def request(self) -> dict[str, Any]:
         """All that the prepared folder depends on."""
+        largest = max((size for path, size in self._sizes if storage.is_s3(path)), default=0)
+        check_room(temporary_bytes(0, download=largest), "fetching the files", self.group)
         request = flatten({"data": self.settings.model_dump(mode="json", exclude_none=True)})
         for split, paths in (self.paths | ({"events": self.events} if self.events else {})).items():
             digests = self.group.map_sharded(_digests, paths)
@@ -124,6 +134,26 @@ class Preparation:
             request["rows of sources"] = records
         return request
 
+    @cached_property
+    def _sizes(self) -> list[tuple[str, int]]:
+        files = [*self._files, *self.events]
+        sizes = self.group.map_sharded(size_of, files, threads_for(files))
+        return list(zip(files, sizes, strict=True))
+
+    def _purpose(self) -> list[object]:
+        """All that the passes depend on, which is more than what tells prepared folders apart."""
+        old, earlier = self.encoder, self.earlier
+        return [
+            [version("prectr"), self.request, self.paths, self.events, self.for_metrics],
+            [self.needs_label, self.allow_skew, self.keeps_order],
+            [earlier.is_updated, earlier.data, sha256(earlier.left_out.tobytes()).hexdigest()],
+            old and [old.columns, old.rows, old.profile, self.carryover and self.carryover.folder],
+        ]
+
+    def clear_leftovers(self, folder: str) -> None:
+        """Delete the passes that a kill left in a finished folder."""
+        clear_passes(folder, self.group)
+
     def is_in(self, folder: str) -> bool:
         stored = self.group.on_rank0(
             lambda: Prepared.is_in(folder) and Prepared.load(folder).request
@@ -131,22 +161,30 @@ class Preparation:
         return stored == self.request
 
     def write(self, folder: str) -> Numbers:
-        """Write the folder, and return the numbers of the rows of held-out files that it lacks."""
+        """Write the folder, and return the numbers of the rows of held-out files that it lacks.
+
+        The passes that an earlier attempt at the same request has finished are not repeated.
+        """
         group, events = self.group, None
         if self.event_columns:
             request = self.event_columns, self.named_paths, self.settings, self.carryover
             events = EventPreparation(*request, group)
+        check_parts(folder, group)
+        is_small = sum(size for _, size in self._sizes) <= PRIVATE_BYTES
+        may_be_private = storage.is_remote(folder) and group.size == 1 and is_small
         with (
             events or nullcontext(),
             scratch_database(group.ranks_on_host) as database,
-            shared_scratch(storage.join(folder, SCRATCH), group) as scratch,
+            passes_for(folder, self._purpose(), group, may_be_private) as passes,
         ):
             reader = Reader(database, self.settings, self.encoder)
+            reader.survey(self.paths.get("train", []), group)
             header = group.on_rank0(lambda: reader.header(self.paths, self.needs_label))
             labels, settings = header.labels, self.settings
             targets = TargetReader(labels, settings.weight, settings.positive or ())
-            pieces, seen = self._stage(database, scratch, reader, header, targets)
-            fitting = Fitting(database, scratch, group, self.skew)
+            stage = partial(self._stage, database, passes.folder, reader, header, targets)
+            pieces, seen = passes.once("reading", tuple[list[Piece], set[str]], stage)
+            fitting = Fitting(database, passes, self.skew)
             shares = self.preset.shares if labels else None
             arrange = partial(
                 lay_out,
@@ -162,12 +200,13 @@ class Preparation:
             part_rows = rows_of_a_part(columns)
             arrange = partial(arrange, part_rows=part_rows)
             told = [*(settings.by or ()), *filter(None, [settings.order])]
-            log = Log(pieces, staged(columns), scratch, group, threads_of(database), told)
+            log = Log(pieces, staged(columns), passes.folder, group, threads_of(database), told)
             has_lost = any(column.is_absent and not column.is_added for column in columns)
             earlier = replace(
                 self.earlier, has_lost_columns=has_lost, sources=taught(self.sources, columns)
             )
-            rows = split_rows(log, header, settings, earlier, arrange)
+            split = partial(split_rows, log, header, settings, earlier, arrange)
+            rows = passes.once("splitting", SplitRows, split)
             if events:
                 events.place(rows, self.keeps_order)
             encoder, late = self._fit(fitting, rows, columns, header, reader.layouts, events)
@@ -185,8 +224,9 @@ class Preparation:
                 events.write(folder, encoder, sources)
             if rows.splitting.refitted:
                 group.on_rank0(lambda: late.save(folder))
-            if record := rows.record:
-                group.on_rank0(lambda: record.save(folder))
+            if rows.has_record:
+                ends = passes.path(learnt.FILE), storage.join(folder, learnt.FILE)
+                group.on_rank0(lambda: storage.copy(*ends))
             # Large vocabularies lie in the scratch folder until the encoder is saved.
             self._finish(folder, encoder, splits, labels, rows, late)
             return rows.left_out
@@ -289,9 +329,9 @@ class Preparation:
         shared, columns = [column for column in staged(old) if column.name in roles], []
         if len(shared) < len(roles):
             pieces, sources = numbered(pieces)
-            columns = fitting.columns(
-                pieces, arrange(sources), roles, header.hashed, header.labels, self.settings, shared
-            )
+            request = roles, header.hashed, header.labels, self.settings, shared
+            fit = partial(fitting.columns, pieces, arrange(sources), *request)
+            columns = fitting.passes.once("roles", list[StoredColumn], fit)
             columns = [column.stored_as(header.types.get(column.name)) for column in columns]
         if old:
             columns = column_changes.changed(old, [column.name for column in shared], columns)
@@ -323,7 +363,7 @@ class Preparation:
             old,
             self.carryover,
             self.grows,
-            events.counts(split, columns, fitting.folder) if events and is_counted else (),
+            lambda: events.counts(split, columns, fitting.folder) if events and is_counted else (),
         )
         encoder = Encoder(columns, vocabularies, layouts, max(rows, old.rows if old else 0))
         added = columns[len(old.columns) if old else 0 :]

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.encoder import Encoded, Encoder
-from prectr.pipeline.data.encoding.profile import Profile
+from prectr.pipeline.data.encoding.profile import ColumnProfile, Profile
 from prectr.pipeline.data.encoding.vocabulary import flat
 from prectr.pipeline.data.prepare.pieces import Piece
 from prectr.pipeline.data.skew.ambiguity import AmbiguityCheck
@@ -33,7 +33,8 @@ class SkewCheck:
         self._splits = {file: split for split in reversed(list(paths)) for file in paths[split]}
         self._tallies, self._lock = defaultdict[str, Tally](Tally), threading.Lock()
         self._monitor = SkewMonitor(stored) if stored else None
-        self._changed: set[str] = set()
+        self.columns: dict[str, ColumnProfile] = {}
+        """What later rows are compared with: the result of `finish`, in any attempt."""
 
     def add(
         self, piece: Piece, cells: Sequence[pa.Array], encoded: Encoded, encoder: Encoder
@@ -54,30 +55,37 @@ class SkewCheck:
             with self._lock:
                 self._tallies[split].add(tally)
 
-    def finish(self, group: RankGroup) -> None:
-        """Judge all the files of each split together. Every rank calls this."""
-        shares, self._tallies = group.all_gather(self._tallies), defaultdict(Tally)
+    def finish(self, encoder: Encoder, group: RankGroup) -> dict[str, ColumnProfile]:
+        """Judge all the files of each split together, and return the `columns`.
+
+        A change that was allowed is the new normal. Every rank calls this.
+        """
+        shares, tallies, changed = (
+            group.all_gather(self._tallies),
+            defaultdict[str, Tally](Tally),
+            set(),
+        )
         for split, files in self._paths.items():
             for share in shares:
-                self._tallies[split].add(share[split])
+                tallies[split].add(share[split])
             if self._monitor:
-                findings = self._monitor.findings(self._tallies[split])
+                findings = self._monitor.findings(tallies[split])
                 for warning in enforce(findings, place_of(files), self._allow_skew):
                     logger.warning(warning)
                 if split == "train":
-                    self._changed = {name for name, found in findings.items() if found.is_change}
-
-    def profile(self, encoder: Encoder, valid: Dataset | None) -> Profile:
-        """Return what later rows are compared with. A change that was allowed is the new normal."""
+                    changed = {name for name, found in findings.items() if found.is_change}
         columns = dict(self._monitor.columns) if self._monitor else {}
         columns = {name: columns[name] for name in encoder.names if name in columns}
-        for name, tally in self._tallies["train"].columns.items():
+        for name, tally in tallies["train"].columns.items():
             new, rows = tally.profile(), tally.counts["rows"]
-            if self._stored and name in columns and name not in self._changed:
+            if self._stored and name in columns and name not in changed:
                 new = blended(columns[name], new, rows / (rows + self._stored.rows))
             columns[name] = new
+        return columns
+
+    def profile(self, encoder: Encoder, valid: Dataset | None) -> Profile:
         shares = _shares(valid) if valid else encoder.profile or Profile.of_training(encoder.schema)
-        return shares.model_copy(update={"columns": columns})
+        return shares.model_copy(update={"columns": self.columns})
 
 
 def _shares(valid: Dataset) -> Profile:

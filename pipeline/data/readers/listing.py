@@ -4,7 +4,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import takewhile
 from urllib.parse import unquote
 
@@ -36,14 +36,14 @@ class _Listed(str):
 
 def list_files(paths: Sequence[str]) -> list[str]:
     """Return the paths, with each folder or pattern replaced by its live files in sorted order."""
-    files, tables = [], cache(table_in)
+    files, walk = [], partial(_walk, tables=cache(table_in), entries=cache(_s3_entries))
     for path in paths:
         if storage.exists(path):
-            top, found = path, list(_walk(path, tables))
+            top, found = path, list(walk(path, is_listed=False))
         elif magic := _MAGIC.search(path):
             top = path[: path.rfind("/", 0, magic.start()) + 1]
             matches = _match(top, list(filter(None, path[len(top) :].split("/"))))
-            found = sorted({file for match in matches for file in _walk(match, tables)})
+            found = sorted({file for match in matches for file in walk(match)})
         else:
             raise UserError(f"{path}: no such file.")
         if not found and storage.exists(path) and not storage.is_folder(path):
@@ -98,8 +98,19 @@ def _inside(folder: str) -> list[str]:
     return [name for name in names if name[0] != "." and (name[0] != "_" or "=" in name)]
 
 
-def _walk(path: str, tables: TableIn) -> Iterator[str]:
-    is_folder, whole = storage.is_folder(path), storage.absolute(path).rstrip("/")
+def _s3_entries(folder: str) -> set[str]:
+    return set(storage.S3.entries(folder))
+
+
+def _walk(
+    path: str, tables: TableIn, entries: Callable[[str], set[str]], is_listed: bool = True
+) -> Iterator[str]:
+    whole = storage.absolute(path).rstrip("/")
+    if is_listed and storage.is_s3(path) and not path.endswith("/"):
+        # Asking would take a request for each file.
+        is_folder = f"{os.path.basename(path)}/" in entries(os.path.dirname(path))
+    else:
+        is_folder = storage.is_folder(path)
     if is_folder or path.endswith(".parquet"):
         table = _table_around(whole if is_folder else os.path.dirname(whole), tables)
         if table:
@@ -109,7 +120,7 @@ def _walk(path: str, tables: TableIn) -> Iterator[str]:
         yield path
         return
     for name in _inside(path):
-        yield from _walk(storage.join(path, name), tables)
+        yield from _walk(storage.join(path, name), tables, entries)
 
 
 def _table_around(folder: str, tables: TableIn) -> TableFiles | None:

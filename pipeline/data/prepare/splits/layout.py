@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from prectr.pipeline.data.prepare.passes import Numbers as Numbers
+from prectr.pipeline.data.prepare.passes import Range
 from prectr.pipeline.data.splitting import SPLITS as SPLITS
 from prectr.pipeline.errors import UserError
 
@@ -19,8 +21,6 @@ TRAIN, UNLABELLED, LEFT_OUT = 0, 3, 4
 _ROUNDS = 8
 _CACHED_ROWS = 1 << 15
 """So many numbers stay in the processor's cache through all rounds."""
-
-Numbers = NDArray[np.int64]
 
 
 def permute(numbers: Numbers, size: int, seed: int) -> Numbers:
@@ -64,7 +64,7 @@ class Layout(NamedTuple):
 
     sources: Mapping[str, int]
     """Each split has this many rows before any random cut."""
-    places: Mapping[str, range]
+    places: Mapping[str, Range]
     cut: Sequence[str]
     """The splits that have no files, and take the first of the shuffled training rows."""
     seed: int

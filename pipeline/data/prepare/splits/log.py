@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from prectr.pipeline.data import scratch
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.learnt import Keys, mixed
+from prectr.pipeline.data.prepare.exchange import Addressed, deal
 from prectr.pipeline.data.prepare.pieces import Piece
 from prectr.pipeline.data.prepare.splits.keys import cell_keys, row_keys
 from prectr.pipeline.data.prepare.splits.layout import TRAIN
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.io import storage
+from prectr.pipeline.io.threads import in_threads
 
 R = TypeVar("R")
 Floats = NDArray[np.float64]
@@ -92,42 +94,30 @@ class Log:
         The rows are dealt to parts by their keys, so that no rank holds them all.
         """
         pieces, parts = self.training, math.ceil(self.rows / PART_ROWS)
-        numbers = {piece.path: number for number, piece in enumerate(pieces)}
+        prefix, ranks = storage.join(self.folder, f"least-{name}"), self.ranks
 
-        def ask(piece: Piece) -> None:
-            keys, values = keys_of(piece), values_of(piece)
+        def ask(number: int) -> Addressed:
+            keys, values = keys_of(pieces[number]), values_of(pieces[number])
+            places = {"piece": np.full(len(keys), number, np.int32), "row": np.arange(len(keys))}
             owners = (mixed(keys) % np.uint64(parts)).astype(np.int32)
-            batch = pa.record_batch({"key": keys, "value": values, "row": np.arange(len(keys))})
-            _write_runs(f"{piece.path}-{name}", batch.take(owners.argsort()), owners, parts)
+            return pa.record_batch({"key": keys, "value": values, **places}), owners
 
-        def answer(part: int) -> None:
-            asked = [scratch.read_one(f"{piece.path}-{name}", part) for piece in pieces]
-            rows = pa.concat_batches(asked)
+        def answer(part: int) -> Addressed:
+            rows = pa.concat_batches(asked.read(part))
             groups = rows["key"].dictionary_encode().indices.to_numpy()
             least = np.full(len(groups), np.inf)
             np.minimum.at(least, groups, rows["value"].to_numpy())
-            found = {"row": rows["row"], "least": least[groups]}
-            askers = np.arange(len(pieces)).repeat(list(map(len, asked)))
-            _write_runs(answers(part), pa.record_batch(found), askers, len(pieces))
+            found = pa.record_batch({"row": rows["row"], "least": least[groups]})
+            return found, rows["piece"].to_numpy()
 
-        def answers(part: int) -> str:
-            return storage.join(self.folder, f"{name}-{part}")
+        def collect(number: int) -> None:
+            rows = pa.concat_batches(answered.read(number)).sort_by("row")
+            pieces[number].store(f"least-{name}", rows["least"].to_numpy())
 
-        def collect(piece: Piece) -> None:
-            storage.remove(f"{piece.path}-{name}")
-            batches = [scratch.read_one(answers(n), numbers[piece.path]) for n in range(parts)]
-            rows = pa.concat_batches(batches).sort_by("row")
-            piece.store(f"least-{name}", rows["least"].to_numpy())
-
-        self.each(ask)
-        self.ranks.map_sharded(answer, range(parts))
-        self.each(collect)
+        questions = in_threads(ask, ranks.local_share(range(len(pieces))), self.threads)
+        asked = deal(f"{prefix}/keys", questions, parts, ranks)
+        answers = map(answer, filter(asked.rows, ranks.local_share(range(parts))))
+        answered = deal(f"{prefix}/least", answers, len(pieces), ranks)
+        ranks.map_sharded(collect, range(len(pieces)), self.threads)
+        scratch.remove_all([prefix], ranks)
         return lambda piece: piece.load(f"least-{name}")
-
-
-def _write_runs(path: str, rows: pa.RecordBatch, owners: NDArray[Any], count: int) -> None:
-    """Write a batch for each owner, from rows that are in the order of their owners."""
-    sizes = np.bincount(owners, minlength=count)
-    with scratch.writer(path, rows.schema, compressed=False) as file:
-        for size, end in zip(sizes, sizes.cumsum(), strict=True):
-            file.write_batch(rows.slice(end - size, size))

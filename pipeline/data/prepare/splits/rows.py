@@ -67,8 +67,8 @@ class SplitRows(NamedTuple):
     pieces: Sequence[Piece]
     layout: Layout
     splitting: Splitting
-    record: RowRecord | None
-    """The rows that a run on this data adds to its record, each with its split as its state."""
+    has_record: bool
+    """Whether the scratch folder holds the rows that a run on this data adds to its record."""
     left_out: Numbers
 
 
@@ -85,7 +85,7 @@ def split_rows(
     if trains or record:
         log = log.changed(partial(_with_keys, log))
         log = with_identities(log, record, earlier.has_lost_columns)
-    splitting, copies, own = Splitting(), None, None
+    splitting, copies = Splitting(), None
     if trains:
         log, splitting, copies = _split(log, header, settings, earlier)
 
@@ -99,6 +99,7 @@ def split_rows(
     if trains:
         own = _record_of(log, layout, copies)
         own = own.apart_from(record) if record and earlier.has_lost_columns else own
+        log.ranks.on_rank0(lambda: own.save(log.folder))
         if not settings.preset:  # A paper's files are its splits, whatever they share.
             learnt_now = own.after_training(splitting.refitted)
             record = RowRecord.joined(filter(None, (record, learnt_now)))
@@ -113,7 +114,7 @@ def split_rows(
         layout = layout._replace(moves=moves)
         log.each(lambda piece: piece.write_places(layout), log.pieces)
     return SplitRows(
-        log.pieces, layout, splitting, own, np.concatenate([earlier.left_out[:0], *left_out])
+        log.pieces, layout, splitting, trains, np.concatenate([earlier.left_out[:0], *left_out])
     )
 
 

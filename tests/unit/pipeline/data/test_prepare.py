@@ -20,7 +20,7 @@ from support import on_ranks, read_csv, snapshot, write_csv
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import dataset
 from prectr.pipeline.data.encoding.encoder import Encoder
-from prectr.pipeline.data.prepare import ordering
+from prectr.pipeline.data.prepare import exchange
 from prectr.pipeline.data.prepare.splits.layout import permute
 from prectr.pipeline.data.readers import files as raw
 from prectr.pipeline.jobs.prepare import prepare as prepare_folder
@@ -111,8 +111,8 @@ def test_stored_files_do_not_depend_on_how_rows_arrive(prepare, log, monkeypatch
     folders = []
     for rows, fan_out in ((37, 2), (1000, 128)):
         monkeypatch.setattr("prectr.pipeline.data.readers.files.CHUNK_CELLS", rows * 16)
-        monkeypatch.setattr("prectr.pipeline.data.prepare.ordering.FAN_OUT", fan_out)
-        monkeypatch.setattr("prectr.pipeline.data.prepare.counting._MERGE_ABOVE", rows)
+        monkeypatch.setattr("prectr.pipeline.data.prepare.exchange.FAN_OUT", fan_out)
+        monkeypatch.setattr("prectr.pipeline.data.prepare.summing.PART_TOKENS", rows)
         folders.append(prepare(log, *how))
     first, second = ({p.relative_to(f): b for p, b in snapshot(f).items()} for f in folders)
     assert first == second
@@ -267,7 +267,7 @@ def prepare_in_small_pieces(context, files, out):
     with (
         patch.multiple(dataset, GROUP_ROWS=50, GROUPS_PER_PART=2),
         patch.object(raw, "CHUNK_CELLS", 16 * 150 * context.size),
-        patch.object(ordering, "FAN_OUT", 2 + context.size),
+        patch.object(exchange, "FAN_OUT", 2 + context.size),
     ):
         prepare_folder({"train": files}, settings, str(out), context)
 
