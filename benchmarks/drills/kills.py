@@ -4,6 +4,7 @@ import random
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from prectr.benchmarks.drills.processes import Job, ranks_of
@@ -15,9 +16,10 @@ from prectr.benchmarks.drills.rehearsal import (
     newest_checkpoint,
     step_of,
 )
+from prectr.pipeline.io.record import RECORD
 
 _IN_A_STAGE = ["training", "a save", "an evaluation"] * 3
-_LATEST_SECONDS = {"start-up": 3, "prepare": 0.4, "training": 0.3, "an evaluation": 0.1}
+_LATEST_SECONDS = {"start-up": 3, "prepare": 0.1, "training": 0.3, "an evaluation": 0.1}
 """A kill comes at a random time up to this long after its phase has begun."""
 
 
@@ -31,15 +33,16 @@ def _moments() -> list[tuple[str, str]]:
 
 def _sign_of(phase: str, stage: str, job: Job, run: Path) -> Callable[[], object]:
     """Return a test of whether the ranks, which have just started, are in this phase."""
-    start, old = len(job.output), set(run.glob("data/.scratch/raw-0-0"))
-    stamps = {path.stat().st_mtime_ns for path in old}
+    start, since = len(job.output), time.time()
 
     def steps() -> list[int]:
         return list(map(int, re.findall(rf"{stage}  epoch \d+  step (\d+)", job.output[start:])))
 
     def preparing() -> bool:
-        pieces = run.glob("data/.scratch/raw-0-0")
-        return any(path.stat().st_mtime_ns not in stamps for path in pieces)
+        with suppress(FileNotFoundError):
+            return (run / "data" / ".scratch" / RECORD).stat().st_mtime > since
+        # The earlier attempts may have finished all passes between them.
+        return (run / "data" / "prepared.json").exists() and len(ranks_of(job.pid)) == 2
 
     return {
         "start-up": lambda: len(ranks_of(job.pid)) == 2,

@@ -2,9 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 
 import pyarrow as pa
 
@@ -13,7 +12,6 @@ from prectr.pipeline.errors import Damaged, Interruption, StorageError, UserErro
 from prectr.pipeline.io import drafts, storage
 from prectr.pipeline.io.lock import locked
 from prectr.pipeline.io.record import RECORD, Record, numbered, recording
-from prectr.pipeline.io.threads import MAX_THREADS
 
 
 @contextmanager
@@ -76,29 +74,6 @@ def _clear_if_abandoned(folder: str) -> None:
             with locked(folder):
                 Record(folder).remove(folder)
             Record(folder).erase()
-
-
-def remove_each(files: Sequence[str], group: RankGroup) -> None:
-    """Share the work of deleting those of the files that prectr wrote."""
-    group.map_sharded(storage.remove, files, threads_for(files))
-
-
-def remove_all(paths: Iterable[str], group: RankGroup) -> None:
-    """Do as `storage.remove` with each path in turn, but on all ranks."""
-
-    def listed(path: str) -> list[str]:
-        files = storage.files_under(path)
-        return [file for file in files if not file.startswith(storage.join(path, RECORD, ""))]
-
-    for path in paths:
-        remove_each(group.on_rank0(partial(listed, path)), group)
-        if not storage.is_remote(path):  # Drafts and their folders may be left.
-            group.on_rank0(partial(storage.remove, path))
-
-
-def threads_for(paths: Sequence[str]) -> int:
-    """Return how many small requests to these files should be under way at once."""
-    return MAX_THREADS if len(paths) > 1 and storage.is_remote(paths[0]) else 1
 
 
 @contextmanager

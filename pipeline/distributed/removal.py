@@ -6,13 +6,12 @@ from functools import partial
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.record import RECORD
-from prectr.pipeline.io.threads import MAX_THREADS
+from prectr.pipeline.io.threads import threads_for
 
 
 def remove_each(files: Sequence[str], group: RankGroup) -> None:
     """Share the work of deleting those of the files that prectr wrote."""
-    threads = MAX_THREADS if len(files) > 1 and storage.is_remote(files[0]) else 1
-    group.map_sharded(storage.remove, files, threads)
+    group.map_sharded(storage.remove, files, threads_for(files))
 
 
 def remove_all(paths: Iterable[str], group: RankGroup) -> None:

@@ -1,9 +1,11 @@
 """Spreading work over threads, for libraries that release the interpreter's lock."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+from prectr.pipeline.io.access import is_remote
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -27,3 +29,8 @@ def in_threads(
                 yield started.popleft().result()
         while started:
             yield started.popleft().result()
+
+
+def threads_for(paths: Sequence[str]) -> int:
+    """Return how many small requests to these files should be under way at once."""
+    return MAX_THREADS if len(paths) > 1 and is_remote(paths[0]) else 1

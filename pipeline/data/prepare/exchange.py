@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 
 from prectr.pipeline.data import scratch
 from prectr.pipeline.distributed.group import RankGroup
-from prectr.pipeline.io.threads import in_threads
+from prectr.pipeline.distributed.removal import remove_all
+from prectr.pipeline.io.threads import in_threads, threads_for
 
 FAN_OUT = 512
 """A run has at most this many batches."""
@@ -67,7 +68,7 @@ class Dealt(NamedTuple):
 
 
 def read_slices(slices: Sequence[Slice]) -> Iterator[pa.RecordBatch]:
-    return in_threads(Slice.read, slices, scratch.threads_for([part.path for part in slices]))
+    return in_threads(Slice.read, slices, threads_for([part.path for part in slices]))
 
 
 def deal(folder: str, sent: Iterable[Addressed], owners: int, group: RankGroup) -> Dealt:
@@ -86,7 +87,7 @@ def deal(folder: str, sent: Iterable[Addressed], owners: int, group: RankGroup) 
             for (bucket, _), rows in batches
         )
         dealt = _Round(folder, base, place, group).deal(again)
-        scratch.remove_all([f"{folder}/{place + 1}"], group)
+        remove_all([f"{folder}/{place + 1}"], group)
     return dealt
 
 

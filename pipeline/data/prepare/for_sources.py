@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from prectr.pipeline.data import scratch
 from prectr.pipeline.data.dataset import Prepared
 from prectr.pipeline.data.encoding.absent import staged
 from prectr.pipeline.data.encoding.columns import Column
@@ -18,6 +17,7 @@ from prectr.pipeline.data.prepare.parts import write_splits
 from prectr.pipeline.data.prepare.splits.overlap import Taught
 from prectr.pipeline.data.prepare.splits.rows import SplitRows
 from prectr.pipeline.data.values.cells import same_name
+from prectr.pipeline.distributed.removal import remove_all
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
 
@@ -82,7 +82,7 @@ def write_for_sources(
     """Call this before the task's own rows are written, which uses the pieces up."""
     if sources:
         stale = [storage.join(folder, name) for name in (Prepared.FILE, SOURCES)]
-        work.passes.once("clearing", None, partial(scratch.remove_all, stale, work.group))
+        work.passes.once("clearing", None, partial(remove_all, stale, work.group))
     for number, encoder in sources.items():
         picked = tuple(places_of(encoder, [column.name for column in staged(own.columns)]))
         its = rows._replace(pieces=[piece._replace(picked=picked) for piece in rows.pieces])

@@ -22,13 +22,12 @@ from prectr.pipeline.data.readers.formats import open_file, preview
 from prectr.pipeline.data.readers.layouts import layouts_of, possible_targets
 from prectr.pipeline.data.readers.listing import shared_partitions
 from prectr.pipeline.data.readers.text_files import TextFile
-from prectr.pipeline.data.scratch import threads_for
 from prectr.pipeline.data.sql import Database
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
-from prectr.pipeline.io.threads import in_threads
+from prectr.pipeline.io.threads import in_threads, threads_for
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from prectr.pipeline.data import dataset, held_out, late_values, learnt, scratch
+from prectr.pipeline.data import dataset, held_out, late_values, learnt
 from prectr.pipeline.data.dataset import (
     LACKING,
     MOMENT,
@@ -36,9 +36,10 @@ from prectr.pipeline.data.prepare.splits.rows import SplitRows
 from prectr.pipeline.data.sql import threads_of
 from prectr.pipeline.data.targets import WEIGHT
 from prectr.pipeline.distributed.group import RankGroup
+from prectr.pipeline.distributed.removal import remove_all, remove_each
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.record import record_of
-from prectr.pipeline.io.threads import in_threads
+from prectr.pipeline.io.threads import in_threads, threads_for
 
 _PART_VALUES = 1 << 24
 _FILES = (held_out.FILE, late_values.FILE, learnt.FILE)
@@ -80,7 +81,7 @@ def check_parts(folder: str, group: RankGroup) -> None:
             raise record.in_the_way(path)
 
     paths = group.on_rank0(listed)
-    group.map_sharded(check, paths, scratch.threads_for(paths))
+    group.map_sharded(check, paths, threads_for(paths))
 
 
 def rows_of_a_part(columns: Sequence[Column]) -> int:
@@ -130,7 +131,7 @@ def write_splits(
 
     def write() -> dict[str, Split]:
         if work.skew:
-            scratch.remove_all((storage.join(folder, n) for n in (Prepared.FILE, *CONTENTS)), group)
+            remove_all((storage.join(folder, n) for n in (Prepared.FILE, *CONTENTS)), group)
             held_cells.save(folder, pieces, group)
         written = list(zip(parts, group.map_sharded(write_one, parts, threads), strict=True))
         return {name: Split.joined(own for of, own in written if of[0] == name) for name in places}
@@ -147,7 +148,7 @@ def write_splits(
     passes.discard("ids")
     if work.skew:
         work.skew.columns = profiles
-        scratch.remove_each([piece.path for piece in pieces], group)
+        remove_each([piece.path for piece in pieces], group)
     return passes.once("parts", dict[str, Split], write, are_there)
 
 

@@ -20,6 +20,7 @@ from pydantic import BaseModel, PlainValidator, TypeAdapter
 
 from prectr.pipeline.data import scratch
 from prectr.pipeline.distributed.group import RankGroup
+from prectr.pipeline.distributed.removal import remove_all
 from prectr.pipeline.errors import Damaged, Interruption, StorageError, UserError
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.record import Record, numbered, record_of, recording
@@ -74,7 +75,7 @@ class Passes:
 
     def discard(self, *names: str) -> None:
         """Make room by deleting folders that only finished passes read."""
-        scratch.remove_all(map(self.path, names), self.group)
+        remove_all(map(self.path, names), self.group)
 
     def _sync(self) -> None:
         if time.monotonic() - self._start > _SYNC_AFTER_SECONDS and os.path.isdir(self.folder):
@@ -156,7 +157,7 @@ def _clear(place: str, group: RankGroup) -> None:
     with suppress(UserError), recording(place):
         if group.on_rank0(lambda: scratch.is_scratch(place)):
             # The purpose goes first, so that no attempt takes up a part of the files.
-            scratch.remove_all([storage.join(place, _PURPOSE), place], group)
+            remove_all([storage.join(place, _PURPOSE), place], group)
             group.on_rank0(Record(place).erase)
 
 

@@ -51,13 +51,13 @@ from prectr.pipeline.data.prepare.target_reader import TargetReader
 from prectr.pipeline.data.readers.files import MAX_COLUMNS
 from prectr.pipeline.data.readers.listing import list_files, partitions
 from prectr.pipeline.data.readers.movielens import companions
-from prectr.pipeline.data.scratch import threads_for
 from prectr.pipeline.data.splitting import Splitting
 from prectr.pipeline.data.sql import Database, scratch_database, threads_of
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.io import storage
+from prectr.pipeline.io.threads import threads_for
 from prectr.pipeline.migrations.values import StoredColumn
 
 logger = logging.getLogger(__name__)

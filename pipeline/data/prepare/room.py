@@ -5,7 +5,7 @@ import shutil
 import tempfile
 
 from prectr.pipeline.distributed.group import RankGroup
-from prectr.pipeline.errors import StorageError
+from prectr.pipeline.errors import StorageError, in_units
 from prectr.pipeline.io import storage
 
 _DATABASE_BYTES = 2 * 10**9
@@ -35,8 +35,8 @@ def check_room(needed: int, purpose: str, group: RankGroup) -> None:
     def check() -> None:
         if total > (free := shutil.disk_usage(folder).free):
             raise StorageError(
-                f"{folder}{f' on {host}' * (group.size > 1)} has {free / 1e9:,.1f} GB free, and"
-                f" {purpose} needs about {total / 1e9:,.1f} GB. Make room or set TMPDIR, and run"
+                f"{folder}{f' on {host}' * (group.size > 1)} has {in_units(free)} free, and"
+                f" {purpose} needs about {in_units(total)}. Make room or set TMPDIR, and run"
                 " the same command again."
             )
 

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from prectr.pipeline.data import scratch
 from prectr.pipeline.data.encoding.columns import Column
 from prectr.pipeline.data.learnt import Keys, mixed
 from prectr.pipeline.data.prepare.exchange import Addressed, deal
@@ -19,6 +18,7 @@ from prectr.pipeline.data.prepare.splits.keys import cell_keys, row_keys
 from prectr.pipeline.data.prepare.splits.layout import TRAIN
 from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.group import RankGroup
+from prectr.pipeline.distributed.removal import remove_all
 from prectr.pipeline.io import storage
 from prectr.pipeline.io.threads import in_threads
 
@@ -119,5 +119,5 @@ class Log:
         answers = map(answer, filter(asked.rows, ranks.local_share(range(parts))))
         answered = deal(f"{prefix}/least", answers, len(pieces), ranks)
         ranks.map_sharded(collect, range(len(pieces)), self.threads)
-        scratch.remove_all([prefix], ranks)
+        remove_all([prefix], ranks)
         return lambda piece: piece.load(f"least-{name}")
