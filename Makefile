@@ -55,8 +55,9 @@ test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pip install --no-deps fbgemm-gpu$(if $(FBGEMM),-cpu)==$(word 3,$(OLDEST))
 	touch $@
 
-test-gpu: install
-	$(BIN)/python -m prectr.benchmarks.gpu_report
+# This installs nothing, so it works without a network. It takes .venv's packages, or else PYTHON's.
+test-gpu:
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(wildcard $(BIN)/python),$(PYTHON)) -m prectr.benchmarks.gpu_report
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Run the GPU tests and the benchmark from a checkout, within 8 minutes, and write one report."""
+"""Run the GPU tests and the benchmark from a checkout, within 9 minutes, and write one report."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from argparse import ArgumentParser
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -18,11 +19,15 @@ from xml.etree import ElementTree
 import torch
 
 from prectr.pipeline.io import storage
+from prectr.version import __version__
 
 BATCH_SIZES = (65_536, 16_384, 4_096)
 TARGET_ROWS_PER_S, TARGET_SPEEDUP = 1_000_000, 5
-_ALL_SECONDS, _TEST_SECONDS, _GRACE_SECONDS = 450, 240, 5
+_ALL_SECONDS, _TEST_SECONDS, _GRACE_SECONDS = 530, 240, 5
+_DEFAULT_MODEL_SECONDS = 110
 _SHOWN_LINES = 15
+_PRECTR = (sys.executable, "-m", "prectr")
+_LOG_ROWS = 500_000
 
 
 class CommandResult(NamedTuple):
@@ -86,11 +91,8 @@ def describe_benchmark(outcomes: Mapping[int, CommandResult]) -> Iterator[str]:
     yield "| Batch | Precision | Rows/s | Range | The papers' recipe | Speedup |"
     yield "|---|---|---|---|---|---|"
     for size, figures in measured.items():
-        low, high = figures["rows_per_s_range"]
-        yield (
-            f"| {size:,} | {figures['precision']} | {figures['rows_per_s']:,.0f} | {low:,.0f} to"
-            f" {high:,.0f} | {figures['baseline_rows_per_s']:,.0f} | {figures['speedup']:.2f} |"
-        )
+        theirs, speedup = figures["baseline_rows_per_s"], figures["speedup"]
+        yield f"| {size:,} | {_rates(figures)} | {theirs:,.0f} | {speedup:.2f} |"
     yield ""
     if measured:
         ours, theirs = (
@@ -111,6 +113,44 @@ def describe_benchmark(outcomes: Mapping[int, CommandResult]) -> Iterator[str]:
             yield from (f"The batch of {size:,} has no figures:", "", *_block(outcome.failure))
 
 
+def time_default_model(rows: int, steps: int, seconds: float) -> tuple[list[str], bool]:
+    """Time `fit`'s model on a synthetic event log, without histories and with them."""
+    deadline = time.monotonic() + seconds
+
+    def in_turn(*commands: Sequence[str]) -> CommandResult:
+        for command in commands:
+            outcome = run([*_PRECTR, *command], max(1, deadline - time.monotonic()), {})
+            if outcome.failure:
+                break
+        return outcome
+
+    lines = ["| Default model | Batch | Precision | Rows/s | Range |", "|---|---|---|---|---|"]
+    failures = []
+    timed = "--objective", "click", "--no-baseline", "--rounds", "3", "--steps", str(steps)
+    histories = "--by", "user", "--order", "time", "--of", "item,category,click"
+    with tempfile.TemporaryDirectory(prefix="prectr-") as folder:
+        log = f"{folder}/log.parquet"
+        synthesis = [("synth", "--rows", str(rows), "--features", str(rows), "--out", log)]
+        for name, flags in (("Without histories", ()), ("With histories", histories)):
+            data = f"{folder}/data-{len(flags)}"
+            outcome = in_turn(
+                *(() if os.path.exists(log) else synthesis),
+                ("prepare", log, "--label", "click", *flags, "--out", data),
+                ("bench", data, *timed, "--json"),
+            )
+            if outcome.failure:
+                failures += [f"{name}, it has no figures:", "", *_block(outcome.failure)]
+            else:
+                figures = json.loads(outcome.output.splitlines()[-1])
+                lines.append(f"| {name} | {figures['batch_size']:,} | {_rates(figures)} |")
+    return [*lines, "", *failures], not failures
+
+
+def _rates(figures: Mapping[str, Any]) -> str:
+    low, high = figures["rows_per_s_range"]
+    return f"{figures['precision']} | {figures['rows_per_s']:,.0f} | {low:,.0f} to {high:,.0f}"
+
+
 def _block(text: str) -> list[str]:
     return [*(f"    {line}" for line in text.splitlines()[: _SHOWN_LINES + 1]), ""]
 
@@ -121,28 +161,32 @@ def main() -> int:
     out, started = parser.parse_args().out, time.monotonic()
     if not Path("tests/gpu").is_dir():
         parser.exit(2, "prectr: run this in a checkout of prectr, which has the tests.\n")
+    if missing := [name for name in ("pytest", "pandas") if not find_spec(name)]:
+        parser.exit(2, f"prectr: the tests need {' and '.join(missing)}. Run `make install`.\n")
     if not torch.cuda.is_available():
         parser.exit(2, "prectr: torch sees no GPU. `prectr doctor` checks the installation.\n")
-    versions = ", ".join(f"{name} {version(name)}" for name in ("prectr", "torch", "torchrec"))
+    versions = f"prectr {__version__}, torch {version('torch')}, torchrec {version('torchrec')}"
     gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
     lines = ["# prectr on a GPU", "", f"{gpus}, CUDA {torch.version.cuda}, {versions}.", ""]
     print(f"Running the tests on {gpus}.", file=sys.stderr)
     tested, passed = run_tests("tests/gpu", _TEST_SECONDS)
     lines += ["## Tests", "", *tested]
     storage.write_text(out, "\n".join(lines))
+    print("Timing the default model.", file=sys.stderr)
+    timings, is_timed = time_default_model(_LOG_ROWS, 48, _DEFAULT_MODEL_SECONDS)
+    lines += ["## The default model on one GPU", "", *timings]
     outcomes: dict[int, CommandResult] = {}
     for size in BATCH_SIZES:
         print(f"Timing RFD in batches of {size:,}.", file=sys.stderr)
         seconds = (_ALL_SECONDS - (time.monotonic() - started)) / (len(BATCH_SIZES) - len(outcomes))
         flags = "--objective", "rfd", "--batch-size", str(size), "--rounds", "3", "--steps", "48"
-        outcomes[size] = run(
-            [sys.executable, "-m", "prectr", "bench", *flags, "--json"], seconds, {}
-        )
+        outcomes[size] = run([*_PRECTR, "bench", *flags, "--json"], seconds, {})
     lines += ["## RFD on one GPU", "", *describe_benchmark(outcomes)]
     report = "\n".join([*lines, f"This took {time.monotonic() - started:.0f} s.", ""])
     storage.write_text(out, report)
     print(f"{report}\nWrote {out}.")
-    return 0 if passed and not any(outcome.failure for outcome in outcomes.values()) else 1
+    is_timed &= not any(outcome.failure for outcome in outcomes.values())
+    return 0 if passed and is_timed else 1
 
 
 if __name__ == "__main__":

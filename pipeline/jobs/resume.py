@@ -39,6 +39,7 @@ from prectr.pipeline.io.record import Record
 from prectr.pipeline.jobs.choice import kept_choice
 from prectr.pipeline.migrations.adoption import adopt
 from prectr.pipeline.observability.metrics_file import EVENTS, METRICS, logged_lines
+from prectr.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ _STAGE_FILES = (
     f"{CHECKPOINTS}/step-*[0-9]/",
     f"{TRIAL}/",
 )
-_PACKAGES = ("prectr", "torch", "torchrec", "fbgemm-gpu", "duckdb", "pyarrow")
+_PACKAGES = ("torch", "torchrec", "fbgemm-gpu", "duckdb", "pyarrow")
 
 
 def fixed_stages(run: RunDir) -> Sequence[Stage]:
@@ -98,7 +99,7 @@ def begin_run(
     stale = [storage.join(folder, CHECKPOINTS) for folder in finished]
     if not run.finished(FINETUNE):
         stale += _clear_unsaved_work(run, begun)
-        versions = {name: version(name) for name in _PACKAGES}
+        versions = {"prectr": __version__} | {name: version(name) for name in _PACKAGES}
         versions["python"] = platform.python_version()
         manifest = RunManifest(settings={}, inputs=inputs, data=data, versions=versions)
         manifest.calibrates = RunManifest.load(run.folder).calibrates if begun else True

@@ -46,6 +46,7 @@ from prectr.pipeline.serving.loading import (
     assemble,
     fingerprint_of,
 )
+from prectr.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +124,7 @@ def export(
             digest=digest,
             labels=schema.labels,
             sources=sources,
-            versions={name: version(name) for name in ("prectr", "torch")},
+            versions={"prectr": __version__, "torch": version("torch")},
         ).save(out)
     logger.info(f"Wrote {sum(map(len, places.values())) / 2**20:,.1f} MiB of weights to {out}.")
 

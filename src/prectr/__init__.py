@@ -2,6 +2,6 @@
 
 from prectr.launch.api import Fitted, fit, load, load_encoder
 from prectr.pipeline.errors import UserError
+from prectr.version import __version__ as __version__
 
-__version__ = "0.3.0"
 __all__ = ["Fitted", "UserError", "fit", "load", "load_encoder"]

@@ -10,6 +10,7 @@ import support
 import torch
 from cases import CASES, batch_of, build, encoded_rows, for_scoring
 from support import fit, logged, make_rows, read_csv, read_scores, settings
+from support.events import event_log, saved, with_lists
 from test_any_ranks import PLANS, first_losses
 from test_checkpoints import EVERY_FIVE, EXACT, JOB, fit_until
 from test_large_vocabularies import as_if_large
@@ -149,6 +150,34 @@ def test_a_job_resumes_and_predicts_as_on_the_cpu(prectr, log, tmp_path, optimiz
         [dict(zip(header, row, strict=True)) for row in cells]
     )
     np.testing.assert_allclose(read_scores(tmp_path / "scores.csv"), expected, atol=1e-5)
+
+
+def fit_on_events(context, log, out, job):
+    events = ["data.by=user", "data.order=ts", "data.of=item,kind,click", "data.last=40"]
+    job = [*events, "pretrain.objective=none", "batch_size=256", "finetune.refit=false", *job]
+    measured = fit(context, {"train": log}, out, job)
+    assert isinstance(measured, dict), measured
+    return measured["test"]["auc"]
+
+
+def test_the_default_model_with_histories_trains_and_scores_as_on_the_cpu(prectr, tmp_path):
+    rows = event_log(4000)
+    log, scores = saved(tmp_path / "log.csv", rows), tmp_path / "scores.csv"
+    exact = [*EXACT, "precision=fp32", "finetune.epochs=1", "log.every_steps=1"]
+    calls = [(log, tmp_path / "gpu", exact), (log, tmp_path / "run", ["finetune.epochs=6"])]
+    _, auc = on_all(each, fit_on_events, calls)
+    assert auc > 0.7  # Only a row's history tells of its click.
+    with init_distributed(use_gpus=False, owns_process=False) as context:
+        fit_on_events(context, log, tmp_path / "cpu", exact)
+    found, expected = (
+        [line["loss"] for line in logged(tmp_path / name, "finetune")] for name in ("gpu", "cpu")
+    )
+    assert len(found) > 10
+    assert found == pytest.approx(expected, abs=2e-3)
+    printed = prectr("predict", tmp_path / "run", log, "--out", scores)
+    on_cpu = library.load(tmp_path / "run").predict(with_lists(rows[-300:], rows, 40))
+    np.testing.assert_allclose(read_scores(scores)[-300:], on_cpu, atol=1e-5)
+    assert "Scoring on cuda:0." in printed.err
 
 
 def losses_with_room(context, rows, room):

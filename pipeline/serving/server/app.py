@@ -8,7 +8,6 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -26,6 +25,7 @@ from prectr.pipeline.serving.server.limits import Refusal
 from prectr.pipeline.serving.server.metrics import Metrics, ServerCounts
 from prectr.pipeline.serving.server.predict_protocol import PredictCall
 from prectr.pipeline.serving.server.served_model import ServedModel
+from prectr.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class Service:
             ]
         server = {
             "name": "prectr",
-            "version": version("prectr"),
+            "version": __version__,
             "extensions": ["binary_tensor_data"],
         }
         routes += [Route(path, _fixed(server)) for path in ("/v2", "/v2/")]

@@ -1,6 +1,7 @@
 """The report for whoever has a GPU, on commands that stand in for its tests and its benchmark."""
 
 import json
+import subprocess
 import sys
 
 import pytest
@@ -46,3 +47,10 @@ def test_a_machine_without_a_gpu_is_told_so(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         gpu_report.main()
     assert "sees no GPU" in capsys.readouterr().err
+
+
+def test_make_runs_the_report_from_the_checkout_and_installs_nothing():
+    dry_run = ["make", "--no-print-directory", "--always-make", "-n", "test-gpu", "BIN=absent"]
+    (command,) = subprocess.check_output(dry_run, cwd=ROOT, text=True).splitlines()
+    assert command.startswith(f'PYTHONPATH="{ROOT.resolve()}/src')
+    assert command.endswith("python3 -m prectr.benchmarks.gpu_report")
