@@ -16,6 +16,7 @@ from prectr.modules.schema import Schema
 from prectr.pipeline.data.encoding.encoder import load_schema
 from prectr.pipeline.data.encoding.sources import source_folder
 from prectr.pipeline.data.encoding.vocabulary import flat
+from prectr.pipeline.data.events import packing
 from prectr.pipeline.data.events.store import stored_names, with_events
 from prectr.pipeline.data.late_values import LateValues
 from prectr.pipeline.data.splitting import AT_RANDOM, Splitting
@@ -39,6 +40,12 @@ GROUP_ROWS = 16_384
 """A row group is what a rank reads, and what an epoch shuffles."""
 GROUPS_PER_PART = 16
 MOMENT, LACKING = "moment", "lacking"
+_ENCODINGS = {
+    "use_dictionary": False,
+    "write_statistics": False,
+    "compression": "zstd",
+    "column_encoding": "BYTE_STREAM_SPLIT",
+}
 
 
 class RowGroup(NamedTuple):
@@ -114,22 +121,17 @@ def stored_columns(schema: Schema) -> pa.Schema:
     return pa.schema(types, metadata={"fingerprint": schema.fingerprint})
 
 
-def write_part(folder: str, split: str, number: int, rows: pa.RecordBatch) -> Split:
+def write_part(folder: str, split: str, number: int, rows: pa.RecordBatch, schema: Schema) -> Split:
     """Write one file of a split. The rows must have the `stored_columns`, and any extra targets."""
     file = f"{split}/part-{number:05d}.parquet"
-    groups = [rows.slice(start, GROUP_ROWS) for start in range(0, len(rows), GROUP_ROWS)]
+    stored, tables = packing.packed(rows, schema) if schema.events else (rows, [])
+    options = packing.smallest_encodings([stored, *tables]) if schema.events else _ENCODINGS
+    groups = [stored.slice(start, GROUP_ROWS) for start in range(0, len(rows), GROUP_ROWS)]
     with (
         storage.writing(storage.join(folder, file)) as draft,
-        pq.ParquetWriter(
-            draft,
-            rows.schema,
-            use_dictionary=False,
-            write_statistics=False,
-            compression="zstd",
-            column_encoding="BYTE_STREAM_SPLIT",
-        ) as writer,
+        pq.ParquetWriter(draft, stored.schema, **options) as writer,
     ):
-        for group in groups:
+        for group in (*groups, *tables):
             writer.write_batch(group)
     positives = int(rows["label"].fill_null(0).to_numpy().sum())
     tally = ClassWeights.of(rows) if {f"{LABEL}1", WEIGHT} & {*rows.schema.names} else None
@@ -141,9 +143,8 @@ def write_rows(
 ) -> Split:
     """Write ids that come from no file, as a part of the training split."""
     columns = [*ids, labels, pa.array(np.arange(len(labels)))]
-    return write_part(
-        folder, "train", number, pa.record_batch(columns, schema=stored_columns(schema))
-    )
+    rows = pa.record_batch(columns, schema=stored_columns(schema))
+    return write_part(folder, "train", number, rows, schema)
 
 
 @dataclass(frozen=True)
@@ -287,13 +288,17 @@ class Dataset:
                 storage.open_binary(path) as source,
                 pq.ParquetFile(source, pre_buffer=True) as file,
             ):
-                stamp = (file.schema_arrow.metadata or {}).get(b"fingerprint", b"").decode()
-                if stamp != self.schema.fingerprint:
+                metadata = file.schema_arrow.metadata or {}
+                if metadata.get(b"fingerprint", b"").decode() != self.schema.fingerprint:
                     raise UserError(f"{path} was encoded with another vocabulary.")
-                table = file.read_row_group(group.number, names, use_threads=False)[: group.rows]
-        except (pa.ArrowException, OSError) as error:
+                if packing.TABLES in metadata:
+                    table = packing.unpacked(file, group.number, names, self.schema)
+                else:
+                    table = file.read_row_group(group.number, names, use_threads=False)
+        except (pa.ArrowException, OSError, KeyError, ValueError) as error:
             raise UserError(f"{path} is damaged. Prepare the data again.") from error
-        return pa.record_batch([column.combine_chunks() for column in table.columns], names=names)
+        columns = [column.combine_chunks() for column in table[: group.rows].columns]
+        return pa.record_batch(columns, names=names)
 
 
 def open_splits(folder: str) -> dict[str, Dataset]:

@@ -47,7 +47,7 @@ class HeldOut:
                 draft,
                 schema,
                 compression="zstd",
-                use_dictionary=["column", "split"],
+                use_dictionary=["column", "split", "text"],
                 column_encoding={"number": "DELTA_BINARY_PACKED"},
                 write_statistics=False,
             ) as writer,

@@ -27,6 +27,8 @@ MAX_ROWS = 1 << 21
 ALL_KEYS = 2**64 - 1
 NEW, HELD_OUT, COUNTED, LEARNT = range(4)
 """A model has never met a row, has only held it out, has counted its values, or has learnt it."""
+_DROPPED_BITS = np.uint64(16)
+"""The other 48 bits of a key take a new row for one of a billion with a chance of 4 in 10**6."""
 _LONGEST_RUN, _LONGEST_RUN_OF_LABELS = 128, 8192
 _BY_CHANCE = 1e-8
 """A new run of rows equals one on record with at most this chance."""
@@ -37,6 +39,14 @@ def mixed(keys: Keys) -> Keys:
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return keys ^ (keys >> np.uint64(31))
+
+
+def _shortened(keys: Keys) -> Keys:
+    return keys >> _DROPPED_BITS << _DROPPED_BITS
+
+
+def _as_keys(labels: Codes) -> Keys:
+    return labels.astype(np.uint64) << _DROPPED_BITS
 
 
 def limit_for(rows: int, most: int) -> int:
@@ -69,6 +79,9 @@ class RowRecord:
     least_chance: float = 0.0
     """The least that `chance` can be, where copies hid it."""
     longest_run: int = _LONGEST_RUN
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keys", _shortened(self.keys))
 
     @classmethod
     def joined(cls, records: Iterable[Self]) -> Self:
@@ -114,14 +127,16 @@ class RowRecord:
 
     def states_of(self, keys: Keys) -> Codes:
         """Return the furthest state of any row with each key."""
-        states = np.full(len(keys), NEW, np.int8)
+        keys, states = _shortened(keys), np.full(len(keys), NEW, np.int8)
         for state, ordered in self._by_state.items():
             states[found_in(ordered, keys)] = state
         return states
 
     def has_labels(self, keys: Keys, labels: Codes) -> NDArray[np.bool_]:
         """Tell for each key whether a row with it has this label, or may have."""
-        same, unknown = (keys + part.astype(np.uint64) for part in (labels, np.int8(-1)))
+        same, unknown = (
+            _shortened(keys) + part.astype(np.uint64) for part in (labels, np.int8(-1))
+        )
         return found_in(self._labelled, same) | found_in(self._labelled, unknown) | (labels < 0)
 
     @cached_property
@@ -137,7 +152,7 @@ class RowRecord:
         """Return where the record last has each key in a run of the same neighbours, or else -1."""
         places, (length, runs, starts) = np.full(len(keys), -1), self._runs
         if len(runs) and len(keys) >= length:
-            wanted = runs_of(keys, length)
+            wanted = runs_of(_shortened(keys), length)
             last = runs.searchsorted(wanted, "right") - 1
             found = np.flatnonzero(runs[last] == wanted)
             for step in range(length):
@@ -146,11 +161,11 @@ class RowRecord:
 
     def places_of_labels(self, labels: Codes) -> NDArray[np.intp]:
         """Do as `places_of`, for rows that are known by their labels alone."""
-        return self._of_labels.places_of(labels.astype(np.uint64))
+        return self._of_labels.places_of(_as_keys(labels))
 
     @cached_property
     def _of_labels(self) -> Self:
-        return replace(self, keys=self.labels.astype(np.uint64), longest_run=_LONGEST_RUN_OF_LABELS)
+        return replace(self, keys=_as_keys(self.labels), longest_run=_LONGEST_RUN_OF_LABELS)
 
     @cached_property
     def _runs(self) -> tuple[int, Keys, NDArray[np.intp]]:
@@ -183,7 +198,8 @@ class RowRecord:
                 table,
                 draft,
                 use_dictionary=["label", "state"],
-                compression="none",  # Keys look random.
+                column_encoding={"key": "BYTE_STREAM_SPLIT"},
+                compression="zstd",
                 write_statistics=False,
                 write_page_checksum=True,
             )

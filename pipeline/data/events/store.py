@@ -18,6 +18,7 @@ from prectr.pipeline.data.events.histories import (
     row_keys,
     with_histories,
 )
+from prectr.pipeline.data.events.packing import smallest_encodings
 from prectr.pipeline.data.late_values import LateValues
 from prectr.pipeline.errors import Damaged
 from prectr.pipeline.io import storage
@@ -41,10 +42,7 @@ def write_events(folder: str, parts: Iterable[pa.RecordBatch], fingerprint: str)
                 pa.table(events).replace_schema_metadata(stamps(VERSION, fingerprint=fingerprint)),
                 draft,
                 GROUP_EVENTS,
-                use_dictionary=False,
-                write_statistics=False,
-                compression="zstd",
-                column_encoding="BYTE_STREAM_SPLIT",
+                **smallest_encodings([events]),
             )
 
 

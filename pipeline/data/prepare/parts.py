@@ -127,7 +127,7 @@ def write_splits(
         order = np.empty(len(rows), np.int64)
         order[rows["place"].to_numpy() % part_rows] = np.arange(len(rows))
         rows = rows.drop_columns("place").take(order)
-        return write_part(folder, name, number, _with_types(rows, columns))
+        return write_part(folder, name, number, _with_types(rows, columns), encoder.schema)
 
     def write() -> dict[str, Split]:
         if work.skew:

@@ -15,6 +15,7 @@ def test_old_keys_do_not_hide_how_often_new_rows_are_alike_by_chance(seed):
 
     old = RowRecord(keys(20_000, 1 << 60), np.zeros(20_000, np.int8), np.full(20_000, LEARNT))
     splits = random.choice(3, 8000, p=[0.8, 0.1, 0.1]).astype(np.int8)
-    new = RowRecord(keys(8000, 80_000), np.zeros(8000, np.int8), splits).apart_from(old)
+    drawn = keys(8000, 80_000)
+    new = RowRecord(drawn, np.zeros(8000, np.int8), splits).apart_from(old)
     record = RowRecord.joined([old, new.after_training(["valid", "test"])])
-    assert record.chance == pytest.approx(np.isin(keys(50_000, 80_000), new.keys).mean(), abs=0.012)
+    assert record.chance == pytest.approx(np.isin(keys(50_000, 80_000), drawn).mean(), abs=0.012)
