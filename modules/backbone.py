@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
     from prectr.modules.events import Events
+    from prectr.modules.seats import Seats
 
 INIT_STD = 0.01
 
@@ -127,6 +128,7 @@ class Backbone(nn.Module):
         unrolled: KeyedJaggedTensor | None = None,
         addend: Tensor | None = None,
         events: Events | None = None,
+        seats: dict[int, Seats] | None = None,
     ) -> Encoding:
         """Encode rows from the attributes of a corrupted `Batch`, and the side inputs' addend."""
         embeddings = self.tables(unrolled if self.unrolls else features)
@@ -134,7 +136,7 @@ class Backbone(nn.Module):
         if self.numbers is not None:
             embeddings = self.numbers(self.embedder, embeddings, features, dense)
         elif self.embedder is not None:
-            parts = self.embedder_inputs(embeddings, features, dense, events)
+            parts = self.embedder_inputs(embeddings, features, dense, events, seats)
             sequences = parts[3]
             embeddings = self.embedder(parts[0], parts[1], parts[2], sequences, masked)
         extra_embeddings = {

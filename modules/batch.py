@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
     from prectr.modules.events import Events
+    from prectr.modules.seats import Seats
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Batch:
     """The [B] weights that also make up for dropped negatives, and that every metric uses."""
     events: Events | None = None
     """The rows' earlier events, if the schema has fields of events. All views share them."""
+    seats: dict[int, Seats] = field(default_factory=dict)
+    """The rows that were read with equal lists, for each history in which many were."""
 
     @property
     def real(self) -> Tensor:
@@ -74,20 +78,17 @@ class Batch:
     def to(self, device: torch.device, non_blocking: bool = False) -> Batch:
         if device.type == "cpu" and self.shares.is_cpu:
             return self
-        moved = {
-            name: value.to(device, non_blocking=non_blocking)
-            for name, value in self._parts().items()
-        }
-        targets = {k: v.to(device, non_blocking=non_blocking) for k, v in self.targets.items()}
-        return replace(self, targets=targets, **moved)
+        return self._mapped(lambda part: part.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Batch:
         """Pin an uncorrupted batch, as only a copy from pinned memory overlaps the GPU's work."""
-        return replace(self, **{name: part.pin_memory() for name, part in self._parts().items()})
+        return self._mapped(lambda part: part.pin_memory())
 
     def record_stream(self, stream: torch.Stream) -> None:
-        for value in (*self._parts().values(), *self.targets.values()):
-            value.record_stream(stream)
+        self._mapped(lambda part: part.record_stream(stream))
 
-    def _parts(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if hasattr(v, "record_stream")}
+    def _mapped(self, change: Callable[[Any], Any]) -> Batch:
+        parts = {k: change(v) for k, v in vars(self).items() if hasattr(v, "record_stream")}
+        for name in ("targets", "seats"):
+            parts[name] = {key: change(part) for key, part in getattr(self, name).items()}
+        return replace(self, **parts)

@@ -1,18 +1,16 @@
 """The events of a training batch, which lie in one run that all its rows point into."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from prectr.modules.seats import Movable, Seats
 from prectr.modules.sequence_encoder import Windows
 
 
 @dataclass(frozen=True)
-class Events:
+class Events(Movable):
     """E events, oldest first within a user, for B rows. An empty history is one missing event."""
 
     ids: Tensor
@@ -25,8 +23,8 @@ class Events:
     """Each row's history ends before this event. The [B] places never fall."""
     counts: Tensor
     """The [B] lengths of the histories."""
-    window_rows: int
-    """R: so many neighbouring rows share a window."""
+    seats: Seats
+    """Neighbouring rows share a window."""
     span: int
     """T: the most events that the histories of a window cover."""
     most: int
@@ -35,8 +33,7 @@ class Events:
     def windows(self, items: Tensor, waits: Tensor, unit: float) -> Windows:
         """Cut [E, W] items into windows. `waits` has the age of each row's newest event."""
         stops, counts, waits = (
-            self.padded(of_rows).view(-1, self.window_rows, 1)
-            for of_rows in (self.stops, self.counts, waits)
+            self.seats.seated(of_rows.view(-1, 1)) for of_rows in (self.stops, self.counts, waits)
         )
         steps = torch.arange(self.span, device=stops.device)
         places, back = stops[:, -1] - 1 - steps, steps - (stops[:, -1:] - stops)
@@ -49,27 +46,8 @@ class Events:
             back,
             (back >= 0) & (back < counts),
             log_ages(gaps, waits, unit),
+            seats=self.seats,
         )
-
-    def padded(self, of_rows: Tensor) -> Tensor:
-        """Repeat the last row, so as to fill the last window."""
-        if not (lacking := -len(of_rows) % self.window_rows):
-            return of_rows
-        return torch.cat([of_rows, of_rows[-1:].expand(lacking, *of_rows.shape[1:])])
-
-    def to(self, device: torch.device, non_blocking: bool = False) -> Events:
-        return self._mapped(lambda part: part.to(device, non_blocking=non_blocking))
-
-    def pin_memory(self) -> Events:
-        return self._mapped(Tensor.pin_memory)
-
-    def record_stream(self, stream: torch.Stream) -> None:
-        for part in (self.ids, self.times, self.users, self.stops, self.counts):
-            part.record_stream(stream)
-
-    def _mapped(self, change: Callable[[Tensor], Tensor]) -> Events:
-        parts = {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
-        return replace(self, **{name: change(part) for name, part in parts.items()})  # type: ignore[arg-type]
 
 
 def log_ages(gaps: Tensor, waits: Tensor, unit: float) -> Tensor:

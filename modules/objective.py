@@ -96,6 +96,8 @@ class TrainingModel(nn.Module):
         self.corruption = objective.corruption()
         if schema.lacking:
             self.corruption = MaskingOfLacking(self.corruption)
+        # A corruption may change or mask each row's lists in its own way.
+        self._keeps_lists = type(self.corruption) is Uncorrupted
         if shared:
             self.corruption = SharedNumbering(schema, self.corruption)
         if schema.sequences:
@@ -119,6 +121,7 @@ class TrainingModel(nn.Module):
             batch.unrolled,
             addend,
             batch.events,
+            batch.seats if self._keeps_lists else None,
         )
         output: ObjectiveOutput = self.objective(encoding, batch)
         return output

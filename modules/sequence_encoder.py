@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from prectr.modules.seats import Seats
+
 
 class HistoryShape(NamedTuple):
     """The sizes that a sequence encoder is built for."""
@@ -28,7 +30,7 @@ class HistoryShape(NamedTuple):
 class Windows(NamedTuple):
     """Runs of items, the newest first, each with the rows whose histories lie in it.
 
-    A list that one row carries is a window with R = 1, and one that all rows share has G = 1.
+    A list that one row carries is a window with R = 1, and equal lists are a window of their rows.
     """
 
     items: Tensor
@@ -41,13 +43,15 @@ class Windows(NamedTuple):
     """Whether an item is in a row's history. It broadcasts likewise, and every row has one."""
     ages: Tensor | None = None
     """For events, the [G, R, T] values of log(1 + age / unit)."""
-    are_lists: bool = False
-    """Whether every row's history starts at its window's first item, and zeros follow it."""
+    seats: Seats | None = None
+    """Where the batch's rows are. Without seats, a window is one row's list, or that of all."""
 
     @classmethod
-    def of_lists(cls, items: Tensor, real: Tensor, ages: Tensor | None = None) -> "Windows":
+    def of_lists(
+        cls, items: Tensor, real: Tensor, ages: Tensor | None = None, seats: Seats | None = None
+    ) -> "Windows":
         back = torch.arange(items.shape[1], device=items.device)[None, None]
-        return cls(items, real.long(), back, real[:, None], ages, are_lists=True)
+        return cls(items, real.long(), back, real[:, None], ages, seats)
 
 
 def for_each_row(values: Tensor, rows: int) -> Tensor:
@@ -58,8 +62,10 @@ def for_each_row(values: Tensor, rows: int) -> Tensor:
     return values.expand(rows, *[-1] * (values.dim() - 1))
 
 
-def by_window(values: Tensor, windows: int) -> Tensor:
-    """Map [G x R, ...] to [G, R, ...]."""
+def by_window(values: Tensor, windows: int, seats: Seats | None) -> Tensor:
+    """Map [B, ...] to [G, R, ...]."""
+    if seats is not None:
+        return seats.seated(values)
     if torch.compiler.is_exporting():  # An exported `view` would fix one of the two sizes.
         each = values.shape[0] // windows
         return values[torch.arange(windows)[:, None] * each + torch.arange(each)]
@@ -79,16 +85,17 @@ class SequenceEncoder(nn.Module):
         self._longest = shape.length
 
     def encode(self, windows: Windows, targets: Tensor) -> Tensor:
-        """Map the [G x R, W] targets to [G x R, W], by giving each row a copy of its history."""
-        items, real, rows = windows.items, windows.visible, targets.shape[0]
-        if windows.are_lists:
+        """Map the [B, W] targets to [B, W], by giving each row a copy of its history."""
+        items, real, seats = windows.items, windows.visible, windows.seats
+        if seats is None:
+            rows = targets.shape[0]
             items, real = for_each_row(items, rows), for_each_row(real[:, 0], rows)
         else:
             count, span = items.shape[:2]
             back = torch.arange(min(span, self._longest), device=items.device)
             starts = torch.arange(count, device=items.device)[:, None, None] * span
-            real = (back < real.sum(2, keepdim=True)).flatten(0, 1)
-            places = (starts - windows.back[..., :1] + back).flatten(0, 1) * real
+            real = back < seats.by_row(real.sum(2, keepdim=True))
+            places = (seats.by_row(starts - windows.back[..., :1]) + back) * real
             items = nn.functional.embedding(places, items.flatten(0, 1)) * real[..., None]
         encoded: Tensor = self(items, targets, real)
         return encoded
@@ -101,7 +108,10 @@ class WindowEncoder(SequenceEncoder):
         return self.encode(Windows.of_lists(items, real), target)
 
     def encode(self, windows: Windows, targets: Tensor) -> Tensor:
-        encoded = self.over(windows, by_window(targets, windows.items.shape[0])).flatten(0, 1)
+        encoded = self.over(windows, by_window(targets, windows.items.shape[0], windows.seats))
+        if windows.seats is not None:
+            return windows.seats.by_row(encoded)
+        encoded = encoded.flatten(0, 1)
         if torch.compiler.is_exporting():  # It cannot tell that G x R is the number of rows.
             return encoded.index_select(0, torch.arange(targets.shape[0]))
         return encoded

@@ -10,6 +10,7 @@ from torch.nn.functional import layer_norm
 from prectr.modules.events import Events, log_ages
 from prectr.modules.fields.events import CountsField
 from prectr.modules.schema import Schema
+from prectr.modules.seats import Seats
 from prectr.modules.sequence_encoder import HistoryShape, SequenceEncoder, Windows, by_window
 
 EncoderFactory = Callable[[HistoryShape], SequenceEncoder]
@@ -30,6 +31,8 @@ class Items(NamedTuple):
     """[B, L] mask, false past the end of a list."""
     gaps: Tensor | None = None
     """For events, the [B, L] times by which they precede the newest."""
+    seats: Seats | None = None
+    """If rows share their lists, there is one for each window of these seats, and not B."""
 
     def newest(self, count: int) -> "Items":
         return Items(self.rows[:, :count], self.real[:, :count])
@@ -99,11 +102,11 @@ class History(nn.Module):
         if isinstance(found, SharedItems):
             pooled = self._of_events(joined, targets, found.events, dense)
         else:
-            ages = None
+            ages, seats = None, found.seats
             if found.gaps is not None:
                 waits, unit = self._waits(dense)
-                ages = log_ages(found.gaps[:, None], by_window(waits, joined.shape[0]), unit)
-            windows = Windows.of_lists(joined, torch.stack(reals).any(0), ages)
+                ages = log_ages(found.gaps[:, None], by_window(waits, joined.shape[0], seats), unit)
+            windows = Windows.of_lists(joined, torch.stack(reals).any(0), ages, seats)
             pooled = self.encoder.encode(windows, targets)
         encoded: tuple[Tensor, ...] = (pooled * _OUTPUT_SCALE).chunk(len(items), dim=1)
         return encoded
@@ -114,8 +117,7 @@ class History(nn.Module):
         """An objective's views of the rows follow each other, and all share the windows."""
         rows, (waits, unit) = len(events.stops), self._waits(dense)
         windows = events.windows(items, waits[:rows], unit)
-        views = (self.encoder.encode(windows, events.padded(view)) for view in targets.split(rows))
-        return torch.cat([view[:rows] for view in views])
+        return torch.cat([self.encoder.encode(windows, view) for view in targets.split(rows)])
 
     def _waits(self, dense: Tensor | None) -> tuple[Tensor, float]:
         assert dense is not None

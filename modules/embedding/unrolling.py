@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
     from prectr.modules.events import Events
+    from prectr.modules.seats import Seats
 
 _EVENT_KEYS = 4
 """A training batch has about so many events for each row."""
@@ -90,7 +91,8 @@ class EmbedderInputs(nn.Module):
     def __init__(self, schema: Schema, shared: bool) -> None:
         super().__init__()
         self.keys_of_field = {index: len(keys) for index, keys in unrolled_keys(schema).items()}
-        self.sequences, self.events = list(schema.sequences), list(schema.events)
+        self.sequences = {index: field.history for index, field in schema.sequences.items()}
+        self.events = list(schema.events)
         offsets = schema.offsets * shared
         self.dense_offsets = {
             index: int(offsets[index])
@@ -110,6 +112,7 @@ class EmbedderInputs(nn.Module):
         features: KeyedJaggedTensor,
         dense: Tensor | None,
         events: Events | None = None,
+        seats: dict[int, Seats] | None = None,
     ) -> tuple[list[Tensor], list[Tensor], Tensor | None, LookedUp]:
         sizes, count = self.keys_of_field, features.stride()
         blocks = dict(zip(sizes, rows.split(list(sizes.values()), dim=1), strict=True))
@@ -123,7 +126,10 @@ class EmbedderInputs(nn.Module):
             blocks = {index: block[:count] for index, block in blocks.items()}
         for index in set(self.sequences).difference(self.events):
             real = torch.arange(sizes[index], device=rows.device) < lengths[index]
-            sequences[index] = Items(blocks[index], real)
+            lists, shared = blocks[index], (seats or {}).get(self.sequences[index])
+            if shared is not None:
+                lists, real = lists.index_select(0, shared.rows[:, 0]), real[shared.rows[:, 0]]
+            sequences[index] = Items(lists, real, seats=shared)
         # The backward pass of a selection would fill a tensor of zeros for each field.
         pooled = [
             blocks[index][:, 0] if index in sequences else blocks[index].squeeze(1)

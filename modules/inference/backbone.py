@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from prectr.modules.embedding.embedder import Embedder
-from prectr.modules.embedding.history import Items
+from prectr.modules.embedding.history import History, Items
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import MISSING, Schema
+from prectr.modules.seats import Seats
 from prectr.modules.sequence_encoder import for_each_row
 from prectr.modules.side_inputs.layer import SideInputs
 
@@ -58,20 +59,30 @@ class WholeTable(nn.Module):
         mean: Tensor = (self(bag.clamp(min=0) + offset) * real).sum(1) / real.sum(1)
         return mean
 
-    def newest_first(self, sequence: Bag, offset: int, length: int) -> Items:
+    def newest_first(self, sequence: Bag, offset: int, length: int, seats: Seats | None) -> Items:
         """Look up each item of a sequence, for `length` positions."""
-        ids, real = _newest_first(sequence, length)
-        return Items(self(ids + offset) * real[..., None], real)
+        ids, real = _newest_first(sequence, length, seats)
+        return Items(self(ids + offset) * real[..., None], real, seats=seats)
 
 
-def _newest_first(lists: Bag, length: int) -> tuple[Tensor, Tensor]:
-    """Return the [B, length] values of lists in reverse, and whether each is real."""
+def _seats_of(history: Sequence[Bag]) -> Seats | None:
+    """Find the rows with equal lists. A graph, whose lists are padded, cannot."""
+    lists = [bag for bag in history if isinstance(bag, Jagged)]
+    on_host = [(bag.ids.cpu().numpy(), bag.lengths.cpu().numpy()) for bag in lists]
+    seats = Seats.of_equal(on_host) if lists else None
+    return seats and seats.to(lists[0].ids.device)
+
+
+def _newest_first(lists: Bag, length: int, seats: Seats | None) -> tuple[Tensor, Tensor]:
+    """Return `length` values of each row's or window's list in reverse, and which are real."""
     if isinstance(lists, Jagged):
         values, lengths = lists.ids, lists.lengths
         ends = lengths.cumsum(0)
     else:
         values, lengths = lists.flatten(), (lists >= 0).sum(1)
         ends = torch.arange(lists.shape[0], device=values.device) * lists.shape[1] + lengths
+    if seats is not None:
+        ends, lengths = ends[seats.rows[:, 0]], lengths[seats.rows[:, 0]]
     back = torch.arange(length, device=values.device)
     real = back < lengths[:, None]
     return values[(ends[:, None] - 1 - back) * real], real
@@ -143,15 +154,10 @@ class InferenceBackbone(nn.Module):
         bags = others[: len(self.bag_offsets)]
         main, *extras = (self._look_up(table, ids, bags) for table in self.tables.values())
         if self.embedder is not None:
-            table = self.tables[MAIN]
-            assert isinstance(table, WholeTable)
-            sequences = {
-                index: table.newest_first(bags[place], self.bag_offsets[place], length)
-                for index, (place, length) in self.sequences.items()
-            }
-            for index in self.events:
-                gaps, _ = _newest_first(others[len(bags)], self.sequences[index][1])
-                sequences[index] = sequences[index]._replace(gaps=gaps)
+            sequences: dict[int, Items] = {}
+            for history in self.embedder.histories:
+                assert isinstance(history, History)
+                sequences |= self._items(list(history.targets), others)
             dense_ids = [ids[:, column] for column in self.dense_columns]
             dense = others[-1] if dense_ids else None
             assert not isinstance(dense, Jagged)
@@ -160,6 +166,19 @@ class InferenceBackbone(nn.Module):
         if self.side_inputs is not None:
             main = main + self.side_inputs.addend(ids.T)
         return main, dict(zip(self.interaction.table_widths, extras, strict=True))
+
+    def _items(self, fields: Sequence[int], others: Sequence[Bag]) -> dict[int, Items]:
+        """Look up the lists of one history."""
+        table, found = self.tables[MAIN], {}
+        assert isinstance(table, WholeTable)
+        times = [others[len(self.bag_offsets)]] if fields[0] in self.events else []
+        seats = _seats_of([*(others[self.sequences[index][0]] for index in fields), *times])
+        for index in fields:
+            place, length = self.sequences[index]
+            items = table.newest_first(others[place], self.bag_offsets[place], length, seats)
+            gaps = _newest_first(times[0], length, seats)[0] if times else None
+            found[index] = items._replace(gaps=gaps)
+        return found
 
     def _look_up(self, table: nn.Module, ids: Tensor, bags: Sequence[Bag]) -> Tensor:
         assert isinstance(table, WholeTable)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from prectr.modules.sequence_encoder import HistoryShape, SequenceEncoder
+from prectr.modules.sequence_encoder import HistoryShape, WindowEncoder, Windows
 
 
-class TargetAttention(SequenceEncoder):
+class TargetAttention(WindowEncoder):
     """Softmax attention of the target over the items, with a learned bias for their recency.
 
     The heads start out different: the first attends to the items most like the target, and the last
@@ -26,9 +26,12 @@ class TargetAttention(SequenceEncoder):
         self.bias = nn.Parameter(-torch.linspace(0, 1, self.heads).square()[:, None] * ages)
         self.output = nn.Linear(2 * self.heads * width, width)
 
-    def forward(self, items: Tensor, target: Tensor, real: Tensor) -> Tensor:
-        queries = self.query(target).unflatten(1, (self.heads, -1))
-        scores = queries @ items.mT + self.bias[:, : items.shape[1]]
-        means = scores.masked_fill(~real[:, None], -torch.inf).softmax(2) @ items
-        output: Tensor = self.output(torch.cat([means, means * target[:, None]], 2).flatten(1))
+    def over(self, windows: Windows, targets: Tensor) -> Tensor:
+        items, by_head = windows.items, (-1, self.heads)
+        queries = self.query(targets).unflatten(2, (self.heads, -1)).flatten(1, 2)
+        bias = nn.functional.embedding(windows.back.clamp(0, self._longest - 1), self.bias.T).mT
+        scores = torch.unflatten(queries @ items.mT, 1, by_head) + bias
+        weights = scores.masked_fill(~windows.visible[:, :, None], -torch.inf).softmax(3)
+        means = torch.unflatten(weights.flatten(1, 2) @ items, 1, by_head)
+        output: Tensor = self.output(torch.cat([means, means * targets[:, :, None]], 3).flatten(2))
         return output

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from prectr.modules.schema import Schema
+from prectr.modules.seats import Lists, Seats
 
 
 class IdColumns:
@@ -23,14 +24,29 @@ class IdColumns:
             self._values.append((column.values if field.is_jagged else column).to_numpy())
             if field.is_jagged:
                 self._offsets[index] = column.offsets.to_numpy()
+        self._histories: dict[int, list[int]] = {}
+        for index, sequence in schema.sequences.items():
+            if index not in schema.events:
+                self._histories.setdefault(sequence.history, []).append(index)
+
+    def seats(self, start: int, stop: int) -> dict[int, Seats]:
+        """Return the seats of each history in which many of these rows have equal lists."""
+        found = {
+            number: Seats.of_equal([self._lists(index, start, stop) for index in fields])
+            for number, fields in self._histories.items()
+        }
+        return {number: seats for number, seats in found.items() if seats}
+
+    def _lists(self, index: int, start: int, stop: int) -> Lists:
+        offsets = self._offsets[index][start : stop + 1]
+        return self._values[index][offsets[0] : offsets[-1]], offsets[1:] - offsets[:-1]
 
     def features(self, start: int, stop: int) -> KeyedJaggedTensor:
         """Return the features of the rows from `start` up to `stop`."""
         values = [column[start:stop] for column in self._values]
         lengths = np.ones((len(values), stop - start), np.int32)
-        for index, offsets in self._offsets.items():
-            values[index] = self._values[index][offsets[start] : offsets[stop]]
-            lengths[index] = offsets[start + 1 : stop + 1] - offsets[start:stop]
+        for index in self._offsets:
+            values[index], lengths[index] = self._lists(index, start, stop)
         return KeyedJaggedTensor(
             keys=self._keys,
             values=torch.from_numpy(np.concatenate(values, dtype=np.int64)),

@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 from prectr.modules.batch import Batch, BatchPosition
 from prectr.modules.pretraining.sampling import derive_seed
 from prectr.pipeline.data.dataset import MOMENT, Dataset
-from prectr.pipeline.data.events.batching import EventColumns, run_length
+from prectr.pipeline.data.events.batching import LONGEST_RUN, EventColumns, run_length
 from prectr.pipeline.data.events.histories import EVENTS
 from prectr.pipeline.data.jagged import IdColumns
 
@@ -97,10 +97,12 @@ class BatchLoader:
     """A window has at least this many rows. If unset, that follows from the batch size."""
     all_gather: Callable[[Any], list[Any]] = lambda own: [own]
     """Gives every rank's value. Only rows with events need it."""
+    mixes_users: bool = True
+    """Whether a batch must hold many users, as batch norm needs in training."""
 
     def for_evaluation(self, batch_size: int) -> "BatchLoader":
         """Return a loader of larger batches, whose rows need no mixing, and so shorter windows."""
-        return replace(self, batch_size=batch_size, window_rows=self._span // 4)
+        return replace(self, batch_size=batch_size, window_rows=self._span // 4, mixes_users=False)
 
     @property
     def _span(self) -> int:
@@ -110,7 +112,9 @@ class BatchLoader:
 
     @property
     def _run_length(self) -> int:
-        return run_length(self.batch_size) if self.rows.schema.events else 1
+        if not self.rows.schema.events:
+            return 1
+        return run_length(self.batch_size) if self.mixes_users else LONGEST_RUN
 
     @property
     def steps(self) -> int:
@@ -236,5 +240,6 @@ class BatchLoader:
             shares=torch.from_numpy(shares),
             position=BatchPosition(seed, first, real),
             events=block.events.of_step(step) if block.events else None,
+            seats=block.ids.seats(start, start + size),
             **parts,
         )

@@ -15,6 +15,7 @@ from prectr.modules.events import Events
 from prectr.modules.objective import TrainingModel
 from prectr.modules.pretraining.bags import single_valued
 from prectr.modules.schema import FIRST_VALUE, Schema
+from prectr.modules.seats import Seats
 from prectr.pipeline.config.schema import Config
 from prectr.pipeline.config.stage import Stage
 from prectr.pipeline.distributed.context import has_fast_bf16
@@ -115,7 +116,8 @@ def _blank_events(schema: Schema, rows: int) -> Events:
     length = max(field.length for field in schema.events.values())
     users, counts = torch.arange(rows).repeat_interleave(length), torch.full((rows,), length)
     ids = torch.zeros(len(schema.events), len(users), dtype=torch.int64)
-    return Events(ids, users.double(), users, counts.cumsum(0), counts, 1, length, len(users))
+    seats = Seats.of_windows(np.arange(rows + 1), 1)
+    return Events(ids, users.double(), users, counts.cumsum(0), counts, seats, length, len(users))
 
 
 def _bytes_per_row(model: TrainingModel, schema: Schema, rows: int, bf16: bool) -> int:

@@ -16,8 +16,9 @@ from support.faults import KILLED, forked, in_fresh_process, kill
 import prectr as library
 from prectr.benchmarks.serving.client import Client, Server
 from prectr.launch.cli import main
+from prectr.pipeline.data import dataset
 from prectr.pipeline.data.dataset import open_splits
-from prectr.pipeline.data.events import histories, store
+from prectr.pipeline.data.events import histories, packing, store
 from prectr.pipeline.data.readers import files
 from prectr.pipeline.serving.file_scorer import PredictRequest
 from prectr.pipeline.serving.predict import predict
@@ -143,14 +144,18 @@ def test_the_server_agrees_and_takes_one_history_for_all_candidates(folder, expe
     assert (status, late["row"], late["column"]) == (422, 1, "ts")
 
 
-def test_candidates_with_equal_lists_have_them_encoded_once(folder):
+@pytest.mark.parametrize("users", [1, 4])
+def test_candidates_with_equal_lists_have_them_encoded_once(folder, users):
     model, seen = library.load(folder / "run"), []
     encoder = model._network.embedder.histories[0].encoder
-    candidates = [LISTED[-1] | {"item": f"i{n % 50}"} for n in range(500)]
+    candidates = [LISTED[-1 - n % users] | {"item": f"i{n % 49}"} for n in range(500)]
     model.predict(candidates[:2])
     encoder.gate.register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
-    assert len(set(model.predict(candidates))) > 20
-    assert seen == [1]
+    scores = model.predict(candidates)
+    assert len(set(scores)) > 20
+    assert seen == [users]
+    alone = [model.predict([row])[0] for row in candidates[::25]]
+    np.testing.assert_allclose(scores[::25], alone, atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -209,6 +214,31 @@ def test_prepared_data_holds_each_event_once_in_any_number_of_parts(
     prectr("prepare", *fit_arguments(folder, tmp_path)[1:])
     assert len(pd.read_parquet(tmp_path / "events")) == sum(bool(row["user"]) for row in LOG)
     assert rows_of(tmp_path) == usual
+
+
+def test_what_describes_a_user_or_an_item_is_stored_once(prectr, tmp_path, monkeypatch):
+    def described(number, row):
+        user, item = int((row["user"] or "u0")[1:]), int(row["item"].strip("inew"))
+        of_user = {"city": f"c{user % 7}", "income": user**1.5, "noise": number * 7919 % 1000 / 7}
+        of_item = {"tags": [f"t{item % 3}", f"t{item % 5}"][: item % 3], "look": [item / 9, 0.5]}
+        return row | of_user | of_item | {"price": item + 0.5 + (number % 99 == 0)}
+
+    def rows_of(data):
+        flags = "--label", "click", *FLAGS, "--last", LAST, "data.columns.look=vector"
+        prectr("prepare", log, *flags, "--out", data)
+        splits = (rows.with_moments() for rows in open_splits(str(data)).values())
+        return [rows.read(group, True).to_pylist() for rows in splits for group in rows.groups]
+
+    log = saved(tmp_path / "log.parquet", [described(*pair) for pair in enumerate(LOG)])
+    monkeypatch.setattr(dataset, "GROUP_ROWS", 700)
+    packed = rows_of(tmp_path / "packed")
+    monkeypatch.setattr(packing, "packed", lambda rows, _: (rows, []))
+    assert packed == rows_of(tmp_path / "plain")
+    stored = pd.read_parquet(tmp_path / "packed/train").count()
+    schema = open_splits(f"{tmp_path}/packed")["train"].schema
+    names = {field.name: key for field, key in zip(schema.fields, schema.keys, strict=True)}
+    assert stored[f"{names['noise']}_dense"] == stored["row"] == 3200
+    assert max(stored[names[name]] for name in ("item", "city", "tags", "price")) < 320
 
 
 def test_an_update_carries_each_user_s_recent_events_over(prectr, folder, tmp_path):

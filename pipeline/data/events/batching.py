@@ -5,12 +5,12 @@ import pyarrow as pa
 import torch
 
 from prectr.modules.events import Events
+from prectr.modules.seats import Seats, cost_of_items, window_bounds
+from prectr.pipeline.data.events.counts import Places
 from prectr.pipeline.data.events.histories import Merged
 
 LONGEST_RUN = 32
 _FEWEST_RUNS = 64
-_ROWS_PER_ITEM = 8
-"""An item of a window costs about as much as its scores for so many rows."""
 
 
 def run_length(batch_size: int) -> int:
@@ -37,12 +37,7 @@ class EventColumns:
 
     def of_step(self, step: int) -> Events:
         merged, counts = self._merged(step), self._counts[step]
-        places, starts = merged.places(self._stops[step]), merged.ends - counts
-        spans = {}
-        for rows in (1 << power for power in range(LONGEST_RUN.bit_length())):
-            lasts = np.minimum(np.arange(rows, len(counts) + rows, rows), len(counts)) - 1
-            spans[rows] = int((merged.ends[lasts] - starts[::rows]).max())
-        rows = min(spans, key=lambda rows: spans[rows] * (1 + _ROWS_PER_ITEM / rows))
+        places = merged.places(self._stops[step])
         parts = (
             np.array([ids[places] for ids in self._lists], np.int64),
             self._times[places],
@@ -51,4 +46,20 @@ class EventColumns:
             counts.copy(),
         )
         ids, times, users, stops, lengths = map(torch.from_numpy, parts)
-        return Events(ids, times, users, stops, lengths, rows, spans[rows], int(self.most[step]))
+        seats, span = _windows(merged, counts)
+        return Events(ids, times, users, stops, lengths, seats, span, int(self.most[step]))
+
+
+def _windows(merged: Merged, counts: Places) -> tuple[Seats, int]:
+    """Return the cheapest seats, and the most events that one of their windows covers.
+
+    A row that brings more events than a window has seats opens a new one, or a single window with
+    many users' histories would set the length of all.
+    """
+    choices = []
+    for size in (1 << power for power in range(LONGEST_RUN.bit_length())):
+        bounds = window_bounds(merged.added > size, size)
+        span = int((merged.ends[bounds[1:] - 1] - (merged.ends - counts)[bounds[:-1]]).max())
+        choices.append((cost_of_items((len(bounds) - 1) * span, size), size, span, bounds))
+    _, size, span, bounds = min(choices)
+    return Seats.of_windows(bounds, size), span
