@@ -95,7 +95,7 @@ def ranks_of(*pids: int) -> dict[int, psutil.Process]:
     return found
 
 
-def peaks(*command: object) -> list[float]:
+def peaks(*command: object, watch: Callable[[Job], None] = lambda _: None) -> list[float]:
     """Run to the end, and return the peak resident MiB of the process, or of each rank."""
     found: dict[int, float] = {}
     with Job(command) as job:
@@ -106,7 +106,8 @@ def peaks(*command: object) -> list[float]:
                 )
                 for rank, process in watched.items():
                     found[rank] = max(found.get(rank, 0), peak_memory(process.pid) / 2**20)
-            time.sleep(0.05)
+            watch(job)
+            time.sleep(0.1)
         if job.wait():
             sys.exit(job.output)
     return [found[rank] for rank in sorted(found)]

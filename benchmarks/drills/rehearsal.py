@@ -17,14 +17,19 @@ _SETTINGS = (
 )
 
 
-def new_folder(description: str | None) -> Path:
-    parser = argparse.ArgumentParser(description=description)
+def parse_with_folder(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Parse the command line, and make its folder `out`."""
     parser.add_argument("out", metavar="OUT", type=Path, help="a new folder to work in")
-    folder: Path = parser.parse_args().out.absolute()
-    if folder.exists():
-        parser.error(f"{folder} exists")
-    folder.mkdir(parents=True)
-    return folder
+    given = parser.parse_args()
+    given.out = given.out.absolute()
+    if given.out.exists():
+        parser.error(f"{given.out} exists")
+    given.out.mkdir(parents=True)
+    return given
+
+
+def new_folder(description: str | None) -> Path:
+    return Path(parse_with_folder(argparse.ArgumentParser(description=description)).out)
 
 
 def expect(holds: object, claim: str, evidence: str = "") -> None:
