@@ -225,9 +225,11 @@ class TableSettings(Settings):
     communication: Literal["fp32", "fp16", "bf16"] = "fp32"
     """The precision in which ranks exchange embeddings. `bf16` needs GPUs, and also covers the
     dense gradients."""
-    exchange: Annotated[Literal["direct", "torchrec"], OnResume.FREE] = "direct"
+    exchange: Annotated[Literal["auto", "direct", "distinct", "torchrec"], OnResume.FREE] = "auto"
     """How ranks exchange ids and embeddings. `direct` takes the sizes from the plan, which saves
-    host time. `torchrec` is TorchRec's own exchange, with the same result."""
+    host time. `distinct` sends each distinct id once, on CPUs alone. `auto` takes that for several
+    CPU ranks and batches of 2,048 rows or more, and else `direct`. `torchrec` is TorchRec's own
+    exchange. All have the same result, but for rounding."""
     shared: Annotated[bool | None, OnWarmStart.FIXED] = None
     """Whether all fields share one table, as in the papers. If unset, they do so only where the
     objective needs it."""

@@ -37,11 +37,14 @@ from prectr.pipeline.data.values.cells import same_name
 from prectr.pipeline.distributed.context import DistributedContext
 from prectr.pipeline.errors import UserError, quoted
 from prectr.pipeline.sharding.memory import MemoryEstimate, gib
-from prectr.pipeline.sharding.torchrec_private import DirectBags, ShardedBags
+from prectr.pipeline.sharding.torchrec_private import DirectBags, DistinctBags, ShardedBags
 
 ADAGRAD_EPS = 1e-8
 CACHED = "fused_uvm_caching"
 _LARGE_BYTES = 1 << 30
+_BAGS = {"direct": DirectBags, "distinct": DistinctBags, "torchrec": ShardedBags}
+_DISTINCT_FROM_ROWS = 2048
+"""In a smaller batch, finding the distinct ids costs about as much as sending them once saves."""
 
 
 class Cluster(NamedTuple):
@@ -101,13 +104,19 @@ class Sharder(EmbeddingBagCollectionSharder):  # type: ignore[misc]
         fused = {"optimizer": optimizer, "eps": ADAGRAD_EPS}
         super().__init__(fused_params=fused, qcomm_codecs_registry=codecs)
         self._kernels = ["fused", CACHED] if settings.host_cache else ["fused"]
-        self._bags = DirectBags if settings.exchange == "direct" else ShardedBags
+        self._exchange = settings.exchange
+        self._may_gain = device == "cpu" and not codecs and batch_size >= _DISTINCT_FROM_ROWS
 
     def shard(
         self, module: nn.Module, params: Any, env: Any, device: Any = None, module_fqn: Any = None
     ) -> ShardedBags:
-        codecs = self.qcomm_codecs_registry
-        return self._bags(module, params, env, self.fused_params, device, codecs, module_fqn)
+        exchange, codecs = self._exchange, self.qcomm_codecs_registry
+        if exchange == "auto":
+            is_spread = any(table.sharding_type != "data_parallel" for table in params.values())
+            exchange = (
+                "distinct" if self._may_gain and is_spread and env.world_size > 1 else "direct"
+            )
+        return _BAGS[exchange](module, params, env, self.fused_params, device, codecs, module_fqn)
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
         # TorchRec's list lacks row-wise on a CPU. Column-wise is left out, since it changes
@@ -119,7 +128,9 @@ class Sharder(EmbeddingBagCollectionSharder):  # type: ignore[misc]
 
 
 def check_device(settings: TableSettings, device: str) -> None:
-    """Refuse the settings that need GPUs, on a job that has none."""
+    """Refuse the settings that need GPUs, on a job that has none, and the reverse."""
+    if settings.exchange == "distinct" and (device, settings.communication) != ("cpu", "fp32"):
+        raise UserError("tables.exchange=distinct works only on CPUs, and sends rows in fp32.")
     for needs_gpu, setting in (
         (settings.optimizer == "fused_adam", "tables.optimizer=fused_adam"),
         (settings.host_cache is not None, "tables.host_cache"),

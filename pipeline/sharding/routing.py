@@ -40,7 +40,7 @@ class Router:
         self._keys, self._lookups, self._group = keys, lookups, group
         rank, ranks = group.rank(), group.size()
         self._local = [ranks == 1 or lookup.sharding == "data_parallel" for lookup in lookups]
-        rows_of = {key: _rows_by_rank(plans[key]) for key in keys}
+        rows_of = {key: rows_by_rank(plans[key]) for key in keys}
         wanted = [[key for key in keys if peer in rows_of[key]] for peer in range(ranks)]
         self._sent = torch.tensor([keys.index(k) for of in wanted for k in of], device=device)
         self._sent_counts, self._received_count = list(map(len, wanted)), len(wanted[rank])
@@ -89,7 +89,7 @@ class Router:
         return [partial(arrival, number) for number in range(len(self._lookups))]
 
 
-def _rows_by_rank(plan: ParameterSharding) -> dict[int, tuple[int, int]]:
+def rows_by_rank(plan: ParameterSharding) -> dict[int, tuple[int, int]]:
     """Return the first row and the number of rows of each rank's shard. A replica is no shard."""
     shards = plan.sharding_spec.shards if plan.sharding_spec else []
     return {part.placement.rank(): (part.shard_offsets[0], part.shard_sizes[0]) for part in shards}

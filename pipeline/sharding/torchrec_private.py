@@ -18,6 +18,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 from torchrec.streamable import Pipelineable
 
 from prectr.modules.batch import Batch
+from prectr.pipeline.sharding.distinct import DistinctRouter
 from prectr.pipeline.sharding.returning import OutputRouter
 from prectr.pipeline.sharding.routing import Arrival, LookupKeys, Router
 
@@ -138,3 +139,25 @@ class DirectBags(ShardedBags):
             features = features.permute([keys.index(key) for key in wanted])
         parts = features.split([len(held.keys) for held in self._held])
         return [_ready(part).wait for part in parts]
+
+
+class DistinctBags(DirectBags):
+    """The same tables, to which each distinct id of a step travels once."""
+
+    def __init__(self, module: nn.Module, *arguments: Any) -> None:
+        super().__init__(module, *arguments)
+        configs, group = self._embedding_bag_configs, self._env.process_group
+        tables = {key: table.name for table in configs for key in table.feature_names}
+        width = configs[0].embedding_dim
+        self._distinct = DistinctRouter(tables, self._plans, self._held, width, group)
+        self._has_uninitialized_input_dist = False
+
+    def input_dist(self, ctx: Any, features: KeyedJaggedTensor) -> Any:
+        own = [number for number, key in enumerate(features.keys()) if key in self._plans]
+        features = features if len(own) == len(features.keys()) else features.permute(own)
+        return KJTListSplitsAwaitable([_ready(_ready(features))], ctx)
+
+    def compute_and_output_dist(self, ctx: Any, input: Any) -> Any:
+        (features,) = input
+        rows = self._distinct(features, self._lookups)
+        return KeyedTensor(features.keys(), self._embedding_dims, rows)

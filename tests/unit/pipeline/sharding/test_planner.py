@@ -99,6 +99,7 @@ def test_the_plan_is_the_one_that_training_uses(plan, prectr, log, tmp_path):
         (["--features", "99", "tables.optimizer=fused_adam"], "only on GPUs"),
         (["--features", "99", "tables.placement.user=row_wise"], "no table of its own"),
         (["--features", "99", "--rows", "0"], "invalid count"),
+        (["--features", "99", "--device", "80", "tables.exchange=distinct"], "only on CPUs"),
         (["--features", "99", "--bench", "a.json"], "Give --rows"),
         (["--features", "99", "--rows", "99", "--bench", "a.json"], "no such file"),
         (["--features", "99", "--rows", "99", "--bench", __file__], "holds no rates"),
