@@ -124,9 +124,10 @@ class Baseline(nn.Module):
             )
             self.projectors = nn.ModuleList(nn.Linear(self.fields * width, width) for _ in "ab")
 
-    def epoch(self) -> Tensor:
-        """Train for one pass over the rows, and return the last loss."""
-        for batch in torch.randperm(len(self.ids), device=self.ids.device).split(self.batch_size):
+    def epoch(self, steps: int | None = None) -> Tensor:
+        """Train for one pass over the rows, or those of so many steps, and return the last loss."""
+        rows = len(self.ids[: steps and steps * self.batch_size])
+        for batch in torch.randperm(rows, device=self.ids.device).split(self.batch_size):
             self.zero_grad()
             objective = getattr(self, f"_{self.objective}")
             with torch.autocast(batch.device.type, torch.bfloat16, enabled=self.bf16):

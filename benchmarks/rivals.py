@@ -15,6 +15,7 @@ from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.distributed.hardware import peak_memory
 
 BASELINE, BF16, FUSED, RECHUB = "baseline", "baseline_bf16", "fused_baseline", "rechub"
+_FEWEST_STEPS = 2
 
 
 def has_rechub(work: Workload) -> bool:
@@ -48,22 +49,27 @@ class Rechub:
         columns = (dict(zip(schema.keys, batch.T.contiguous(), strict=True)) for batch in ids)
         self._batches = list(zip(columns, labels, strict=True))
 
-    def epoch(self) -> float:
+    def epoch(self, steps: int | None = None) -> float:
         # This hides its progress bar.
         with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
-            return float(self._trainer.train_one_epoch(self._batches))
+            return float(self._trainer.train_one_epoch(self._batches[:steps]))
 
 
 class Rival:
-    def __init__(self, side: Baseline | Rechub) -> None:
-        self._side = side
-        self.turn()
+    """A rival's rows are in memory, so its rate does not depend on the length of a turn."""
 
-    def turn(self) -> float:
-        """Return the seconds that one epoch takes. Reading the loss waits for the device."""
+    def __init__(self, side: Baseline | Rechub, rows: int, batch_size: int) -> None:
+        self._side, self._rows, self._batch_size = side, rows, batch_size
+        self._rate = 0.0
+        self.turn(0)
+
+    def turn(self, seconds: float) -> float:
+        """Train for about so long, but for an epoch at most, and return the rows a second."""
+        steps = max(_FEWEST_STEPS, round(seconds * self._rate / self._batch_size))
         start = time.perf_counter()
-        float(self._side.epoch())
-        return time.perf_counter() - start
+        float(self._side.epoch(steps))  # Reading the loss waits for the device.
+        self._rate = min(self._rows, steps * self._batch_size) / (time.perf_counter() - start)
+        return self._rate
 
     def peak_memory(self) -> int:
         return peak_memory()
@@ -75,7 +81,8 @@ def rival(name: str, work: Workload, rows: Dataset, device: str, threads: int) -
     # The trainer does so too, as Adam's unused moments decay into denormals.
     torch.set_flush_denormal(True)
     arguments = work, rows, torch.device(device)
+    size = len(rows), work.batch_size
     if name == RECHUB:
-        yield Rival(Rechub(*arguments))
+        yield Rival(Rechub(*arguments), *size)
     else:
-        yield Rival(Baseline(*arguments, fused=name == FUSED, bf16=name == BF16))
+        yield Rival(Baseline(*arguments, fused=name == FUSED, bf16=name == BF16), *size)

@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 Figures = dict[str, Any]
 _GEMM = (4096, 2048, 2048)
+_WARM_UP_STEPS = 3
+"""These fill the pipeline, so that memory reaches its peak."""
 _ALWAYS_REPORTED = ("rows_per_s", "baseline_rows_per_s", "speedup", "baseline_bf16_rows_per_s")
 
 
@@ -59,30 +61,30 @@ class Measurement:
         self.rivals: dict[str, Remote] = {}
         """The rivals' processes, which only rank 0 holds."""
         self._turns: dict[str, list[float]] = defaultdict(list)
-        self._epoch()
+        self._epoch(self._first_rows(_WARM_UP_STEPS))
         # The peak is read now, so that it is that of training and not of measuring.
         self._peak = max(context.all_gather(peak_memory()))
-        one_step = rows.share(min(1, work.batch_size / len(rows)))
+        one_step = self._first_rows(1)
         with FlopCounterMode(display=False) as counter:
             self._epoch(one_step)
         self._flops = counter.get_total_flops() * len(rows) / len(one_step)
 
     def turn(self) -> str:
-        """Time each side once, and say how it went."""
+        """Time each side once, for about equally long, and say how it went."""
         rows, context, turns = len(self._rows), self._context, self._turns
         seconds = _timed(self._epoch, context)
         turns["rows_per_s"].append(rows / seconds)
         turns["gemm_share"].append(self._flops / seconds / _gemm_rate(self._trainer.bf16, context))
         told = f"{rows / seconds:,.0f} rows/s"
-        seconds_by_rival = context.on_rank0(
-            lambda: {name: remote.call("turn") for name, remote in self.rivals.items()}
+        rates = context.on_rank0(
+            lambda: {name: remote.call("turn", seconds) for name, remote in self.rivals.items()}
         )
-        for name, rival_seconds in seconds_by_rival.items():
-            turns[f"{name}_rows_per_s"].append(rows / rival_seconds)
+        for name, rate in rates.items():
+            turns[f"{name}_rows_per_s"].append(rate)
             turns["speedup" if name == BASELINE else f"{name}_speedup"].append(
-                rival_seconds / seconds
+                rows / seconds / rate
             )
-            told += f", {name} {rows / rival_seconds:,.0f}"
+            told += f", {name} {rate:,.0f}"
         return told
 
     def figures(self) -> Figures:
@@ -118,6 +120,9 @@ class Measurement:
             with storage.writing(self._method.trace) as draft:
                 profiler.export_chrome_trace(draft)
         return figures
+
+    def _first_rows(self, steps: int) -> Dataset:
+        return self._rows.share(min(1, steps * self._work.batch_size / len(self._rows)))
 
     def _epoch(self, rows: Dataset | None = None) -> None:
         """A turn is a whole epoch, so it pays for reading and for filling the pipeline."""
@@ -198,5 +203,5 @@ def _gemm_rate(bf16: bool, context: DistributedContext) -> float:
     right = torch.randn(columns, inner, dtype=dtype, device=context.device)
     product = torch.mm(left, right.T)
     multiply = partial(torch.mm, left, right.T, out=product)
-    seconds = statistics.median(_timed(multiply, context) for _ in range(5))
+    seconds = statistics.median(_timed(multiply, context) for _ in range(3))
     return 2 * rows * inner * columns / seconds

@@ -79,7 +79,7 @@ def _bench_flags(command: _Parser) -> None:
     command.add_argument("--precision", choices=("auto", "fp32", "bf16"))
     command.add_argument("--threads", type=count, metavar="T", help="of each rank")
     command.add_argument("--rounds", type=count, default=5, help="turns that each side takes")
-    command.add_argument("--steps", type=count, default=8, help="steps in a turn")
+    command.add_argument("--steps", type=count, default=8, help="steps in prectr's turn")
     command.add_argument("--no-baseline", action="store_true")
     command.add_argument(
         "--host-cost", metavar="NxM", help="only count the host's work in a step on so many GPUs"

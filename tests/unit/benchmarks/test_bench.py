@@ -2,6 +2,7 @@
 
 import json
 import time
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pyarrow.parquet as pq
@@ -9,7 +10,7 @@ import pytest
 import torch
 from support import on_ranks, reference, settings
 
-from prectr.benchmarks import breakdown, files, pandas_prepare, throughput
+from prectr.benchmarks import breakdown, files, pandas_prepare, rivals, throughput
 from prectr.benchmarks.baseline import Baseline, PlainAdamW
 from prectr.benchmarks.rivals import Rechub
 from prectr.benchmarks.throughput import Measurement, Method
@@ -201,3 +202,12 @@ def test_parameters_are_counted_once_on_any_ranks(context, tmp_path):
 )
 def test_mistakes(refused, arguments, cause):
     assert cause in refused("bench", *arguments)
+
+
+def test_a_rival_s_turn_lasts_as_long_as_the_trainer_s(monkeypatch):
+    taken, clock = [], SimpleNamespace(perf_counter=lambda: sum(taken) / 4)
+    monkeypatch.setattr(rivals, "time", clock)
+    side = SimpleNamespace(epoch=lambda steps: taken.append(min(steps, 8)) or 0.0)
+    rival = rivals.Rival(side, rows=800, batch_size=100)
+    assert [rival.turn(seconds) for seconds in (1, 0.1, 60)] == [400] * 3
+    assert taken == [2, 4, 2, 8]
