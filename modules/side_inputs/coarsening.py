@@ -47,7 +47,7 @@ def coarsened(exact: State) -> State:
     for name, rates in (("tallies", "rates"), ("fold_tallies", "fold_rates")):
         if name in exact:
             sums = exact[name].new_zeros(1 + len(keys), *exact[name].shape[1:])
-            state[name] = _coarse(
+            state[name] = coarse_tallies(
                 sums.index_add_(0, places + 1, exact[name][1:][kept]), exact[rates]
             )
     crosses = torch.where(
@@ -69,7 +69,7 @@ def _aliases(slots: Tensor, sides: Tensor, rows: Tensor) -> Tensor:
     return aliases
 
 
-def _coarse(tallies: Tensor, rates: Tensor) -> Tensor:
+def coarse_tallies(tallies: Tensor, rates: Tensor) -> Tensor:
     """Round [keys, ..., sums, labels] tallies, whose excess is over [..., labels] click rates."""
     rows, excess, *unlabelled = tallies.unbind(-2)
     clicks, half_a_row = excess + rows * rates, rows.clamp(max=1) / 2

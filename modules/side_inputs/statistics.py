@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from prectr.modules.side_inputs.key_index import State, within
 from prectr.modules.side_inputs.tally_table import TallyTable
+from prectr.modules.side_inputs.value_tallies import ShardedValueTallies, ValueTallies
 
 FOLDS = 10
 COARSE = "coarse"
@@ -16,7 +17,7 @@ _INIT_STD = 0.01
 class TargetStatistics(TallyTable):
     """Map each cross's statistics linearly to an addend of one field's embedding.
 
-    A training row sees the tallies of the other folds alone, and so never its own label. A quarter
+    A training row sees the tallies of other folds alone, and so never its own label. A quarter
     of an ensemble's members go without the addend, since one that has it learns less from the ids.
     A run keeps exact tallies for its updates, and looks up their `coarse` copy, as its export does.
     """
@@ -27,8 +28,8 @@ class TargetStatistics(TallyTable):
     centres: Tensor
     """The [C, labels] means of the input that tells how many rows had the key."""
     fold_rates: Tensor | None
-    counted: Tensor | None
-    """The tallies cover this many of the first training rows."""
+    order: Tensor | None
+    """Each cross's place among the keyed crosses and then the large fields, if there are any."""
     edges: Tensor | None
     """Blocks of rows start at these moments, and take the folds in turn. Or else single rows do."""
 
@@ -44,15 +45,21 @@ class TargetStatistics(TallyTable):
         self.coarse = TallyTable(coarse) if (coarse := within(state, COARSE)) else None
         for name in ("slots", "rates", "centres"):
             self.register_buffer(name, state[name])
-        for name in ("fold_rates", "counted", "edges"):
+        for name in ("fold_rates", "edges"):
             self.register_buffer(name, state.get(name), persistent=False)
+        values, order = within(state, "values"), None
+        kind = ShardedValueTallies if "views" in values else ValueTallies
+        self.values = kind(values) if values else None
+        if values:
+            order, large = torch.arange(len(self.crosses)), values["layout"][0]
+            order[large] = torch.arange(len(large)) + len(order)
+        self.register_buffer("order", order, persistent=False)
 
     def folds(self, numbers: Tensor, moments: Tensor | None) -> Tensor:
-        """Return the fold that each training row must not see, or FOLDS if it may see all."""
+        """Return each training row's fold."""
         if self.edges is not None and moments is not None:
             return torch.bucketize(moments, self.edges, right=True) % FOLDS
-        assert self.counted is not None
-        return torch.where(numbers < self.counted, numbers % FOLDS, FOLDS)
+        return numbers % FOLDS
 
     def forward(self, ids: Tensor, folds: Tensor | None) -> Tensor:
         """Map [fields of one id, B] ids to [F, B, D]. Training rows come with their folds."""
@@ -67,7 +74,10 @@ class TargetStatistics(TallyTable):
         if folds is not None:
             assert self.fold_rates is not None
             rate = self.fold_rates[folds].T
-        found = (self.coarse or self).look_up(ids, folds).transpose(1, 2).contiguous()
+        found = (self.coarse or self).look_up(ids, folds)
+        if self.values is not None and self.order is not None:
+            found = torch.cat([found, self.values(ids, folds)]).index_select(0, self.order)
+        found = found.transpose(1, 2).contiguous()
         rows, excess, *unlabelled = found.chunk(self.tallies.shape[1], dim=1)
         # After updates on days of other rates, the excess can be more than the rate allows.
         lift = excess / (rows + _PRIOR_ROWS)

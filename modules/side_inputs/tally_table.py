@@ -41,7 +41,7 @@ class TallyTable(nn.Module):
     """Each key's [2, labels] sums: of its rows' weights, and of their clicks above the rate.
     Where some rows have no label, a third sum counts those."""
     fold_tallies: Tensor | None
-    """In training, [keys, FOLDS + 1, sums, labels]. Each leaves out one fold, or none."""
+    """In training, [keys, FOLDS + 1, sums, labels]. Each fold has a view, and so do all rows."""
     aliases: Tensor | None
     """The id under which each value is counted in pairs, for each paired field in turn."""
     paired: Tensor | None

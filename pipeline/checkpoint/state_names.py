@@ -30,6 +30,10 @@ from prectr.modules.schema import Schema
 SHARED_TABLE = "all"
 CALIBRATION = "calibration"
 SIDE_INPUTS = "side_inputs"
+CROSSES = f"{SIDE_INPUTS}.statistics.crosses"
+CLICK_RATES = f"{SIDE_INPUTS}.statistics.rates"
+VALUE_TALLIES = f"{SIDE_INPUTS}.statistics.values.tallies"
+"""The tallies of large fields, which ranks share out. A run's are exact, and an export's coarse."""
 BLEND = "blend"
 _OPTIMIZER = "optimizer."
 _CLICK_HEAD = "objective.head."
@@ -55,6 +59,11 @@ def is_side_input(name: str) -> bool:
 def is_trained_side_input(name: str) -> bool:
     """Tell whether a tensor of the side inputs is a weight, and not one that was counted."""
     return is_side_input(name) and name.endswith(".weight")
+
+
+def is_recounted(name: str) -> bool:
+    """Tell whether a resumed stage counts this tensor again, so that no checkpoint holds it."""
+    return is_side_input(name) and not is_trained_side_input(name) and name != CROSSES
 
 
 def is_map_of_added_fields(name: str) -> bool:

@@ -71,6 +71,14 @@ class DistributedContext(RankGroup):
     def add_up(self, array: Any) -> None:
         dist.all_reduce(torch.from_numpy(array), group=self.control)
 
+    def exchange(self, rows: Any, counts: list[int]) -> Any:
+        coming = torch.empty(self.size, dtype=torch.int64)
+        dist.all_to_all_single(coming, torch.tensor(counts), group=self.control)
+        sent = torch.from_numpy(rows).contiguous()
+        received = sent.new_empty(int(coming.sum()), *sent.shape[1:])
+        dist.all_to_all_single(received, sent, coming.tolist(), counts, group=self.control)
+        return received.numpy()
+
     def all_reduce_sum(self, values: Tensor) -> Tensor:
         """Return the sum of all ranks' values, as a new tensor on the CPU."""
         total = values.to("cpu", copy=True)

@@ -47,6 +47,10 @@ class RankGroup:
     def add_up(self, array: Any) -> None:
         """Put the sum of all ranks' contiguous NumPy arrays in the place of each."""
 
+    def exchange(self, rows: Any, counts: list[int]) -> Any:
+        """Send each rank in turn so many of a NumPy array's rows, and return those received."""
+        return rows
+
     def on_all_ranks(self, work: Callable[[], T]) -> list[T]:
         """Run on every rank and share the results. A user's error on any is raised on all."""
         try:

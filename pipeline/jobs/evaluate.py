@@ -292,7 +292,7 @@ def _load(job: Job, folder: str) -> Finished:
     saved = resolve(config.flat() | {"finetune.objective": "click"}).config
     weights = context.on_rank0(lambda: Weights.load(folder))
     verify(folder, weights, context)
-    side = context.on_rank0(lambda: stored(folder, weights))
+    side = stored(folder, weights, context)
     trainer = new_trainer(saved, FINETUNE, splits["test"], context, side)
     load_weights(trainer.model, folder, weights, splits["test"].schema.fingerprint, context)
     blend = context.on_rank0(lambda: Blend.load(folder))

@@ -36,8 +36,8 @@ from prectr.pipeline.training.blending.sources import Blend
 from prectr.pipeline.training.loop import Repeat, keep_weights, run_stage
 from prectr.pipeline.training.side_inputs import fitting
 from prectr.pipeline.training.side_inputs.crosses import Cross
+from prectr.pipeline.training.side_inputs.keys import crosses_of
 from prectr.pipeline.training.side_inputs.outlook import Outlook
-from prectr.pipeline.training.side_inputs.tallies import crosses_of
 from prectr.pipeline.training.trainer import Trainer, new_trainer
 from prectr.pipeline.training.warm_start import (
     IdMaps,
@@ -174,10 +174,10 @@ def _trained_again(job: Job, first: Trainer, valid: Dataset, epochs: int, part: 
     """Train a model as the `first` was, on three quarters of its rows, and store nothing."""
     config, context, crosses = job.config, job.context, list[Cross]()
     if first.side_inputs and (statistics := first.side_inputs.statistics):
-        crosses = crosses_of({name: rows.cpu() for name, rows in statistics.state_dict().items()})
+        crosses = crosses_of({"crosses": statistics.crosses})
     outlook = Outlook(part, valid, {**job.splits, "train": part}, is_refit=False)
     wanted = config.finetune.side_inputs or ()
-    side = context.on_rank0(lambda: fitting.fitted(wanted, part, outlook, crosses, True))
+    side = fitting.fitted(wanted, part, outlook, crosses, True, context)
     # With fewer steps too, it would understate the first model still more.
     smaller = config.finetune.model_copy(update={"batch_size": max(2, first.batch_size * 3 // 4)})
     trainer = new_trainer(
@@ -224,16 +224,12 @@ def _started(job: Job, source: WarmStart | None, rows: _Rows, train: Dataset) ->
     if updated:
         old = context.on_rank0(lambda: Weights.load(updated.folder))
         side = carried_side(updated, old, maps, train.schema, context)
-        side = context.on_rank0(
-            lambda: fitting.widened(side, wanted, train, outlook, fields_of(updated))
-        )
+        first = context.on_rank0(lambda: fields_of(updated))
+        side = fitting.widened(side, wanted, train, outlook, first, context)
     else:
         folder = run.path(REFIT) if is_refit else run.stage_path(FINETUNE)
-        side = context.on_rank0(
-            lambda: fitting.fitted(
-                wanted, train, outlook, fitting.resumed_crosses(folder), is_coarse
-            )
-        )
+        crosses = context.on_rank0(lambda: fitting.resumed_crosses(folder))
+        side = fitting.fitted(wanted, train, outlook, crosses, is_coarse, context)
     trainer = new_trainer(config, FINETUNE, train, context, side)
 
     def restore() -> None:
@@ -250,9 +246,7 @@ def _started(job: Job, source: WarmStart | None, rows: _Rows, train: Dataset) ->
     before = None if is_refit else _scores_at_start(trainer, rows.valid, updated)
     if trainer.side_inputs and config.finetune.epochs:
         anew = context.on_rank0(lambda: repeats_unrecorded_rows(updated.run, manifest.inputs))
-        trainer.side_inputs.take(
-            context.on_rank0(lambda: fitting.updated(side, train, outlook, anew, is_coarse))
-        )
+        trainer.side_inputs.take(fitting.updated(side, train, outlook, anew, is_coarse, context))
     return _Start(trainer, train, restore, before)
 
 

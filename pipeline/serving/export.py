@@ -134,6 +134,8 @@ def _streamed(stored: StoredTensors, int8: bool, is_shared: bool) -> dict[str, _
         name: _Streamed(tensor.dtype, tuple(tensor.shape), [tensor])
         for name, tensor in _one_set_of_tallies(stored.dense(), is_shared).items()
     }
+    if shape := stored.value_tallies:
+        tensors[state_names.VALUE_TALLIES] = _Streamed(torch.float32, shape, stored.tally_blocks())
     for table, width in stored.widths.items():
         tensors |= _table(stored, table, width, int8 and width >= _NARROWEST_INT8)
     return tensors

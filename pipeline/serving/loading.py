@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from operator import not_
 from typing import Any, ClassVar
 
@@ -10,11 +11,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from prectr.modules.fields.counts import spans
 from prectr.modules.inference.backbone import MAIN, InferenceBackbone, WholeTable, table_widths
 from prectr.modules.inference.blend import Blend, ProbedSource
 from prectr.modules.inference.model import InferenceModel
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
+from prectr.modules.side_inputs.coarsening import coarse_tallies
 from prectr.modules.side_inputs.key_index import State, within
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.manifests import Weights, score_lines
@@ -114,6 +117,7 @@ class StoredTensors:
             renamed: read_rows(self.folder, self.weights, name, 0, stored.shape[0])
             for name, stored in self.weights.tensors.items()
             if (renamed := state_names.inference_name(name))
+            and name != state_names.VALUE_TALLIES
             and (self._scores or state_names.is_backbone(name))
         }
         labels = len(self.weights.labels) or 1
@@ -137,6 +141,21 @@ class StoredTensors:
                     block[row - first, :width] = masks[row]
                 yield block[:, :width]
 
+    @property
+    def value_tallies(self) -> tuple[int, ...]:
+        """The shape of the large fields' tallies, if scoring needs any."""
+        stored = self.weights.tensors.get(state_names.VALUE_TALLIES)
+        return stored.shape if stored and self._scores else ()
+
+    def tally_blocks(self) -> Iterator[Tensor]:
+        """Yield the large fields' tallies in blocks, made coarse as the model has learnt them."""
+        read = partial(read_rows, self.folder, self.weights)
+        rows, _, labels = self.value_tallies
+        rates = read(state_names.CLICK_RATES, 0, labels)
+        for span in spans(0, rows):
+            exact = read(state_names.VALUE_TALLIES, span.start, span.stop - span.start)
+            yield coarse_tallies(exact, rates)
+
     def field_rows(self, owner: int, first: int, count: int) -> Tensor:
         """Read some rows, with their padding, of the main table of a field that owns one."""
         key = self.schema.keys[owner]
@@ -155,6 +174,8 @@ class StoredTensors:
                 f" {in_units(room)}. Use an export, whose tables are read as they are needed."
             )
         tensors = self.dense()
+        if self.value_tallies:
+            tensors[state_names.VALUE_TALLIES] = torch.cat(list(self.tally_blocks()))
         for table, width in self.widths.items():
             rows = torch.empty(self.schema.features, width)
             tensors[state_names.inference_rows(table)] = rows

@@ -14,6 +14,7 @@ from prectr.pipeline.checkpoint.manifests import (
     Weights,
     checkpoints_in,
 )
+from prectr.pipeline.checkpoint.state_names import is_recounted
 from prectr.pipeline.checkpoint.tensor_files import TensorIndex, verify
 from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.distributed.removal import remove_all, remove_each
@@ -113,7 +114,8 @@ class Checkpointer:
         self._thread.shutdown()
 
     def _shards(self) -> list[Shard]:
-        model = list(local_shards(self._trainer.model))
+        shards = local_shards(self._trainer.model)
+        model = [shard for shard in shards if not is_recounted(shard.name)]
         return [*model, *self._trainer.optimizer.state(model)]
 
     def _load(self, saved: Checkpoint, path: str) -> None:

@@ -24,6 +24,7 @@ from prectr.pipeline.observability.metrics_logger import MetricsLogger
 from prectr.pipeline.sharding.planner import describe_plan
 from prectr.pipeline.training.checkpointer import Checkpointer
 from prectr.pipeline.training.late_rows import copy_unknown_rows
+from prectr.pipeline.training.side_inputs.value_shards import exact_tallies
 from prectr.pipeline.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ def keep_weights(trainer: Trainer, rows: Dataset, folder: str, epoch: int) -> We
     schema = rows.schema
     if rows.late:
         copy_unknown_rows(trainer.model, schema, rows.late, trainer.context)
-    shards = list(local_shards(trainer.model))
+    shards = [*local_shards(trainer.model), *exact_tallies(trainer.side_inputs)]
     if trainer.stage.keeps_optimizer_state:
         shards += list(trainer.optimizer.state(shards))
     kept = save_weights(shards, folder, schema.fingerprint, epoch, trainer.context)

@@ -209,11 +209,7 @@ def carried_side(
     if not any(map(state_names.is_side_input, weights.tensors)):
         return {}
     verify(source.folder, weights, context)
-
-    def carry() -> State:
-        return fitting.remapped(fitting.stored(source.folder, weights), maps(), schema)
-
-    return context.on_rank0(carry)
+    return fitting.stored(source.folder, weights, context, (context.on_rank0(maps), schema))
 
 
 def rate_shift(source: WarmStart, trainer: Trainer) -> float:

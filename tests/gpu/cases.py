@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from support import settings, stage_of
+from support.statistics import first_tallies
 
 from prectr.modules.fields.base import Field
 from prectr.modules.fields.multi_hot import MultiHotField
@@ -24,8 +25,7 @@ from prectr.pipeline.data.dataset import Dataset, write_rows
 from prectr.pipeline.data.encoding.ids import Bags, Ids
 from prectr.pipeline.training.activations import blank_batch
 from prectr.pipeline.training.build import build_model
-from prectr.pipeline.training.side_inputs import levels, tallies
-from prectr.pipeline.training.side_inputs.crosses import choose_crosses
+from prectr.pipeline.training.side_inputs import levels
 from prectr.pipeline.training.side_inputs.sample import RowSample
 
 ROWS, SIZE = 8, 9
@@ -79,7 +79,7 @@ def side_inputs(schema, folder):
     ids = random.integers(2, SIZE, size=(len(schema.fields), 400), dtype=np.int32)
     split = write_rows(str(folder), schema, map(pa.array, ids), pa.array(ids[0] % 2, pa.int8()))
     sample = RowSample.of(Dataset.of(str(folder), schema, split))
-    counted = tallies.first_tallies(choose_crosses(sample, schema), schema, [sample])
+    counted = first_tallies(sample, schema)
     ranks = levels._state({0: np.arange(SIZE, dtype=np.int16)}, schema)
     return {f"statistics.{k}": v for k, v in counted.items()} | {
         f"ranks.{k}": v for k, v in ranks.items()

@@ -58,7 +58,7 @@ class FrozenSource:
         self._context, self._fields = context, schema.single_valued
         folder, weights = source.folder(run), context.on_rank0(lambda: source.weights(run))
         config, schema = resolve(source.settings).config, replace(schema, labels=source.labels)
-        side = context.on_rank0(lambda: stored(folder, weights))
+        side = stored(folder, weights, context)
         model = build_model(config, FINETUNE, schema, side)
         head = model.objective.get_submodule("head") if source.is_supervised else None
         model.objective = _Vectors(head)

@@ -86,21 +86,25 @@ def choose_crosses(
     """
     evidence = _Evidence(sample.spread(_ROWS))
     held_out = [_Evidence(rows.spread(_ROWS)) for rows in later]
+    sizes = [schema.sizes[field] for field in schema.single_valued]
 
     def best(crosses: dict[Cross, float], most: int) -> list[Cross]:
         ranked = sorted(crosses, key=lambda cross: -crosses[cross])
+        # The sample has too few rows of a large field's values to show that it tells anything.
+        large = {(f, f) for f, size in enumerate(sizes) if size > _ROWS}
         lasting = (
             cross
             for cross in ranked
-            if not held_out or any(evidence.lasts(cross, rows) for rows in held_out)
+            if not held_out
+            or (cross in large and crosses[cross] > -_TELLING)
+            or any(evidence.lasts(cross, rows) for rows in held_out)
         )
         return list(islice(lasting, most))
 
-    sizes = [schema.sizes[field] for field in schema.single_valued]
     fields = [
         (place, place)
         for place, field in enumerate(schema.single_valued)
-        if sizes[place] <= ID_LIMIT and not schema.fields[field].is_absent
+        if not schema.fields[field].is_absent
     ]
     alone = {field: evidence.t_statistic(field) for field in fields}
     telling = {
@@ -111,7 +115,8 @@ def choose_crosses(
     singles = best(telling, MAX_CROSSES - _MAX_PAIRS)
     # The network finds the pairs of small fields by itself, so the large ones come first.
     favourites = sorted(alone, key=lambda f: (-sizes[f[0]] * (alone[f] > _TELLING), -alone[f]))
-    pairs = combinations(sorted(place for place, _ in favourites[:_PAIRED_FIELDS]), 2)
+    paired = [place for place, _ in favourites if sizes[place] <= ID_LIMIT]
+    pairs = combinations(sorted(paired[:_PAIRED_FIELDS]), 2)
     convincing = {pair: t for pair in pairs if (t := evidence.t_statistic(pair)) > _CONVINCING}
     return sorted(singles) + best(convincing, _MAX_PAIRS)
 

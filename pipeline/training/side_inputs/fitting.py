@@ -1,10 +1,10 @@
-"""The state of a run's side inputs: counted anew, carried over from an earlier run, or both."""
+"""The state of a run's side inputs: counted anew, carried over from an earlier run, or both.
+
+Every rank makes each call here that takes a group, and gets its own share of the large fields.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
-
-import numpy as np
-from numpy.typing import NDArray
 
 from prectr.modules.schema import Schema
 from prectr.modules.side_inputs.coarsening import with_coarse
@@ -16,13 +16,15 @@ from prectr.pipeline.checkpoint.manifests import Checkpoint, checkpoints_in
 from prectr.pipeline.checkpoint.tensor_files import TensorIndex, read_rows
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.id_map import IdMap
+from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.training.side_inputs import levels, tallies
 from prectr.pipeline.training.side_inputs.crosses import Cross, choose_crosses
-from prectr.pipeline.training.side_inputs.folds import choose_edges
+from prectr.pipeline.training.side_inputs.folds import Folds, choose_folds
+from prectr.pipeline.training.side_inputs.keys import Places, choose_places, crosses_of
 from prectr.pipeline.training.side_inputs.outlook import Outlook
 from prectr.pipeline.training.side_inputs.remapping import remapped_statistics
-from prectr.pipeline.training.side_inputs.sample import RowSample
+from prectr.pipeline.training.side_inputs.value_shards import read_shard
 from prectr.pipeline.training.side_inputs.widening import widened_statistics
 
 
@@ -32,16 +34,20 @@ def fitted(
     outlook: Outlook,
     crosses: Sequence[Cross],
     is_coarse: bool,
+    group: RankGroup = SINGLE_PROCESS,
 ) -> State:
     """Count the wanted side inputs, of any `crosses` that are given. No hidden label is read."""
     schema, statistics = train.schema, {}
     if not schema.single_valued:
         return {}
     if STATISTICS in wanted:
-        crosses = crosses or _chosen(train, outlook)
+        crosses = crosses or group.on_rank0(lambda: _chosen(train, outlook))
         if crosses:
-            statistics = tallies.first_tallies(crosses, schema, *_counted(train, crosses, outlook))
-    ranks = levels.first_levels(train.folder, schema) if RANKS in wanted else {}
+            empty = tallies.uncounted(crosses, schema, bool(outlook.without_labels()))
+            statistics = _with_rows(empty, train, outlook, group)
+    ranks = group.on_rank0(
+        lambda: levels.first_levels(train.folder, schema) if RANKS in wanted else {}
+    )
     return _joined(statistics, ranks, is_coarse)
 
 
@@ -52,7 +58,12 @@ def _chosen(train: Dataset, outlook: Outlook) -> list[Cross]:
 
 
 def widened(
-    state: State, wanted: Sequence[str], train: Dataset, outlook: Outlook, first: int
+    state: State,
+    wanted: Sequence[str],
+    train: Dataset,
+    outlook: Outlook,
+    first: int,
+    group: RankGroup,
 ) -> State:
     """Give an update's new fields, from the `first` on, side inputs that `updated` then counts."""
     schema, statistics, ranks = train.schema, within(state, STATISTICS), within(state, RANKS)
@@ -60,66 +71,87 @@ def widened(
         return state
     if statistics:
         fields, room = schema.single_valued, MAX_CROSSES - len(statistics["crosses"])
-        crosses = [cross for cross in _chosen(train, outlook) if fields[max(cross)] >= first]
-        samples = [outlook.sample_of(train), *outlook.without_labels()]
-        statistics = widened_statistics(statistics, crosses[:room], schema, samples)
+        chosen = group.on_rank0(lambda: _chosen(train, outlook))
+        crosses = [cross for cross in chosen if fields[max(cross)] >= first]
+        statistics = widened_statistics(statistics, crosses[:room], schema)
     if RANKS in wanted:
-        ranks = levels.first_levels(train.folder, schema, first, ranks)
+        ranks = group.on_rank0(lambda: levels.first_levels(train.folder, schema, first, ranks))
     return _joined(statistics, ranks, coarsens=False)
 
 
 def resumed_crosses(folder: str) -> list[Cross]:
     """A stage that is resumed keeps its crosses, however they would be chosen now."""
-    name = f"{state_names.SIDE_INPUTS}.{STATISTICS}.crosses"
+    name = state_names.CROSSES
     for path in checkpoints_in(folder):
         with suppress(UserError, KeyError, OSError):
             saved = Checkpoint.load(path)
             rows = read_rows(path, saved, name, 0, saved.tensors[name].shape[0])
-            return tallies.crosses_of({"crosses": rows})
+            return crosses_of({"crosses": rows})
     return []
 
 
-def stored(folder: str, weights: TensorIndex) -> State:
-    """Read the side inputs of a stage's weights."""
-    state = {
-        name: read_rows(folder, weights, name, 0, tensor.shape[0])
-        for name, tensor in weights.tensors.items()
-        if state_names.is_side_input(name)
-    }
-    return within(state, state_names.SIDE_INPUTS)
+def stored(
+    folder: str,
+    weights: TensorIndex,
+    group: RankGroup,
+    change: tuple[Sequence[IdMap], Schema] | None = None,
+) -> State:
+    """Read the side inputs of a stage's weights.
 
+    A `change` of the vocabulary moves them to its ids, so that the rows score as they did.
+    """
+    maps = [change[0][field] for field in change[1].single_valued] if change else []
 
-def remapped(state: State, maps: Sequence[IdMap], schema: Schema) -> State:
-    """Move a state to a changed vocabulary, so that the rows score as they did."""
-    statistics, ranks = within(state, STATISTICS), within(state, RANKS)
-    return _joined(
-        statistics and remapped_statistics(statistics, [maps[n] for n in schema.single_valued]),
-        ranks and levels.remapped(ranks, maps, schema),
-        coarsens=False,
-    )
+    def read() -> tuple[State, State]:
+        tensors = {
+            name: read_rows(folder, weights, name, 0, tensor.shape[0])
+            for name, tensor in weights.tensors.items()
+            if state_names.is_side_input(name) and name != state_names.VALUE_TALLIES
+        }
+        state = within(tensors, state_names.SIDE_INPUTS)
+        statistics, ranks = within(state, STATISTICS), within(state, RANKS)
+        if not change:
+            return statistics, ranks
+        moved = statistics and remapped_statistics(statistics, maps)
+        return moved, ranks and levels.remapped(ranks, *change)
+
+    statistics, ranks = group.on_rank0(read)
+    if state_names.VALUE_TALLIES in weights.tensors:
+        statistics |= read_shard(folder, weights, statistics, maps, group)
+    return _joined(statistics, ranks, coarsens=False)
 
 
 def updated(
-    state: State, train: Dataset, outlook: Outlook, has_seen_rows: bool, is_coarse: bool
+    state: State,
+    train: Dataset,
+    outlook: Outlook,
+    has_seen_rows: bool,
+    is_coarse: bool,
+    group: RankGroup,
 ) -> State:
     """Add an update's rows. Tallies that hold the labels of some of them start again from zero."""
     statistics, ranks = within(state, STATISTICS), within(state, RANKS)
     if statistics:
         statistics = tallies.emptied(statistics) if has_seen_rows else statistics
-        counted = _counted(train, tallies.crosses_of(statistics), outlook)
-        statistics = tallies.added(statistics, train.schema, *counted)
+        statistics = _with_rows(statistics, train, outlook, group)
     if ranks:
-        ranks = levels.ranked_again(ranks, train.folder, train.schema)
+        ranks = group.on_rank0(lambda: levels.ranked_again(ranks, train.folder, train.schema))
     return _joined(statistics, ranks, is_coarse)
 
 
-def _counted(
-    train: Dataset, crosses: Sequence[Cross], outlook: Outlook
-) -> tuple[list[RowSample], NDArray[np.float64] | None]:
-    """Return the labelled rows and any others, and the moments at which their folds change."""
-    sample, later = outlook.sample_of(train), outlook.later[-1] if outlook.later else None
-    edges = choose_edges(sample, crosses, outlook.earlier, later)
-    return [sample, *outlook.without_labels()], edges
+def _with_rows(statistics: State, train: Dataset, outlook: Outlook, group: RankGroup) -> State:
+    """Count the labelled rows, and any others if the tallies have a sum for those."""
+    others = outlook.without_labels() if statistics["tallies"].shape[1] > 2 else []
+    counted = [outlook.labelled(train), *others]
+
+    def choose() -> tuple[Places, Folds]:
+        samples, later = [rows.sample for rows in counted], (outlook.later or [None])[-1]
+        crosses, is_timed = crosses_of(statistics), train.splitting.is_timed
+        folds = choose_folds(samples[0], crosses, outlook.earlier, later, is_timed)
+        return choose_places(statistics, train.schema, samples), folds
+
+    chunks = (chunk for rows in counted for chunk in rows.chunks(group))
+    return tallies.added(statistics, *group.on_rank0(choose), chunks, group)
 
 
 def _joined(statistics: State, ranks: State, coarsens: bool) -> State:

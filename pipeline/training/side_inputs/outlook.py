@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from prectr.pipeline.data.dataset import Dataset
-from prectr.pipeline.training.side_inputs.sample import RowSample
+from prectr.pipeline.training.side_inputs.sample import CountedRows, RowSample
 
 _DAY = 86_400
 _FEWEST_ROWS = 500
@@ -26,9 +26,9 @@ class Outlook:
     splits: Mapping[str, Dataset]
     is_refit: bool
 
-    @cached_property
+    @property
     def earlier(self) -> RowSample:
-        return RowSample.of(self.train)
+        return self._train.sample
 
     @cached_property
     def later(self) -> list[RowSample]:
@@ -48,20 +48,24 @@ class Outlook:
         last = times[min(max(day, _FEWEST_ROWS), len(times)) - 1]
         return sample.take(np.flatnonzero(sample.moments <= last))
 
-    def sample_of(self, train: Dataset) -> RowSample:
+    def labelled(self, train: Dataset) -> CountedRows:
         """Return the rows to count, for the measured model's rows or the refit's."""
-        return RowSample.of(train) if self.is_refit else self.earlier
+        return CountedRows(train) if self.is_refit else self._train
 
-    def without_labels(self) -> list[RowSample]:
+    def without_labels(self) -> list[CountedRows]:
         """Return the rows whose label is hidden, and those that have none."""
         whole = replace(self.splits["train"], order=self.train.order, late=self.train.late)
         found = []
         if len(self.train) < len(whole):
-            found.append(RowSample.after(whole, len(self.train)))
+            found.append(CountedRows(whole, len(self.train)))
         if "unlabelled" in self.splits:
             rows = replace(self.splits["unlabelled"].masked(), late=self.train.late)
-            found.append(RowSample.after(rows, 0)._replace(may_be_scored=True))
+            found.append(CountedRows(rows, 0, may_be_scored=True))
         return found
+
+    @cached_property
+    def _train(self) -> CountedRows:
+        return CountedRows(self.train)
 
     @cached_property
     def _valid(self) -> RowSample:

@@ -1,7 +1,8 @@
-"""The training rows that target statistics count."""
+"""Rows in the form in which target statistics choose by them, and count them."""
 
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,16 +10,21 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from prectr.modules.schema import UNKNOWN
-from prectr.modules.side_inputs.statistics import FOLDS
 from prectr.modules.side_inputs.tally_table import packed
-from prectr.pipeline.data.dataset import MOMENT, Dataset
+from prectr.pipeline.data.dataset import GROUP_ROWS, MOMENT, Dataset
+from prectr.pipeline.distributed.group import RankGroup
 
 MAX_ROWS = 1 << 20
 _MAX_CELLS = 1 << 26
+_CHUNKS_IN_A_SAMPLE = 4
+
+
+def _most_rows(rows: Dataset) -> int:
+    return min(MAX_ROWS, _MAX_CELLS // len(rows.schema.single_valued))
 
 
 class RowSample(NamedTuple):
-    """The first rows of a split. Training rows are stored shuffled, so any will do."""
+    """Neighbouring rows of a split. Training rows are stored shuffled, so any will do."""
 
     ids: NDArray[np.int32]
     """The ids have the shape [fields of one id, rows]."""
@@ -29,14 +35,21 @@ class RowSample(NamedTuple):
     moments: NDArray[np.float64] | None = None
     is_grouped: bool = False
     """Whether rows with one moment share an outcome."""
+    first: int = 0
+    """The number of the first row."""
+    is_labelled: bool = True
     may_be_scored: bool = False
 
     @classmethod
-    def of(cls, train: Dataset) -> Self:
-        fields = train.schema.single_valued
-        rows = train.share(min(1, min(MAX_ROWS, _MAX_CELLS // len(fields)) / len(train)))
+    def of(cls, rows: Dataset) -> Self:
+        """Read as many of the first rows as a rank may hold."""
+        return cls.whole(rows.share(min(1, _most_rows(rows) / len(rows))))
+
+    @classmethod
+    def whole(cls, rows: Dataset) -> Self:
+        fields = rows.schema.single_valued
         ids = np.empty((len(fields), len(rows)), np.int32)
-        clicks, weights = np.empty((2, len(train.schema.labels) or 1, len(rows)))
+        clicks, weights = np.empty((2, len(rows.schema.labels) or 1, len(rows)))
         moments = np.empty(len(rows)) if rows.order else None
         parts = rows.read_ahead(partial(rows.read, extra_targets=True), rows.groups)
         for read, end in zip(parts, rows.sizes.cumsum(), strict=True):
@@ -45,21 +58,11 @@ class RowSample(NamedTuple):
             ids[:, span] = [read.column(field).to_numpy() for field in fields]
             if (lacking := rows.lacking_in(read)) is not None:
                 ids[:, span][lacking.T[fields]] = UNKNOWN
-            weights[:, span] = (labels.T >= 0) * (1 if given is None else given / train.copies)
+            weights[:, span] = (labels.T >= 0) * (1 if given is None else given / rows.copies)
             clicks[:, span] = weights[:, span] * (labels.T > 0)
             if moments is not None:
                 moments[span] = read[MOMENT].to_numpy()
-        return cls(ids, clicks, weights, moments, train.splitting.is_grouped)
-
-    @classmethod
-    def after(cls, rows: Dataset, skipped: int) -> "RowSample":
-        """Return the rows that follow the first `skipped`, without their labels."""
-        group = int(rows.firsts.searchsorted(skipped, "right")) - 1
-        read = cls.of(replace(rows, groups=rows.groups[group:]))
-        start = skipped - rows.firsts[group]
-        nothing = np.zeros_like(read.weights[:, start:])
-        moments = None if read.moments is None else read.moments[start:]
-        return RowSample(read.ids[:, start:], nothing, nothing, moments)
+        return cls(ids, clicks, weights, moments, rows.splitting.is_grouped)
 
     def spread(self, most: int) -> "RowSample":
         """Return `most` evenly spaced rows, or all if there are no more."""
@@ -71,22 +74,76 @@ class RowSample(NamedTuple):
         moments = None if self.moments is None else self.moments[rows]
         return RowSample(self.ids.take(rows, 1), clicks, weights, moments, self.is_grouped)
 
-    def folds(self, edges: NDArray[np.float64] | None) -> NDArray[np.intp]:
-        """Return each row's fold, as `TargetStatistics.folds` does."""
-        if edges is None or self.moments is None:
-            return np.arange(self.ids.shape[1]) % FOLDS
-        return edges.searchsorted(self.moments, "right") % FOLDS
+    def known(self, cross: tuple[int, int]) -> NDArray[np.intp]:
+        """Return the rows that a cross counts.
+
+        It counts no out-of-vocabulary id, so no score changes when a value joins the vocabulary.
+        """
+        return np.flatnonzero((self.ids[cross[0]] != UNKNOWN) & (self.ids[cross[1]] != UNKNOWN))
 
     def keys(
         self, number: int, cross: tuple[int, int]
     ) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
-        """Return the keys of a cross, and the rows that have one.
+        """Return the keys of a cross, and the rows that have one."""
+        rows = self.known(cross)
+        left, right = (self.ids[field][rows].astype(np.int64) for field in cross)
+        return packed(number, left, right), rows
 
-        An out-of-vocabulary id has none, so no score changes when its value joins the vocabulary.
-        """
-        left, right = self.ids[cross[0]], self.ids[cross[1]]
-        rows = np.flatnonzero((left != UNKNOWN) & (right != UNKNOWN))
-        return packed(number, left[rows].astype(np.int64), right[rows]), rows
+
+@dataclass(frozen=True)
+class CountedRows:
+    """Rows that the statistics count, however many they are."""
+
+    rows: Dataset
+    unlabelled_from: int | None = None
+    """If set, only the rows from this one on are meant, and their labels are not used."""
+    may_be_scored: bool = False
+
+    @cached_property
+    def sample(self) -> RowSample:
+        rest = replace(self.rows, groups=self.rows.groups[self._first_group :])
+        return self._from_group(RowSample.of(rest), self._first_group)
+
+    def chunks(self, ranks: RankGroup) -> Iterator[RowSample]:
+        """Yield this rank's share of the rows. Every rank gets equally many chunks."""
+        groups, most = self.rows.groups, _most_rows(self.rows)
+        step = max(1, most // _CHUNKS_IN_A_SAMPLE // GROUP_ROWS)
+        is_sampled = self.rows.sizes[self._first_group :].sum() <= most
+        chunk: list[RowSample] = []
+
+        def read(start: int) -> None:
+            if is_sampled and ranks.rank == 0:  # It has read them already, to choose by them.
+                chunk.append(self.sample)
+            else:
+                own = replace(self.rows, groups=groups[start:][: 0 if is_sampled else step])
+                chunk.append(self._from_group(RowSample.whole(own), start))
+
+        turns = range(self._first_group, len(groups), step * ranks.size)
+        for start in turns[: 1 if is_sampled else None]:
+            ranks.on_all_ranks(partial(read, start + step * ranks.rank))
+            yield chunk.pop()
+
+    @property
+    def _first_group(self) -> int:
+        return int(self.rows.firsts.searchsorted(self.unlabelled_from or 0, "right")) - 1
+
+    def _from_group(self, read: RowSample, group: int) -> RowSample:
+        """Number the rows that were read from a row group on, and take away any labels."""
+        first = int(self.rows.sizes[:group].sum()) - (self.unlabelled_from or 0)
+        if self.unlabelled_from is None:
+            return read._replace(first=first)
+        read = read.take(np.arange(max(0, -first), read.ids.shape[1]))
+        nothing = np.zeros_like(read.weights)
+        return RowSample(
+            read.ids,
+            nothing,
+            nothing,
+            read.moments,
+            False,
+            max(0, first),
+            False,
+            self.may_be_scored,
+        )
 
 
 def numbered(keys: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.intp]]:

@@ -1,112 +1,124 @@
-"""Counting the state of `TargetStatistics`, and carrying it over to an update."""
+"""The state of `TargetStatistics`: empty at first, and then with each run's rows added."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
 from prectr.modules.schema import Schema
+from prectr.modules.side_inputs.coarsening import coarse_tallies
 from prectr.modules.side_inputs.key_index import State, index_of
 from prectr.modules.side_inputs.statistics import FOLDS
 from prectr.modules.side_inputs.tally_table import ID_LIMIT, packed
 from prectr.pipeline.data.encoding.id_map import IdMap
+from prectr.pipeline.distributed.group import RankGroup
+from prectr.pipeline.training.side_inputs.counting import Counter
 from prectr.pipeline.training.side_inputs.crosses import Cross, hosts
-from prectr.pipeline.training.side_inputs.sample import RowSample, numbered, rate_of
+from prectr.pipeline.training.side_inputs.folds import Folds
+from prectr.pipeline.training.side_inputs.keys import Keys, Places, crosses_of, keyed_tallies
+from prectr.pipeline.training.side_inputs.sample import RowSample
+from prectr.pipeline.training.side_inputs.value_shards import BLOCK_ROWS, dealt, shard_state
 
-MAX_TALLIES = 1 << 20
-"""Past this many keys times labels, the largest crosses lose their rarest keys."""
-_MANY_UNLABELLED = 20
-"""Unlabelled rows may be those to score, and each would then count itself. So a key's count only
-has them where they are so many that one makes no difference."""
-
-Keys = NDArray[np.int64]
-Sums = NDArray[np.float32]
+Tallies = NDArray[np.float32]
 
 
-class _Dealt(NamedTuple):
-    """The labelled rows and then any others, with each row's fold."""
-
-    rows: RowSample
-    folds: NDArray[np.intp]
-    labelled: int
-    may_be_scored: NDArray[np.bool_]
-
-    @classmethod
-    def of(cls, samples: Sequence[RowSample], edges: NDArray[np.float64] | None) -> "_Dealt":
-        ids, clicks, weights, *_ = zip(*samples, strict=True)
-        rows = RowSample(np.hstack(ids), np.hstack(clicks), np.hstack(weights))
-        folds, sizes = [part.folds(edges) for part in samples], [own.shape[1] for own in ids]
-        may_be_scored = np.repeat([part.may_be_scored for part in samples], sizes)
-        return cls(rows, np.concatenate(folds), sizes[0], may_be_scored)
-
-
-def first_tallies(
-    crosses: Sequence[Cross],
-    schema: Schema,
-    samples: Sequence[RowSample],
-    edges: NDArray[np.float64] | None = None,
-) -> State:
-    """Count the labelled rows, which are the first sample, and any others."""
-    sample, *unlabelled = samples
-    labels = len(sample.weights)
-    rates = _fold_rates(sample, sample.folds(edges))
-    shape = (0, 3 if unlabelled else 2, labels)
-    empty = _with_tallies({}, np.empty(0, np.int64), np.empty(shape, np.float32))
-    chosen = {"crosses": torch.tensor(crosses), "slots": torch.from_numpy(hosts(crosses, schema))}
-    chosen["rates"] = torch.from_numpy(rates[FOLDS]).float()
-    state = _added(empty | chosen, samples, schema, edges)
-    keys, tallies = _tallies_of(state)
-    rows, of_cross = tallies[:, 0].astype(np.float64), keys // ID_LIMIT**2
-    seen = rows + tallies[:, 2:].sum(1)
-    sizes = (rows * np.log1p(seen) / 2).T / np.maximum(sample.weights.sum(1), 1)[:, None]
-    centres = np.stack([np.bincount(of_cross, size, len(crosses)) for size in sizes], 1)
-    return state | {
-        "centres": torch.from_numpy(centres).float(),
-        "fold_rates": torch.from_numpy(rates).float(),
+def uncounted(crosses: Sequence[Cross], schema: Schema, has_unlabelled: bool) -> State:
+    labels = len(schema.labels) or 1
+    nothing = np.empty((0, 2 + has_unlabelled, labels), np.float32)
+    return _with_tallies({}, np.empty(0, np.int64), nothing) | {
+        "crosses": torch.tensor(crosses),
+        "slots": torch.from_numpy(hosts(crosses, schema)),
+        "centres": torch.zeros(len(crosses), labels),
     }
 
 
 def added(
-    state: State,
-    schema: Schema,
-    samples: Sequence[RowSample],
-    edges: NDArray[np.float64] | None = None,
+    state: State, places: Places, folds: Folds, chunks: Iterable[RowSample], ranks: RankGroup
 ) -> State:
-    """Add new rows to the tallies. Their clicks are measured against their own rate."""
-    return _added(state, samples if state["tallies"].shape[1] > 2 else samples[:1], schema, edges)
+    """Add rows to the tallies, with their clicks measured against their own rate.
 
-
-def _added(
-    state: State, samples: Sequence[RowSample], schema: Schema, edges: NDArray[np.float64] | None
-) -> State:
-    crosses, dealt, sample = crosses_of(state), _Dealt.of(samples, edges), samples[0]
-    sizes = np.array(schema.sizes, np.float64)[schema.single_valued]
-    is_absent = np.array([field.is_absent for field in schema.fields])[schema.single_valued]
-    smallest_first = np.argsort([sizes[list({*cross})].prod() for cross in crosses], kind="stable")
-    (old_keys, old_tallies), rates = _tallies_of(state), _fold_rates(sample, sample.folds(edges))
-    of_cross, room, parts = old_keys // ID_LIMIT**2, MAX_TALLIES // len(sample.weights), []
-    for done, number in enumerate(smallest_first.tolist()):
-        old = old_keys[of_cross == number], old_tallies[of_cross == number]
-        # An absent field would only repeat the tallies of the field that it is paired with.
-        most = 0 if is_absent[list(crosses[number])].any() else room // (len(crosses) - done)
-        parts.append(_counted(dealt, number, crosses[number], rates, old, most))
-        room -= len(parts[-1][0])
-    keys, by_fold = np.concatenate([keys for keys, _ in parts]), [sums for _, sums in parts]
-    folds = np.concatenate([np.zeros((1, *by_fold[0].shape[1:]), np.float32), *by_fold])
-    blocks = {} if edges is None else {"edges": torch.from_numpy(edges)}
-    return _with_tallies(state, keys, folds[1:, FOLDS]) | {
+    Every rank must call this with its own chunks.
+    """
+    (old_keys, old), crosses = keyed_tallies(state), crosses_of(state)
+    counter = Counter(places, folds, (old.shape[1], old.shape[2]), ranks)
+    counter.count(crosses, chunks)
+    rates = torch.from_numpy(counter.rates).float()
+    rates = state["rates"].repeat(FOLDS + 1, 1) if "rates" in state else rates
+    keys, views = np.concatenate(places.keys), counter.tallies(counter.keyed)
+    found = pc.index_in(old_keys, pa.array(keys)).fill_null(-1).to_numpy()
+    views[found[found >= 0]] += old[found >= 0, None]
+    is_seen = views[:, FOLDS].any((1, 2))
+    keys, views = keys[is_seen], views[is_seen]
+    sizes, values = np.zeros(state["centres"].shape), {}
+    if places.layout.size:
+        values = _with_values(state, places, counter, rates, sizes, ranks)
+        ranks.add_up(sizes)
+    np.add.at(sizes, keys // ID_LIMIT**2, _sizes(views[:, FOLDS]))
+    # The weights were trained for the centres that a cross already has.
+    fresh = torch.from_numpy(sizes / np.maximum(counter.weights, 1)).float()
+    centres = state["centres"].where(state["centres"].any(1, keepdim=True), fresh)
+    kept = {name: tensor for name, tensor in state.items() if name != "edges"}
+    blocks = {} if folds.edges is None else {"edges": torch.from_numpy(folds.edges)}
+    return _with_tallies(kept, keys, views[:, FOLDS]) | {
         **blocks,
-        "fold_tallies": torch.from_numpy(folds),
-        "fold_rates": state["rates"].repeat(FOLDS + 1, 1),
-        "counted": torch.tensor(sample.ids.shape[1]),
+        **values,
+        "rates": rates[FOLDS].clone(),
+        "centres": centres,
+        "fold_tallies": torch.from_numpy(_after_unseen(views)),
+        "fold_rates": rates,
     }
+
+
+def _with_values(
+    state: State,
+    places: Places,
+    counter: Counter,
+    rates: torch.Tensor,
+    sizes: NDArray[np.float64],
+    ranks: RankGroup,
+) -> State:
+    """Return this rank's shard of the large fields' tallies, and add its `_sizes` by cross."""
+    exact, (large, _, starts, _) = _earlier_values(state, places, counter.own, ranks), places.layout
+    views = torch.empty(len(exact), FOLDS + 1, *exact.shape[1:])
+    for first in range(0, len(exact), BLOCK_ROWS):
+        span = slice(first, first + BLOCK_ROWS)
+        block = counter.tallies(counter.values[:, span]) + exact[span, None]
+        exact[span], views[span] = block[:, FOLDS], coarse_tallies(torch.from_numpy(block), rates)
+        fields = starts.searchsorted(counter.own[span], "right") - 1
+        np.add.at(sizes, large[fields], _sizes(exact[span]))
+    return shard_state(torch.from_numpy(places.layout), torch.from_numpy(exact), views, ranks)
+
+
+def _earlier_values(state: State, places: Places, own: range, ranks: RankGroup) -> Tallies:
+    """Move the large fields' earlier tallies to their rows, also where a field was small before."""
+    (keys, keyed), (large, _, starts, sizes) = keyed_tallies(state), places.layout
+    exact = np.zeros((len(own), *keyed.shape[1:]), np.float32)
+    width = keyed.shape[1] * keyed.shape[2]
+    for number, start in zip(large, starts, strict=True):
+        ids = keys[is_own := keys // ID_LIMIT**2 == number] % ID_LIMIT + start - own.start
+        is_held = (ids >= 0) & (ids < len(own))
+        exact[ids[is_held]] = keyed[is_own][is_held]
+    if "values.tallies" in state:
+        # Fields that have become large follow these, so the rows keep their places.
+        old = state["values.tallies"].numpy().reshape(-1, width)
+        rows = (seen := np.flatnonzero(old.any(1))) + int(state["values.first"])
+        moved = dealt(rows, np.c_[rows, old[seen]], int(sizes.sum()), ranks)
+        exact.reshape(-1, width)[moved[:, 0].astype(np.int64) - own.start] = moved[:, 1:]
+    return exact
+
+
+def _sizes(tallies: Tallies) -> NDArray[np.float64]:
+    """Return each key's [labels] part of the sum, over the rows, of the input for the count."""
+    rows = tallies[:, 0].astype(np.float64)
+    return np.asarray(rows * np.log1p(rows + tallies[:, 2:].sum(1)) / 2)
 
 
 def remapped(state: State, maps: Sequence[IdMap]) -> State:
     """Renumber the keys by the map of each field of one id. An evicted value loses its tallies."""
-    keys, tallies = _tallies_of(state)
+    keys, tallies = keyed_tallies(state)
     of_cross, sides = keys // ID_LIMIT**2, np.stack([keys // ID_LIMIT % ID_LIMIT, keys % ID_LIMIT])
     fields = state["crosses"].numpy()[of_cross].T
     for field in np.unique(fields):
@@ -116,71 +128,15 @@ def remapped(state: State, maps: Sequence[IdMap]) -> State:
 
 
 def emptied(state: State) -> State:
-    keys, tallies = _tallies_of(state)
-    return _with_tallies(state, keys[:0], tallies[:0])
+    keys, tallies = keyed_tallies(state)
+    kept = {name: tensor for name, tensor in state.items() if not name.startswith("values.")}
+    return _with_tallies(kept, keys[:0], tallies[:0])
 
 
-def _counted(
-    dealt: _Dealt,
-    number: int,
-    cross: Cross,
-    rates: NDArray[np.float64],
-    old: tuple[Keys, Sums],
-    most: int,
-) -> tuple[Keys, Sums]:
-    """Return a cross's `most` frequent keys, and their [keys, FOLDS + 1, sums, labels] tallies."""
-    sample, folds, labelled, may_be_scored = dealt
-    (old_keys, old_tallies), (new_keys, rows) = old, sample.keys(number, cross)
-    keys, places = numbered(np.r_[old_keys, new_keys])
-    sizes = np.bincount(places, np.r_[old_tallies[:, ::2].sum(1).max(1), np.ones(len(rows))])
-    # Among equally rare keys the new ones stay, as they are the likelier to come again.
-    kept = np.argsort(sizes, kind="stable")[max(0, len(keys) - most) :]
-    renumbered = np.full(len(keys), len(kept))
-    renumbered[kept] = np.arange(len(kept))
-    old_places, places = np.split(renumbered[places], [len(old_keys)])
-    tallies = np.zeros((len(kept) + 1, FOLDS + 1, *old_tallies.shape[1:]), np.float32)
-    for label, rate in enumerate(rates.T):
-        weights, clicks = (
-            _outside_each_fold(places, folds[rows], values[label, rows], len(tallies))
-            for values in (sample.weights, sample.clicks)
-        )
-        tallies[:, :, 0, label], tallies[:, :, 1, label] = weights, clicks - weights * rate
-    if labelled < len(folds):
-        are_few = np.bincount(places, may_be_scored[rows])[places] < _MANY_UNLABELLED
-        others = ((rows >= labelled) & ~(may_be_scored[rows] & are_few)).astype(np.float64)
-        tallies[:, :, 2] = _outside_each_fold(places, folds[rows], others, len(tallies))[..., None]
-    tallies[old_places] += old_tallies[:, None]
-    return keys[kept], tallies[:-1]
+def _after_unseen(tallies: Tallies) -> Tallies:
+    return np.concatenate([np.zeros((1, *tallies.shape[1:]), np.float32), tallies])
 
 
-def _outside_each_fold(
-    places: NDArray[np.intp], folds: NDArray[np.intp], values: NDArray[np.float64], size: int
-) -> NDArray[np.float64]:
-    """Return each place's [FOLDS + 1] sums of the values: without each fold, and then of all."""
-    cells = places * (FOLDS + 1) + folds
-    inside = np.bincount(cells, values, size * (FOLDS + 1)).reshape(size, -1)
-    outside: NDArray[np.float64] = inside.sum(1, keepdims=True) - inside
-    return outside
-
-
-def _fold_rates(sample: RowSample, folds: NDArray[np.intp]) -> NDArray[np.float64]:
-    """Return the [FOLDS + 1, labels] click rates without each fold, and then of all rows."""
-    clicks, weights = (
-        np.stack([_outside_each_fold(0 * folds, folds, of_label, 1)[0] for of_label in values], 1)
-        for values in (sample.clicks, sample.weights)
-    )
-    return rate_of(clicks, weights)
-
-
-def crosses_of(state: State) -> list[Cross]:
-    return [(left, right) for left, right in state["crosses"].tolist()]
-
-
-def _tallies_of(state: State) -> tuple[Keys, Sums]:
-    return state["index.keys"].numpy()[1:], state["tallies"].numpy()[1:]
-
-
-def _with_tallies(state: State, keys: Keys, tallies: Sums) -> State:
+def _with_tallies(state: State, keys: Keys, tallies: Tallies) -> State:
     index = {f"index.{name}": tensor for name, tensor in index_of(keys).items()}
-    unseen = np.zeros((1, *tallies.shape[1:]), np.float32)
-    return state | index | {"tallies": torch.from_numpy(np.concatenate([unseen, tallies]))}
+    return state | index | {"tallies": torch.from_numpy(_after_unseen(tallies))}

@@ -9,17 +9,17 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 from support import make_rows, schema_of
+from support.statistics import added, by_loops, first_tallies, inputs
 
 from prectr.modules.schema import UNKNOWN
 from prectr.modules.side_inputs.key_index import KeyIndex, index_of
 from prectr.modules.side_inputs.ranks import LEVELS
 from prectr.modules.side_inputs.statistics import FOLDS, TargetStatistics
 from prectr.modules.side_inputs.tally_table import packed
-from prectr.pipeline.training.side_inputs import levels, tallies
-from prectr.pipeline.training.side_inputs import sample as sampling
+from prectr.pipeline.training.side_inputs import keys, levels, tallies
 from prectr.pipeline.training.side_inputs.crosses import choose_crosses
-from prectr.pipeline.training.side_inputs.folds import choose_edges
-from prectr.pipeline.training.side_inputs.sample import RowSample
+from prectr.pipeline.training.side_inputs.folds import Folds, choose_folds
+from prectr.pipeline.training.side_inputs.sample import CountedRows, RowSample
 
 SIZES = (4, 9, 30)
 SCHEMA = schema_of(*map(np.ones, SIZES))
@@ -32,30 +32,6 @@ def drawn(rows, seed=0, labels=1):
     weights = random.uniform(0.5, 1.5, (labels, rows)) * (random.random((labels, rows)) > 0.2)
     clicked = random.random((labels, rows)) < 0.1 + 0.7 * ((ids[0] + ids[1]) % 2)
     return RowSample(ids, weights * clicked, weights)
-
-
-def first_tallies(sample, schema, unlabelled=()):
-    return tallies.first_tallies(choose_crosses(sample, schema), schema, [sample, *unlabelled])
-
-
-def inputs(state, ids, numbers=None, moments=None):
-    layer = TargetStatistics(state, 4, 2)
-    folds = None if numbers is None else layer.folds(numbers, moments)
-    return layer.inputs(torch.from_numpy(ids).long(), folds)
-
-
-def by_loops(sample, cross, row, label, seen):
-    weights, clicks = sample.weights[label], sample.clicks[label]
-    rate = (sum(clicks[seen]) + 0.5) / (sum(weights[seen]) + 1)
-    own = [sample.ids[field, row] for field in cross]
-    alike = [n for n in seen if [sample.ids[f, n] for f in cross] == own and UNKNOWN not in own]
-    count, clicked = sum(weights[alike]), sum(clicks[alike])
-    odds = (clicked + 8 * rate) / (count - clicked + 8 * (1 - rate))
-    return [
-        (clicked - count * rate) / (count + 1) / math.sqrt(rate * (1 - rate)),
-        math.log(odds * (1 - rate) / rate),
-        math.log1p(count) / 2,
-    ]
 
 
 @pytest.mark.parametrize("in_training", [True, False])
@@ -85,16 +61,22 @@ def test_a_row_s_label_never_reaches_its_own_statistics():
         assert not torch.allclose(after[:4, :, row + 1], before[:4, :, row + 1])
 
 
-def test_rows_past_the_sample_see_all_of_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(sampling, "MAX_ROWS", 100)
-    rows, ids, labels = make_rows(tmp_path, 400)
-    sample, ids = RowSample.of(rows), np.stack(ids)
-    assert np.array_equal(sample.ids, ids[:, :100])
-    assert np.array_equal(sample.clicks[0], labels[:100])
-    state = first_tallies(sample, rows.schema)
-    trained, scored = inputs(state, ids, torch.arange(400)), inputs(state, ids)
-    assert torch.equal(trained[..., 100:], scored[..., 100:])
-    assert not torch.equal(trained[..., :100], scored[..., :100])
+def test_in_a_log_with_times_a_row_sees_strictly_earlier_rows():
+    moments = np.random.default_rng(0).integers(25, size=300) * 1.0
+    sample = drawn(300)._replace(moments=moments)
+    folds = choose_folds(sample, [(0, 0)], sample, None, is_timed=True)
+    crosses = [(2, 2), (0, 1)]
+    state = first_tallies(sample, SCHEMA, crosses=crosses, folds=folds)
+    found = inputs(state, sample.ids, torch.arange(300), torch.from_numpy(moments))
+    found[:, 2] += state["centres"]
+    starts = np.r_[0, np.sort(moments)[30::30]]
+    for row in range(0, 300, 7):
+        seen = np.flatnonzero(moments < starts[starts <= moments[row]].max())
+        for number, cross in enumerate(crosses):
+            expected = by_loops(sample, cross, row, 0, seen)
+            assert found[number, :, row].tolist() == pytest.approx(expected, abs=1e-4)
+    two_days = sample._replace(moments=moments // 13)
+    assert choose_folds(two_days, crosses, two_days, None, is_timed=True) == Folds()
 
 
 @pytest.mark.parametrize(("members", "served"), [(1, 1), (2, 2), (4, 3), (8, 6)])
@@ -108,7 +90,7 @@ def test_every_fourth_member_goes_without_statistics(tmp_path, members, served):
 
 def test_rows_without_labels_add_to_the_counts_alone(tmp_path):
     rows, ids, _ = make_rows(tmp_path, 400)
-    sample, rest = RowSample.of(rows.share(0.25)), RowSample.after(rows, 100)
+    sample, rest = RowSample.of(rows.share(0.25)), CountedRows(rows, 100).sample
     assert np.array_equal(rest.ids, np.stack(ids)[:, 100:])
     states = [first_tallies(sample, rows.schema, more) for more in ([], [rest])]
     without, both = (inputs(state, sample.ids) for state in states)
@@ -141,13 +123,13 @@ def test_rows_of_one_impression_do_not_tell_each_other_s_labels():
     def leak(state):
         return abs(roc_auc_score(sample.clicks[0], inputs(state, sample.ids, *rows)[0, 0]) - 0.5)
 
-    at_random = tallies.first_tallies([(2, 2)], schema, [sample])
+    at_random = first_tallies(sample, schema, crosses=[(2, 2)])
     assert leak(at_random) > 0.3
-    by_later_rows = choose_edges(sample, [(2, 2)], sample, impressions(300, 1))
-    by_groups = choose_edges(sample._replace(is_grouped=True), [(2, 2)], sample, None)
-    for edges in (by_later_rows, by_groups):
-        assert leak(tallies.first_tallies([(2, 2)], schema, [sample], edges)) < 0.05
-        assert leak(tallies.added(tallies.emptied(at_random), schema, [sample], edges)) < 0.05
+    by_later_rows = choose_folds(sample, [(2, 2)], sample, impressions(300, 1))
+    by_groups = choose_folds(sample._replace(is_grouped=True), [(2, 2)], sample, None)
+    for folds in (by_later_rows, by_groups):
+        assert leak(first_tallies(sample, schema, (), [(2, 2)], folds)) < 0.05
+        assert leak(added(tallies.emptied(at_random), schema, [sample], folds)) < 0.05
 
 
 def test_a_file_that_is_sorted_by_user_keeps_folds_of_random_rows():
@@ -155,25 +137,26 @@ def test_a_file_that_is_sorted_by_user_keeps_folds_of_random_rows():
         users = np.arange(200).repeat(rows)
         return shuffled(users, users % 2, np.arange(len(users)), seed)
 
-    assert choose_edges(by_user(50, 0), [(2, 2)], by_user(50, 0), by_user(5, 1)) is None
+    assert choose_folds(by_user(50, 0), [(2, 2)], by_user(50, 0), by_user(5, 1)) == Folds()
 
 
 def test_an_update_adds_to_the_counts():
     days = drawn(300), drawn(200, seed=1)
-    state = tallies.added(first_tallies(days[0], SCHEMA), SCHEMA, days[1:])
+    state = added(first_tallies(days[0], SCHEMA), SCHEMA, days[1:])
     sizes = inputs(state, days[1].ids)[2, 2] + state["centres"][2]
     for row, value in enumerate(days[1].ids[2]):
         count = sum(day.weights[0, day.ids[2] == value].sum() for day in days) * (value != UNKNOWN)
         assert sizes[row].item() == pytest.approx(math.log1p(count) / 2, abs=1e-5)
 
 
-def test_past_the_limit_the_rarest_keys_go(monkeypatch):
+def test_past_the_limit_the_rarest_pairs_go_and_no_single_value(monkeypatch):
     sample = drawn(2000)
-    sample.ids[2, :500] = 7
-    monkeypatch.setattr(tallies, "MAX_TALLIES", 30)
-    state = first_tallies(sample, SCHEMA)
-    assert 25 < len(state["tallies"]) - 1 <= 30
-    assert packed(2, 7, 7) in state["index.keys"]
+    sample.ids[:2, :500] = 3
+    monkeypatch.setattr(keys, "MAX_TALLIES", 16)
+    state = first_tallies(sample, SCHEMA, crosses=[(0, 0), (1, 1), (2, 2), (0, 1)])
+    assert len(state["tallies"]) - 1 == 16
+    assert packed(3, 3, 3) in state["index.keys"]
+    assert np.flatnonzero(state["values.tallies"][:, 0, 0] == 0).tolist() == [1, 9 + 1]
 
 
 def test_only_pairs_that_tell_something_are_chosen():
