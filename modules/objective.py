@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from prectr.modules.backbone import Backbone
 from prectr.modules.batch import Batch
 from prectr.modules.embedding.embedder import Embedder
+from prectr.modules.embedding.rare_values import RareAsUnknown
 from prectr.modules.embedding.unrolling import Unrolling
 from prectr.modules.interaction import Interaction
 from prectr.modules.pretraining.corruption import SharedNumbering
@@ -94,6 +95,8 @@ class TrainingModel(nn.Module):
         super().__init__()
         # The pipeline runs a module ahead of the step only if it lies beside the sharded ones.
         self.corruption = objective.corruption()
+        if side_inputs is not None and any(field.has_rare for field in schema.fields):
+            self.corruption = RareAsUnknown(self.corruption)
         if schema.lacking:
             self.corruption = MaskingOfLacking(self.corruption)
         # A corruption may change or mask each row's lists in its own way.

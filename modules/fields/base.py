@@ -24,6 +24,9 @@ class Field:
     """Whether no row has the field's column, so that its id is always that of a missing value."""
     is_added: bool = False
     """Whether the field reaches the interaction through `AddedFields`. Such fields come last."""
+    has_rare: bool = False
+    """Whether values that occur once have ids for their statistics, and share an embedding with
+    those that are out of vocabulary."""
 
     is_jagged: ClassVar[bool] = False
     """Whether a row holds a list of at least one id, and not a single id."""

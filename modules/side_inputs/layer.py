@@ -35,7 +35,7 @@ class SideInputs(nn.Module):
     ) -> Tensor:
         """Return the [B, F, D] addend of a batch, which has `counts` values of each field."""
         by_field = values.split(counts)
-        ids = torch.stack([by_field[field] for field in self.fields])
+        ids = torch.stack([by_field[field] for field in self.fields]).abs()  # Rare ids are negated.
         if not (self.training or self.scores_out_of_fold) or self.statistics is None:
             return self.addend(ids)
         return self.addend(ids, self.statistics.folds(numbers, moments))

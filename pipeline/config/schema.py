@@ -122,7 +122,8 @@ class DataSettings(Settings):
     """The number of buckets to hash one column into. Such a column has no vocabulary."""
     min_count: Annotated[PositiveInt | None, OnWarmStart.FREE_IF_VOCABULARY_GROWS] = None
     """A value that the training rows hold less often than this is out of vocabulary. If unset, it
-    is the preset's minimum, or else 2."""
+    is the preset's minimum. Without a preset it is 2, and a category's values that occur once get
+    target statistics but no embedding."""
     max_vocabulary: Annotated[
         PositiveInt | None, BeforeValidator(_unset_if_blank), OnWarmStart.FREE_IF_VOCABULARY_GROWS
     ] = None

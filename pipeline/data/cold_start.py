@@ -58,7 +58,8 @@ class Hiding:
         random, moments = np.random.default_rng(seed), _times(rows, self.by_age)
         for field, ages in self.fields.items():
             ids = rows.column(field).to_numpy()
-            ids = np.where(random.random(len(rows)) < ages.chances(ids, moments), UNKNOWN, ids)
+            is_drawn = random.random(len(rows)) < ages.chances(ids, moments)
+            ids = np.where(is_drawn & (ids >= 0), UNKNOWN, ids)
             rows = rows.set_column(field, rows.schema.field(field), pa.array(ids))
         return rows
 

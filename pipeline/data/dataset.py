@@ -159,6 +159,8 @@ class Dataset:
     splitting: Splitting = AT_RANDOM
     late: LateValues | None = None
     """The values to read as out of vocabulary."""
+    marks_rare: bool = False
+    """Whether to negate the ids of those in fields that `has_rare`, so that statistics see them."""
     order: str | None = None
     """A stored column to read too, as floats under the name MOMENT."""
     hiding: Callable[[pa.RecordBatch, int], pa.RecordBatch] | None = None
@@ -205,10 +207,12 @@ class Dataset:
 
     def before_refit(self) -> "Dataset":
         """Return the rows as the model that is measured may know them."""
-        if not self.splitting.refitted:
-            return self
-        late = LateValues.load(self.folder)
-        return replace(self, schema=late.uncounted(self.schema), late=late)
+        return self.for_training(LateValues.load(self.folder) if self.splitting.refitted else None)
+
+    def for_training(self, late: LateValues | None = None) -> "Dataset":
+        """Read the rare values as out of vocabulary, and any `late` ones."""
+        late = (late or LateValues({})).with_rare(self.schema)
+        return replace(self, schema=late.uncounted(self.schema), late=late) if late.bits else self
 
     def with_moments(self) -> "Dataset":
         """Read each row's moment too, where rows have one."""
@@ -265,7 +269,7 @@ class Dataset:
                 )
         if self.schema.events:
             rows = with_events(rows, self.folder, self.schema, self.late)
-        return self.late.hidden(rows, self.schema) if self.late else rows
+        return self.late.hidden(rows, self.schema, self.marks_rare) if self.late else rows
 
     def read_ahead(self, read: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
         """Yield each item's rows in turn. From remote storage, several are under way at once."""

@@ -15,7 +15,6 @@ import numpy as np
 from scipy.special import logit
 
 from prectr.modules.click import Click
-from prectr.modules.schema import UNKNOWN
 from prectr.modules.side_inputs.key_index import State
 from prectr.pipeline.checkpoint.manifests import Weights
 from prectr.pipeline.checkpoint.run_dir import REFIT, RunManifest
@@ -121,7 +120,7 @@ def run_refit(job: Job, source: WarmStart | None) -> None:
         return
     names = ["train", *splits["train"].splitting.refitted]
     first, *others = (splits[name].share(config.finetune.label_fraction) for name in names)
-    everything = first.interleaved(others).with_moments()
+    everything = first.interleaved(others).for_training().with_moments()
     logger.info(
         f"{REFIT}: the model is measured, and now learns the {' and '.join(names[1:])} rows too."
     )
@@ -257,9 +256,7 @@ def _with_hiding(job: Job, train: Dataset, outlook: Outlook, maps: IdMaps) -> Da
         return train
 
     def plan() -> Hiding:
-        later = unknown_shares(outlook.valid)
-        if outlook.is_refit:
-            later = (outlook.soonest.ids == UNKNOWN).mean(1)
+        later = outlook.unknown_soonest() if outlook.is_refit else unknown_shares(outlook.valid)
         return hiding_for(train, hiding_rates(outlook.train, later), maps())
 
     hiding = job.context.on_rank0(plan)

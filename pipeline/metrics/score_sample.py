@@ -79,6 +79,7 @@ class ScoreSampler:
         if not chosen.any():
             return
         ids, starts = features.values().cpu().numpy(), features.offsets().cpu().numpy()
+        ids = np.abs(ids)
         counts = np.full(len(ids), np.iinfo(np.int64).max)
         for number, field in enumerate(self._fields):
             bags = starts[number * len(numbers) :][: len(numbers) + 1]

@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import reduce
 
 import torch
@@ -103,6 +104,7 @@ class Trainer:
         """Return the loader of this rank's share of each batch of the rows."""
         seed = derive_seed(self.config.seed, self.stage.name, "rows")
         place, gather = (self.context.rank, self.context.size), self.context.all_gather
+        rows = replace(rows, marks_rare=self.side_inputs is not None)
         return BatchLoader(rows, self.batch_size, seed, *place, all_gather=gather)
 
     def train(self, batches: Iterator[Batch]) -> Iterator[Tensor]:

@@ -54,6 +54,7 @@ class _EncoderManifest(Manifest):
     """The number of training rows."""
     profile: Profile | None = None
     excluded: tuple[str, ...] = ()
+    with_rare: tuple[int, ...] = ()
 
 
 def owners(columns: Sequence[Column]) -> list[Column]:
@@ -76,7 +77,11 @@ def tables_of(columns: Sequence[Column]) -> list[list[int]]:
 
 
 def _schema(
-    columns: Sequence[Column], counts: Sequence[Counts], fingerprint: str, rows: int
+    columns: Sequence[Column],
+    counts: Sequence[Counts],
+    fingerprint: str,
+    rows: int,
+    with_rare: Sequence[int],
 ) -> Schema:
     names = [name for column in columns for name in column.field_names]
     numbers = {name: number for number, name in enumerate(names)}
@@ -85,7 +90,8 @@ def _schema(
         replace(view.field(name, of_field, numbers), is_absent=c.is_absent, is_added=c.is_added)
         for name, view, c, of_field in zip(names, owners(columns), wholes, counts, strict=True)
     )
-    return Schema(tuple(fields), fingerprint, rows)
+    marked = (replace(field, has_rare=n in with_rare) for n, field in enumerate(fields))
+    return Schema(tuple(marked), fingerprint, rows)
 
 
 class Encoded(NamedTuple):
@@ -119,7 +125,10 @@ class Encoder:
         vocabularies: Sequence[Vocabulary],
         layouts: Sequence[Sequence[str]],
         rows: int,
+        with_rare: Sequence[int] = (),
     ) -> None:
+        self.with_rare = tuple(with_rare)
+        """The numbers of the fields that `has_rare`."""
         self.columns = list(columns)
         self.layouts = [list(layout) for layout in layouts]
         self.rows = rows
@@ -157,7 +166,7 @@ class Encoder:
         for vocabulary in self.vocabularies:
             digest.update(vocabulary.digest())
         counts = [vocabulary.counts for vocabulary in self.vocabularies]
-        return _schema(self.columns, counts, digest.hexdigest()[:32], self.rows)
+        return _schema(self.columns, counts, digest.hexdigest()[:32], self.rows, self.with_rare)
 
     def index(self) -> None:
         """Build the indexes for single values now, and not on their first use."""
@@ -296,6 +305,7 @@ class Encoder:
             rows=self.rows,
             profile=self.profile,
             excluded=tuple(self.excluded),
+            with_rare=self.with_rare,
         ).save(folder)
 
     @staticmethod
@@ -328,10 +338,14 @@ class Encoder:
                 vocabularies = open_vocabularies([(file, number) for number in numbers], group)
             else:
                 vocabularies = list(file.load(numbers).values())
-        encoder = cls(manifest.columns, vocabularies, manifest.layouts, manifest.rows)
+        encoder = cls(
+            manifest.columns, vocabularies, manifest.layouts, manifest.rows, manifest.with_rare
+        )
         if checked is not None:
             counts = [vocabulary.counts for vocabulary in checked]
-            encoder.schema = _schema(encoder.columns, counts, manifest.fingerprint, manifest.rows)
+            encoder.schema = _schema(
+                encoder.columns, counts, manifest.fingerprint, manifest.rows, ()
+            )
         if encoder.schema.fingerprint != manifest.fingerprint:
             raise mismatch(storage.join(parent, _FOLDER, _VOCABULARY))
         encoder.columns = [
@@ -372,7 +386,9 @@ def _read_vectors(
 def load_schema(parent: str) -> Schema:
     """Read the schema without the values. The counts of large fields stay in their file."""
     manifest, file = _open(parent)
-    return _schema(manifest.columns, file.counts(), manifest.fingerprint, manifest.rows)
+    return _schema(
+        manifest.columns, file.counts(), manifest.fingerprint, manifest.rows, manifest.with_rare
+    )
 
 
 def load_values(parent: str, fields: Sequence[int]) -> dict[int, pa.Array]:

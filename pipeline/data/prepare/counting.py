@@ -24,6 +24,7 @@ MAX_WAITING = 1_000_000
 MAX_GROWN = 50_000_000
 """Without `data.max_vocabulary`, updates grow a vocabulary up to this many values."""
 _INSERTED_AT_ONCE = 1 << 18
+_OF_ROWS, _OF_RARE_VALUES = 0.002, 0.1
 COUNTS = pa.schema({"token": pa.large_string(), "count": pa.int64()})
 _SUMMED = "SELECT token, sum(count)::BIGINT AS count FROM counts GROUP BY token"
 
@@ -33,6 +34,8 @@ class Limits(NamedTuple):
 
     min_count: int
     max_values: int | None
+    admits_rare: bool = False
+    """Whether a category's values that occur once may have ids too."""
 
 
 class Member(NamedTuple):
@@ -54,7 +57,12 @@ class TableCounts:
     ) -> None:
         self._database, self._column, self._members = database, column, members
         self._limits, self._tokens = limits, 0
-        self._is_chosen = f"known OR token IS NULL OR (count >= {limits.min_count} AND age = 0)"
+        self.has_rare = False
+
+    @property
+    def _is_chosen(self) -> str:
+        fewest = 1 if self.has_rare else self._limits.min_count
+        return f"known OR token IS NULL OR (count >= {fewest} AND age = 0)"
 
     def choose(self, carried: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """Choose the values by all members' counts, and yield the rows for the next update."""
@@ -64,6 +72,7 @@ class TableCounts:
         olds = [member.old for member in self._members if member.old]
         self._tokens = self._load(parts) + sum(summary_of(old.counts).total for old in olds)
         self._total(olds, carried)
+        self.has_rare = self._limits.admits_rare and self._rare_values_return()
         chosen, most = f"FROM totals WHERE {self._is_chosen}", self._limits.max_values
         if olds:
             most = most or max(MAX_GROWN, olds[0].known)
@@ -82,6 +91,18 @@ class TableCounts:
         ):
             for batch in self._database.sql(query).to_arrow_reader():
                 yield batch.rename_columns(CARRIED.names).cast(CARRIED)
+
+    def _rare_values_return(self) -> bool:
+        """Tell whether later rows will often hold a value that occurs once, unlike a row's own id.
+
+        As many rows again will do so twice for each value that occurs twice (Good, 1953).
+        """
+        if self._column.role != "category" or len(self._members) > 1:
+            return False
+        once, twice = self._row(
+            "SELECT count(token) FILTER (count = 1), count(token) FILTER (count = 2) FROM totals"
+        )
+        return bool(once and 2 * twice >= max(_OF_ROWS * self._tokens, _OF_RARE_VALUES * once))
 
     def late(self) -> NDArray[np.uint8] | None:
         """Return a packed bit for each id whose value was chosen only for its held-out rows."""

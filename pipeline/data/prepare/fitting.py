@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -52,6 +53,13 @@ SAMPLE_BYTES = 1 << 24
 """A column of long cells is sampled in fewer rows, which take about this much."""
 _FLOAT_TEXT_COST = 8
 """Typed vectors give so much less to the sample, which writes each of their floats as text."""
+
+
+class _Chosen(NamedTuple):
+    sizes: list[int]
+    """The size of each field that shares the table."""
+    late: Bits | None
+    has_rare: bool
 
 
 @dataclass(frozen=True)
@@ -120,11 +128,11 @@ class Fitting:
         carryover: Carryover | None = None,
         grows: bool = True,
         of_events: Callable[[], Sequence[str]] = tuple,
-    ) -> tuple[list[Vocabulary], LateValues]:
+    ) -> tuple[list[Vocabulary], LateValues, list[int]]:
         """Ranks share the pieces to count, and then the tables to choose for, on top of any `old`.
 
         Unless the vocabulary `grows`, the rows count only for the columns that `old` lacks.
-        `of_events` writes further files of counts.
+        `of_events` writes further files of counts. The last result lists the fields that `has_rare`.
         """
         group, threads, passes = self.group, threads_of(self.database), self.passes
         fields, tables, stored = owners(columns), tables_of(columns), len(old.columns) if old else 0
@@ -147,17 +155,20 @@ class Fitting:
                 self._warn(of_rank)
             return dealt
 
-        def choose() -> dict[int, list[int]]:
+        def choose() -> tuple[dict[int, list[int]], list[int]]:
             sums = summed(
                 passes, passes.once("counts", Dealt, deal_counts), 2 * len(fields), threads
             )
             chosen = self._choose(sums, columns, limits, old, carryover, bool(refitted))
-            late = LateValues({n: bits for n, (_, bits) in chosen.items() if bits is not None})
+            late = LateValues({n: own.late for n, own in chosen.items() if own.late is not None})
             if refitted:
                 group.on_rank0(lambda: late.save(self.folder))
-            return {owner: sizes for owner, (sizes, _) in chosen.items()}
+            with_rare = [owner for owner, own in chosen.items() if own.has_rare]
+            return {owner: own.sizes for owner, own in chosen.items()}, with_rare
 
-        sizes = passes.once("vocabularies", dict[int, list[int]], choose)
+        sizes, with_rare = passes.once(
+            "vocabularies", tuple[dict[int, list[int]], list[int]], choose
+        )
         files = group.map_sharded(lambda n: VocabularyFile(self._path_of(n), sizes[n]), list(sizes))
         passes.discard("counts", "sums")
         places = {
@@ -166,7 +177,7 @@ class Fitting:
             for place, number in enumerate(numbers)
         }
         late = group.on_rank0(lambda: LateValues.load(self.folder)) if refitted else LateValues({})
-        return open_vocabularies([places[n] for n in range(len(fields))], group), late
+        return open_vocabularies([places[n] for n in range(len(fields))], group), late, with_rare
 
     def _choose(
         self,
@@ -176,13 +187,13 @@ class Fitting:
         old: Encoder | None,
         carryover: Carryover | None,
         has_refit: bool,
-    ) -> dict[int, tuple[list[int], Bits | None]]:
-        """Write each table's vocabulary. Return its fields' sizes and its late values, by owner."""
+    ) -> dict[int, _Chosen]:
+        """Write each table's vocabulary, and describe it under the number of its owner."""
         group, threads = self.group, threads_of(self.database)
         fields, tables = owners(columns), tables_of(columns)
         is_absent = [column.is_absent for column in columns for _ in column.field_names]
 
-        def choose(numbers: list[int]) -> tuple[int, tuple[list[int], Bits | None]]:
+        def choose(numbers: list[int]) -> tuple[int, _Chosen]:
             """Choose one table's tokens by the counts of all fields that share it."""
             owner = numbers[0]
             # A table that only absent columns use forgets its values.
@@ -202,7 +213,9 @@ class Fitting:
                         file.write_batch(batch)
                 with storage.writing(self._path_of(owner), durable=False) as draft:
                     sizes = write_vocabularies(draft, map(table.blocks, members))
-                return owner, (sizes, table.late() if has_refit else None)
+                had_rare = bool(old and owner in old.with_rare and len(numbers) == 1)
+                late = table.late() if has_refit else None
+                return owner, _Chosen(sizes, late, table.has_rare or had_rare)
 
         def values(numbers: list[int]) -> int:
             known = old.vocabularies[numbers[0] :][:1] if old else []

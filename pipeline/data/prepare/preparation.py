@@ -352,9 +352,11 @@ class Preparation:
         old, min_count = self.encoder, self.settings.min_count or self.preset.min_count
         if old and not self.grows and columns == old.columns:
             return old, self._earlier_late_values(old)
-        limits, is_counted = Limits(min_count, self.settings.max_vocabulary), self.grows or not old
+        admits_rare = not (self.settings.min_count or self.settings.preset)
+        limits = Limits(min_count, self.settings.max_vocabulary, admits_rare)
+        is_counted = self.grows or not old
         rows = sum(len(split.layout.places.get(name, ())) for name in ("train", "unlabelled"))
-        vocabularies, late = fitting.vocabularies(
+        vocabularies, late, with_rare = fitting.vocabularies(
             split.pieces,
             split.layout,
             split.splitting.refitted,
@@ -365,7 +367,9 @@ class Preparation:
             self.grows,
             lambda: events.counts(split, columns, fitting.folder) if events and is_counted else (),
         )
-        encoder = Encoder(columns, vocabularies, layouts, max(rows, old.rows if old else 0))
+        encoder = Encoder(
+            columns, vocabularies, layouts, max(rows, old.rows if old else 0), with_rare
+        )
         added = columns[len(old.columns) if old else 0 :]
         if new := {column.name: header.roles.get(column.name) for column in added}:
             self.group.on_rank0(lambda: review.describe(encoder, new))

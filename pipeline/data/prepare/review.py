@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from prectr.modules.fields.base import Field
 from prectr.modules.fields.counts import summary_of
 from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
 from prectr.pipeline.data.encoding.encoder import Encoder, owners
@@ -26,10 +27,8 @@ def describe(encoder: Encoder, roles: Mapping[str, str | None]) -> None:
             "derived" if column.is_derived else "set" if roles[column.name] else "inferred",
             f"{field.size - FIRST_VALUE:,}",
             *(
-                ""
-                if column.is_derived
-                else f"{field.counts[n] / max(1, summary_of(field.counts).total):.1%}"
-                for n in (MISSING, UNKNOWN)
+                "" if column.is_derived else f"{count / max(1, summary_of(field.counts).total):.1%}"
+                for count in (field.counts[MISSING], _rare_rows(field))
             ),
         )
         for column, field in zip(owners(encoder.columns), fields, strict=True)
@@ -37,6 +36,11 @@ def describe(encoder: Encoder, roles: Mapping[str, str | None]) -> None:
     )
     logger.info(format_table(("field", "role", "", "values", "missing", "rare"), rows))
     logger.info(f"{len(fields)} fields, {encoder.schema.features:,} features")
+
+
+def _rare_rows(field: Field) -> int:
+    once = summary_of(field.counts).once - np.count_nonzero(field.counts[:FIRST_VALUE] == 1)
+    return int(field.counts[UNKNOWN] + once * field.has_rare)
 
 
 def useless_columns(encoder: Encoder, skipped: int = 0) -> Iterator[str]:

@@ -34,7 +34,8 @@ def first_levels(folder: str, schema: Schema, first: int = 0, old: State | None 
     numeric = {
         field: levels
         for field, levels in _ranked(folder, schema, small).items()
-        if np.count_nonzero(levels) >= max(_FEWEST_NUMBERS, 0.75 * (len(levels) - FIRST_VALUE))
+        if np.count_nonzero(levels)
+        >= max(_FEWEST_NUMBERS, 0.75 * np.count_nonzero(schema.fields[field].counts[FIRST_VALUE:]))
     }
     return _state(kept | numeric, schema)
 

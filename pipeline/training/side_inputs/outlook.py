@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
+from prectr.modules.schema import UNKNOWN
 from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.data.late_values import LateValues
 from prectr.pipeline.training.side_inputs.sample import CountedRows, RowSample
 
 _DAY = 86_400
@@ -47,6 +50,12 @@ class Outlook:
         day = times.searchsorted(times[0] + _DAY) if splitting.is_calendar else len(times) // 2
         last = times[min(max(day, _FEWEST_ROWS), len(times)) - 1]
         return sample.take(np.flatnonzero(sample.moments <= last))
+
+    def unknown_soonest(self) -> NDArray[np.float64]:
+        """Return each field's share of the `soonest` rows that is embedded as out of vocabulary."""
+        late, schema = self.valid.late or LateValues({}), self.valid.schema
+        by_field = zip(schema.single_valued, self.soonest.ids, strict=True)
+        return np.mean([(ids == UNKNOWN) | late.among(n, ids) for n, ids in by_field], 1)
 
     def labelled(self, train: Dataset) -> CountedRows:
         """Return the rows to count, for the measured model's rows or the refit's."""

@@ -47,7 +47,7 @@ class RowSample(NamedTuple):
 
     @classmethod
     def whole(cls, rows: Dataset) -> Self:
-        fields = rows.schema.single_valued
+        rows, fields = replace(rows, marks_rare=True), rows.schema.single_valued
         ids = np.empty((len(fields), len(rows)), np.int32)
         clicks, weights = np.empty((2, len(rows.schema.labels) or 1, len(rows)))
         moments = np.empty(len(rows)) if rows.order else None
@@ -55,7 +55,7 @@ class RowSample(NamedTuple):
         for read, end in zip(parts, rows.sizes.cumsum(), strict=True):
             span = slice(end - len(read), end)
             labels, given, _ = rows.weighting.targets(read)
-            ids[:, span] = [read.column(field).to_numpy() for field in fields]
+            ids[:, span] = [np.abs(read.column(field).to_numpy()) for field in fields]
             if (lacking := rows.lacking_in(read)) is not None:
                 ids[:, span][lacking.T[fields]] = UNKNOWN
             weights[:, span] = (labels.T >= 0) * (1 if given is None else given / rows.copies)
