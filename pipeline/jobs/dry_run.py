@@ -129,7 +129,7 @@ def _planned_stage(
     config: Config, stage: Stage, log: PlannedLog, size: DataSize, cluster: Cluster
 ) -> dict[str, Any]:
     plan, footprint, device_bytes, host_bytes = plan_stage(config, stage, log.schema, cluster)
-    sizes = model_sizes(config, stage, log)
+    sizes = model_sizes(config, stage, log, cluster.ranks)
     on_host = footprint.counts if cluster.device == "cpu" else 0
     batch_size, epochs = config.batch_size_of(stage), config.stage(stage).epochs
     passes = [size.rows(config, stage)]

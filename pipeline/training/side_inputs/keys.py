@@ -4,6 +4,7 @@ Every rank holds the keys of small fields and of pairs, whose number is bounded.
 a row for each id, in a table that the ranks share out.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -41,31 +42,35 @@ def keyed_tallies(state: State) -> tuple[Keys, NDArray[np.float32]]:
     return state["index.keys"].numpy()[1:], state["tallies"].numpy()[1:]
 
 
-def layout_for(crosses: Sequence[Cross], large: Sequence[int], schema: Schema) -> NDArray[np.int64]:
-    """Return the layout of `ValueTallies` for the crosses with these numbers."""
-    fields = np.array([crosses[number][0] for number in large], np.int64)
-    sizes = np.array(schema.sizes, np.int64)[schema.single_valued][fields]
-    return np.stack([np.array(large, np.int64), fields, sizes.cumsum() - sizes, sizes])
+def layout_for(state: State, schema: Schema) -> NDArray[np.int64]:
+    """Return the layout of `ValueTallies`. A field that was large stays so, in the same order."""
+    sizes = np.array(schema.sizes, np.int64)[schema.single_valued]
+    singles = {n: left for n, (left, right) in enumerate(crosses_of(state)) if left == right}
+    large = state["values.layout"][0].tolist() if "values.layout" in state else []
+    others = sorted((n for n in singles if n not in large), key=lambda n: sizes[singles[n]])
+    room = MAX_TALLIES // state["tallies"].shape[2] * SMALL_FIELDS_SHARE
+    large += others[int((sizes[[singles[n] for n in others]].cumsum() <= room).sum()) :]
+    fields = np.array([singles[number] for number in large], np.int64)
+    rows = sizes[fields]
+    return np.stack([np.array(large, np.int64), fields, rows.cumsum() - rows, rows])
 
 
 def choose_places(state: State, schema: Schema, samples: Sequence[RowSample]) -> Places:
     """Choose by what the state has counted, and by samples of the rows that it will count."""
     crosses, (old_keys, old_tallies) = crosses_of(state), keyed_tallies(state)
-    fields = [schema.fields[field] for field in schema.single_valued]
-    sizes = [float(np.prod([fields[f].size for f in {*cross}], dtype=float)) for cross in crosses]
+    fields, layout = [schema.fields[n] for n in schema.single_valued], layout_for(state, schema)
     # An absent field would only repeat the tallies of the field that it is paired with.
     counted = [n for n, cross in enumerate(crosses) if not any(fields[f].is_absent for f in cross)]
-    smallest_first = sorted(counted, key=sizes.__getitem__)
-    pairs = [number for number in smallest_first if crosses[number][0] != crosses[number][1]]
-    large = state["values.layout"][0].tolist() if "values.layout" in state else []
-    room = most = MAX_TALLIES // old_tallies.shape[2]
-    keys = [np.empty(0, np.int64)] * len(crosses)
-    for number in (n for n in smallest_first if n not in (*pairs, *large)):
-        if most - room + sizes[number] > most * SMALL_FIELDS_SHARE:
-            large.append(number)
-        else:
-            ids = np.delete(np.arange(int(sizes[number])), UNKNOWN)
-            keys[number], room = packed(number, ids, ids), room - len(ids)
+    keys, pairs = [np.empty(0, np.int64)] * len(crosses), []
+    for number in counted:
+        left, right = crosses[number]
+        if left != right:
+            pairs.append(number)
+        elif number not in layout[0]:
+            ids = np.delete(np.arange(fields[left].size), UNKNOWN)
+            keys[number] = packed(number, ids, ids)
+    pairs.sort(key=lambda number: math.prod(fields[field].size for field in crosses[number]))
+    room = MAX_TALLIES // old_tallies.shape[2] - sum(map(len, keys))
     for done, number in enumerate(pairs):
         is_old = old_keys // ID_LIMIT**2 == number
         new = np.concatenate([sample.keys(number, crosses[number])[0] for sample in samples])
@@ -75,4 +80,4 @@ def choose_places(state: State, schema: Schema, samples: Sequence[RowSample]) ->
         dropped = max(0, len(distinct) - room // (len(pairs) - done))
         keys[number] = distinct[np.argsort(rows, kind="stable")[dropped:]]
         room -= len(keys[number])
-    return Places(keys, layout_for(crosses, large, schema), counted)
+    return Places(keys, layout, counted)
