@@ -56,7 +56,7 @@ class Measurement:
         self, work: Workload, method: Method, rows: Dataset, context: DistributedContext
     ) -> None:
         self._work, self._method, self._rows, self._context = work, method, rows, context
-        schema, side = rows.schema, context.on_rank0(lambda: work.side_inputs(rows))
+        schema, side = rows.schema, work.side_inputs(rows, context)
         self._trainer = Trainer(work.config, work.stage, schema, schema.rows, context, side)
         self.rivals: dict[str, Remote] = {}
         """The rivals' processes, which only rank 0 holds."""

@@ -19,6 +19,7 @@ from prectr.pipeline.config.schema import Config, normal_name
 from prectr.pipeline.config.stage import PRETRAIN, STAGES, Stage
 from prectr.pipeline.data.dataset import Dataset, Prepared, open_splits
 from prectr.pipeline.distributed.context import DistributedContext
+from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.jobs.planning.log import PlannedSplit, write_long_tailed
 from prectr.pipeline.jobs.planning.model_sizes import counted_side_inputs
@@ -139,12 +140,12 @@ class Workload:
         )
         return Dataset.of(folder, schema, split)
 
-    def side_inputs(self, rows: Dataset) -> State:
+    def side_inputs(self, rows: Dataset, group: RankGroup = SINGLE_PROCESS) -> State:
         """Count the side inputs that `fit` would, on the user's data or else on these rows."""
         if not (self.stage.supervised and self.config.finetune.side_inputs):
             return {}
         splits = open_splits(self.data) if self.data else {"train": rows}
-        return counted_side_inputs(self.config, splits)
+        return counted_side_inputs(self.config, splits, group=group)
 
     def _synthetic_schema(self) -> Schema:
         if self.objective == "cl4ctr":

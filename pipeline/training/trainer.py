@@ -62,6 +62,7 @@ class Trainer:
         )
         self.evaluation_batch_size = activations.evaluation_rows(context.size)
         peak = activations.peak(self.batch_size, schema.rows, context.size)
+        peak += sum(tensor.nbytes for tensor in (side or {}).values())
         model = build_model(config, stage, schema, side)
         self.corruption, self.side_inputs = model.corruption, model.side_inputs
         layout = layout or plan_layout(model, schema, config.tables, self.batch_size, peak, context)

@@ -16,7 +16,7 @@ from prectr.pipeline.checkpoint.manifests import Checkpoint, checkpoints_in
 from prectr.pipeline.checkpoint.tensor_files import TensorIndex, read_rows
 from prectr.pipeline.data.dataset import Dataset
 from prectr.pipeline.data.encoding.id_map import IdMap
-from prectr.pipeline.distributed.group import SINGLE_PROCESS, RankGroup
+from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.errors import UserError
 from prectr.pipeline.training.side_inputs import levels, tallies
 from prectr.pipeline.training.side_inputs.crosses import Cross, choose_crosses
@@ -34,7 +34,7 @@ def fitted(
     outlook: Outlook,
     crosses: Sequence[Cross],
     is_coarse: bool,
-    group: RankGroup = SINGLE_PROCESS,
+    group: RankGroup,
 ) -> State:
     """Count the wanted side inputs, of any `crosses` that are given. No hidden label is read."""
     schema, statistics = train.schema, {}

@@ -9,7 +9,6 @@ a file that is sorted by user would hide what other rows know of a user, which l
 So the validation rows decide, without their labels.
 """
 
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -60,11 +59,7 @@ def choose_folds(
     if sample.moments is None:
         return Folds()
     tenths = _starts(sample.moments, -(-len(sample.moments) // FOLDS))
-    if (
-        is_timed
-        and not os.environ.get("X_OLD")
-        and (tenths > sample.moments.min()).sum() >= _FEWEST_PERIODS - 1
-    ):
+    if is_timed and (tenths > sample.moments.min()).sum() >= _FEWEST_PERIODS - 1:
         return Folds(tenths, look_back=True)
     if later is None:
         return Folds(tenths if sample.is_grouped else None)
