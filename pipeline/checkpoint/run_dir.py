@@ -52,6 +52,8 @@ class RunManifest(Manifest):
     """The defaults that followed from the data's size, also those that the user overruled."""
     calibrates: bool = True
     """Whether finetuning ends with a calibration."""
+    looks_back: bool = False
+    """Whether a row's statistics come from its past alone, where the log has times."""
     exact_tallies: bool = False
     """Whether finetuning keeps exact tallies, in place of coarse ones."""
     choice: Choice | None = Field(default=None, exclude_if=lambda value: value is None)

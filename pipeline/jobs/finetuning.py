@@ -215,9 +215,9 @@ def _started(job: Job, source: WarmStart | None, rows: _Rows, train: Dataset) ->
     run, config, splits, context = job
     maps: IdMaps = lazy_id_maps(source, run.folder) if source else list
     updated, is_refit = source if source and source.continues else None, train is not rows.train
-    outlook = Outlook(rows.train, rows.valid, splits, is_refit)
-    train = _with_hiding(job, train, outlook, maps if updated else list)
     manifest = context.on_rank0(lambda: RunManifest.load(run.folder))
+    outlook = Outlook(rows.train, rows.valid, splits, is_refit, manifest.looks_back)
+    train = _with_hiding(job, train, outlook, maps if updated else list)
     is_coarse, wanted = not manifest.exact_tallies, config.finetune.side_inputs or ()
     side: State
     if updated:

@@ -104,6 +104,7 @@ def begin_run(
         manifest = RunManifest(settings={}, inputs=inputs, data=data, versions=versions)
         manifest.calibrates = RunManifest.load(run.folder).calibrates if begun else True
         manifest.exact_tallies = bool(begun) and RunManifest.load(run.folder).exact_tallies
+        manifest.looks_back = RunManifest.load(run.folder).looks_back if begun else True
         manifest.sources = RunManifest.load(run.folder).sources if FINETUNE in begun else []
         manifest.choice = kept_choice(run, settings.overrides) if begun else None
         save_manifest(run, manifest, settings)

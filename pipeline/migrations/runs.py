@@ -9,12 +9,16 @@ from prectr.pipeline.data import learnt
 from prectr.pipeline.io import storage
 
 
-def default_model_of(runs: Iterable[str]) -> dict[str, Any]:
-    """Return the model that a study's runs took by default, if the default was another then."""
-    manifests = map(RunManifest.load, filter(RunManifest.is_in, runs))
-    # A run that calibrates is newer, and may list a named model among its defaults.
-    defaults = (manifest.defaults for manifest in manifests if not manifest.calibrates)
-    return next(({"model.name": own["model.name"]} for own in defaults if "model.name" in own), {})
+def former_defaults(runs: Iterable[str]) -> dict[str, Any]:
+    """Return the settings that a study's runs took by default, where the default was another."""
+    former: dict[str, Any] = {}
+    for manifest in map(RunManifest.load, filter(RunManifest.is_in, runs)):
+        # A run that calibrates is newer, and may list a named model among its defaults.
+        if not manifest.calibrates and "model.name" in manifest.defaults:
+            former["model.name"] = manifest.defaults["model.name"]
+        if manifest.exact_tallies and manifest.settings.get("model.name") == "committee":
+            former["finetune.reuse"] = "weights"
+    return former
 
 
 def repeats_unrecorded_rows(source: RunDir, request: Mapping[str, Any]) -> bool:

@@ -24,7 +24,7 @@ from prectr.pipeline.study.arms import CONTROL, Arm, make_groups
 from prectr.pipeline.study.interval import interval, rows_variance
 from prectr.pipeline.study.search import Trial, check_space, confirm, count_trials, search
 from prectr.pipeline.study.space import Space, check_trials, default_space, split_search
-from prectr.pipeline.study.study_dir import Study, pretraining_kind, seconds_of, with_its_model
+from prectr.pipeline.study.study_dir import Study, pretraining_kind, seconds_of, with_its_defaults
 
 MAX_SEEDS, MAX_ARMS = 100, 500
 Figures = dict[str, Any]
@@ -56,7 +56,7 @@ def compare(
     design: Design,
     context: DistributedContext,
 ) -> Figures:
-    fixed, searched = split_search(context.on_rank0(lambda: with_its_model(out, overrides)))
+    fixed, searched = split_search(context.on_rank0(lambda: with_its_defaults(out, overrides)))
     groups = make_groups(fixed, design.models, design.objectives, design.label_fractions)
     arms = [arm for group in groups for arm in group]
     _check_design(design, len(arms), searched)

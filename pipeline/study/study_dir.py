@@ -17,10 +17,10 @@ from typing import Any, ClassVar
 from prectr.pipeline.checkpoint.manifests import BlendScore, Weights
 from prectr.pipeline.checkpoint.run_dir import DATA, REPORTS, RESULT, RUN, RunDir, RunManifest
 from prectr.pipeline.config.changes import first_difference, is_finetuning_only, on_resume
-from prectr.pipeline.config.defaults import DataSize
+from prectr.pipeline.config.defaults import DataSize, blends
 from prectr.pipeline.config.loading import Overrides
 from prectr.pipeline.config.resolver import resolve
-from prectr.pipeline.config.schema import Config, OnResume
+from prectr.pipeline.config.schema import BLEND, Config, OnResume
 from prectr.pipeline.config.stage import FINETUNE, PRETRAIN, Stage
 from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data.dataset import Prepared, open_splits
@@ -44,7 +44,7 @@ from prectr.pipeline.jobs.inputs import (
 )
 from prectr.pipeline.metrics.gauc import find_grouping
 from prectr.pipeline.migrations.adoption import adopt
-from prectr.pipeline.migrations.runs import default_model_of
+from prectr.pipeline.migrations.runs import former_defaults
 from prectr.pipeline.report.diagnostics import stage_lines
 from prectr.pipeline.sharding.planner import Cluster
 from prectr.pipeline.study.eta import EtaEstimator
@@ -241,14 +241,14 @@ def _delete_run(run: RunDir) -> None:
             record.erase()
 
 
-def with_its_model(folder: str, overrides: Mapping[str, Any]) -> Overrides:
-    """Add the model that a study's runs took by default, if the default was another then."""
+def with_its_defaults(folder: str, overrides: Mapping[str, Any]) -> Overrides:
+    """Add what a study's runs took by default, where the default was another then."""
     runs = (
         storage.join(folder, kind, name)
         for kind in (_BACKBONES, _RUNS)
         for name in storage.names_in(storage.join(folder, kind))
     )
-    return Overrides(default_model_of(runs)) | overrides
+    return Overrides(former_defaults(runs)) | overrides
 
 
 def pretraining_kind(overrides: Mapping[str, Any]) -> str:
@@ -277,8 +277,10 @@ def _name(config: Config, stage: Stage) -> str:
     counted = {
         key: value
         for key, value in flat.items()
-        if on_resume(key) is not OnResume.FREE and not key.startswith("data.")
+        if on_resume(key) is not OnResume.FREE and not key.startswith(("data.", "finetune.reuse"))
     }
+    if stage.supervised and config.pretrains and blends(config):
+        counted["finetune.reuse"] = BLEND
     digest = hashlib.sha256(json.dumps(counted, sort_keys=True).encode()).hexdigest()[:12]
     parts = flat["model.name"], flat["pretrain.objective"], flat.get("finetune.objective")
     return re.sub(r"\W+", "-", "-".join(filter(None, (*parts, f"seed{flat['seed']}", digest))))

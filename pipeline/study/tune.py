@@ -19,7 +19,7 @@ from prectr.pipeline.study.space import (
     default_space,
     split_search,
 )
-from prectr.pipeline.study.study_dir import BEST, TRIALS, Study, pretraining_kind, with_its_model
+from prectr.pipeline.study.study_dir import BEST, TRIALS, Study, pretraining_kind, with_its_defaults
 
 DEFAULT_TRIALS = 20
 
@@ -32,7 +32,7 @@ def tune(
     trials: int | None = None,
     grid: str | None = None,
 ) -> dict[str, Any]:
-    fixed, space = split_search(context.on_rank0(lambda: with_its_model(out, overrides)), grid)
+    fixed, space = split_search(context.on_rank0(lambda: with_its_defaults(out, overrides)), grid)
     config = resolve(fixed).config
     if space and combinations(space) <= MAX_TRIALS:
         trials = trials or int(combinations(space))

@@ -146,7 +146,8 @@ def _with_rows(statistics: State, train: Dataset, outlook: Outlook, group: RankG
 
     def choose() -> tuple[Places, Folds]:
         samples, later = [rows.sample for rows in counted], (outlook.later or [None])[-1]
-        crosses, is_timed = crosses_of(statistics), train.splitting.is_timed
+        crosses, splitting = crosses_of(statistics), train.splitting
+        is_timed = outlook.looks_back and splitting.is_timed and splitting.has_moments
         folds = choose_folds(samples[0], crosses, outlook.earlier, later, is_timed)
         return choose_places(statistics, train.schema, samples), folds
 

@@ -28,6 +28,8 @@ class Outlook:
     valid: Dataset
     splits: Mapping[str, Dataset]
     is_refit: bool
+    looks_back: bool = True
+    """Whether a row's statistics may come from its past alone, where the log has times."""
 
     @property
     def earlier(self) -> RowSample:
