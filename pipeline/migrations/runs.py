@@ -5,6 +5,7 @@ from typing import Any
 
 from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest
 from prectr.pipeline.config.stage import FINETUNE
+from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data import learnt
 from prectr.pipeline.io import storage
 
@@ -16,7 +17,7 @@ def former_defaults(runs: Iterable[str]) -> dict[str, Any]:
         # A run that calibrates is newer, and may list a named model among its defaults.
         if not manifest.calibrates and "model.name" in manifest.defaults:
             former["model.name"] = manifest.defaults["model.name"]
-        if manifest.exact_tallies and manifest.settings.get("model.name") == "committee":
+        if manifest.exact_tallies and make_config(manifest.settings).pretrains:
             former["finetune.reuse"] = "weights"
     return former
 

@@ -8,14 +8,16 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
-from support import result
+from support import SMALL, result
 from support.reference import read_whole
 
 import prectr as library
 from prectr.modules.schema import UNKNOWN
 from prectr.pipeline.data.cold_start import Hiding, hiding_for, hiding_rates, unknown_shares
 from prectr.pipeline.data.dataset import open_splits
+from prectr.pipeline.data.encoding.encoder import load_schema
 from prectr.pipeline.data.loader import BatchLoader
+from prectr.pipeline.serving.loading import RunTensors, settings_of
 
 pytestmark = pytest.mark.usefixtures("no_report")
 BRIEF = ["--label", "click", "pretrain.objective=none", "precision=fp32"]
@@ -207,3 +209,33 @@ def test_saved_work_of_version_1_goes_on_with_its_default_model(prectr, refused,
     manifest = tmp_path / "run.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 1}))
     assert "already finished" in prectr(*command).err
+
+
+def test_a_value_that_occurs_once_has_statistics_and_no_embedding_of_its_own(prectr, tmp_path):
+    random = np.random.default_rng(0)
+    users = random.integers(4000, size=5000)
+    log = pd.DataFrame(
+        {
+            "row": [f"row-{number}" for number in range(len(users))],
+            "user": [f"user-{user}" for user in users],
+            "slot": random.choice(["top", "side"], len(users)),
+            "click": users % 2,
+        }
+    )
+    for name, rows in (("train", log[:4000]), ("valid", log[4000:4500]), ("test", log[4500:])):
+        rows.to_csv(tmp_path / f"{name}.csv", index=False)
+    held_out = "--valid", tmp_path / "valid.csv", "--test", tmp_path / "test.csv"
+    roles = "data.columns.user=category", "data.columns.row=category", "data.split_group="
+    command = "fit", tmp_path / "train.csv", *held_out, "--label", "click", *SMALL, *roles
+    for name, more in (("run", ()), ("twice", ("data.min_count=2",))):
+        prectr(*command, "pretrain.objective=none", *more, "--out", tmp_path / name)
+    counts, later = log["user"][:4000].value_counts(), log[4500:]
+    later = later[later["user"].map(counts) == 1]
+    found, blind = (library.load(tmp_path / name).predict(later) for name in ("run", "twice"))
+    assert roc_auc_score(later["click"], found) > 0.95
+    assert roc_auc_score(later["click"], blind) < 0.6
+    row, user, _ = (schema := load_schema(str(tmp_path / "run"))).fields
+    assert (row.size, user.size) == (2, 2 + len(counts))
+    stored = RunTensors(str(tmp_path / "run"), settings_of(str(tmp_path / "run"), False), schema)
+    table = stored.field_rows(1, 0, user.size).numpy()
+    assert ((table == table[UNKNOWN]).all(1) == (user.counts[:] == 1))[2:].all()

@@ -103,6 +103,7 @@ def test_a_study_resumes_to_the_same_figures_and_takes_a_further_seed(prectr):
         Path("study", name).unlink()
     compare = "compare", *STUDY, "--objectives", "rfd", "--trials", 2, "--seeds"
     assert "  step " not in prectr("tune", *STUDY).err + prectr(*compare, 2).err
+    best["finetune"]["reuse"] = "weights"  # That was the default, and `fit` must be told so now.
     assert tomllib.loads(Path("study/best.toml").read_text()) == best
     for name, figures in expected.items():
         assert_contains(read_json(f"study/{name}"), figures, tolerance=1e-9)

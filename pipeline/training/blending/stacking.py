@@ -1,7 +1,7 @@
 """Weighing several models' logits by rows that none of them has learnt (Breiman, 1996).
 
-No weight is negative. Each starts from its model's chance of being the best alone (Yao et al., 2018),
-and few rows move it only a little. So the blend is no worse than that model, but for chance.
+No weight is negative. Each starts from its model's chance of being the best alone (Yao et al.,
+2018), and few rows move it only a little. So the blend is no worse than that model, but for chance.
 """
 
 import numpy as np
@@ -34,7 +34,7 @@ def stack(
 
 
 def _chances_of_least(losses: Floats) -> Floats:
-    """Return how often each column of [rows, models] losses would have the least sum in new rows."""
+    """Return how often each column of [rows, models] losses would sum to the least in new rows."""
     spread = np.atleast_2d(np.cov(losses.T, ddof=0)) * len(losses)
     sums = np.random.default_rng(0).multivariate_normal(losses.sum(0), spread, _DRAWS, "ignore")
     return np.bincount(sums.argmin(1), minlength=len(spread)) / _DRAWS
