@@ -19,6 +19,13 @@ def _with_first_default_model(run: Content) -> Content:
     return run | {"defaults": run.get("defaults", {}) | {"model.name": "dcnv2"}}
 
 
+def _without_blends(run: Content) -> Content:
+    """Up to version 2, finetuning trained a backbone's weights further, and kept exact tallies."""
+    reuse = {"finetune.reuse": "weights"}
+    kept = {name: run.get(name, {}) | reuse for name in ("settings", "defaults")}
+    return run | kept | {"exact_tallies": True}
+
+
 def _with_splitting(prepared: Content) -> Content:
     """Up to version 2, the order of the rows stood for time wherever the split was not random."""
     request = prepared["request"]
@@ -35,7 +42,7 @@ _UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {
     ("prepared.json", 2): _with_splitting,
     ("result.json", 2): lambda result: {"split": "", "refitted": [], "warnings": []} | result,
     ("run.json", 1): _with_first_default_model,
-    ("run.json", 2): lambda run: run | {"exact_tallies": True},
+    ("run.json", 2): _without_blends,
 }
 """Each function takes a file of this name and version to the next. Most steps only add keys that
 have a default, and need none."""

@@ -5,21 +5,18 @@ from typing import Any
 
 from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest
 from prectr.pipeline.config.stage import FINETUNE
-from prectr.pipeline.config.validation import make_config
 from prectr.pipeline.data import learnt
 from prectr.pipeline.io import storage
 
 
 def former_defaults(runs: Iterable[str]) -> dict[str, Any]:
     """Return the settings that a study's runs took by default, where the default was another."""
-    former: dict[str, Any] = {}
-    for manifest in map(RunManifest.load, filter(RunManifest.is_in, runs)):
-        # A run that calibrates is newer, and may list a named model among its defaults.
-        if not manifest.calibrates and "model.name" in manifest.defaults:
-            former["model.name"] = manifest.defaults["model.name"]
-        if manifest.exact_tallies and make_config(manifest.settings).pretrains:
-            former["finetune.reuse"] = "weights"
-    return former
+    # A run that calibrates is newer, and may list a named model among its defaults.
+    return {
+        key: manifest.defaults[key]
+        for manifest in map(RunManifest.load, filter(RunManifest.is_in, runs))
+        if (key := "finetune.reuse" if manifest.calibrates else "model.name") in manifest.defaults
+    }
 
 
 def repeats_unrecorded_rows(source: RunDir, request: Mapping[str, Any]) -> bool:

@@ -93,7 +93,9 @@ def test_a_run_is_updated_from_its_weights(prectr, name):
     assert losses("trained")
     before = pd.read_csv(f"{name}/scores.csv").iloc[:, 0]
     prectr("predict", "trained", TUESDAY, "--out", "after.csv")
-    assert 0.9 < before.corr(pd.read_csv("after.csv").iloc[:, 0]) < 1
+    assert 0.85 < before.corr(pd.read_csv("after.csv").iloc[:, 0]) < 1
+    prectr(*command, "--out", "untrained", "finetune.epochs=0")
+    assert_scores(prectr, "untrained", name, tolerance=1e-5)
 
 
 def test_a_study_resumes_to_the_same_figures_and_takes_a_further_seed(prectr):

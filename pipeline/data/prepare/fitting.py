@@ -132,7 +132,7 @@ class Fitting:
         """Ranks share the pieces to count, and then the tables to choose for, on top of any `old`.
 
         Unless the vocabulary `grows`, the rows count only for the columns that `old` lacks.
-        `of_events` writes further files of counts. The last result lists the fields that `has_rare`.
+        `of_events` writes further files of counts. Last come the fields that `has_rare`.
         """
         group, threads, passes = self.group, threads_of(self.database), self.passes
         fields, tables, stored = owners(columns), tables_of(columns), len(old.columns) if old else 0

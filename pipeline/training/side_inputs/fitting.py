@@ -145,7 +145,8 @@ def _with_rows(statistics: State, train: Dataset, outlook: Outlook, group: RankG
     counted = [outlook.labelled(train), *others]
 
     def choose() -> tuple[Places, Folds]:
-        samples, later = [rows.sample for rows in counted], (outlook.later or [None])[-1]
+        samples = [rows.sample for rows in counted]
+        later = outlook.later[-1] if outlook.later else None
         crosses, splitting = crosses_of(statistics), train.splitting
         is_timed = outlook.looks_back and splitting.is_timed and splitting.has_moments
         folds = choose_folds(samples[0], crosses, outlook.earlier, later, is_timed)

@@ -57,7 +57,7 @@ class Outlook:
         """Return each field's share of the `soonest` rows that is embedded as out of vocabulary."""
         late, schema = self.valid.late or LateValues({}), self.valid.schema
         by_field = zip(schema.single_valued, self.soonest.ids, strict=True)
-        return np.mean([(ids == UNKNOWN) | late.among(n, ids) for n, ids in by_field], 1)
+        return np.array([((ids == UNKNOWN) | late.among(n, ids)).mean() for n, ids in by_field])
 
     def labelled(self, train: Dataset) -> CountedRows:
         """Return the rows to count, for the measured model's rows or the refit's."""
