@@ -87,12 +87,11 @@ def scaled_log(folder: str, rows: int | None, settings: DataSettings) -> Planned
     for owner in set(small.owners):
         if columns[owner].role in ("category", "bag") and not columns[owner].hash_size:
             tables[owner] = grown(small.fields[owner].counts, times)
-    fields = list(small.fields)
-    for number, owner in enumerate(small.owners):
-        if owner in tables:
-            size = FIRST_VALUE + min(tables[owner].values, settings.max_vocabulary or _MANY_ROWS)
-            total = round(summary_of(fields[number].counts).total * times)
-            fields[number] = replace(fields[number], counts=_EvenCounts(size, total))
+    fields, most = [], settings.max_vocabulary or _MANY_ROWS
+    for field, owner in zip(small.fields, small.owners, strict=True):
+        size = FIRST_VALUE + min(tables[owner].values, most) if owner in tables else field.size
+        total = math.ceil(summary_of(field.counts).total * times)
+        fields.append(replace(field, counts=_EvenCounts(size, total)))
     schema = replace(small, fields=tuple(fields), rows=math.ceil(small.rows * times))
     splits = {
         name: PlannedSplit(math.ceil(len(split) * times), schema, split.copies)

@@ -57,6 +57,16 @@ def test_a_sample_tells_the_sizes_of_a_log_ten_times_as_long(prectr, plan, conte
     assert planned["steps"] == pytest.approx(own["steps"], rel=0.02)
 
 
+def test_more_rows_change_neither_a_hashed_table_nor_a_bag_s_length(prectr, plan, log, tmp_path):
+    roles = "data.hash.user=50", "data.hash.item=50", "data.columns.site=bag:-"
+    prectr("prepare", log, "--label", "click", "--out", tmp_path, *roles)
+    job = tmp_path, "--device", "80", "batch_size=256", "pretrain.objective=none"
+    sample, whole = (plan(*job, *rows) for rows in ((), ("--rows", "1e9")))
+    assert whole["features"] == sample["features"]
+    first, second = (own["stages"]["finetune"]["ranks"][0] for own in (sample, whole))
+    assert first["tables"] == second["tables"]
+
+
 def test_the_steps_are_those_that_fit_takes(plan, context, log, tmp_path):
     job = ["pretrain.epochs=2", "finetune.epochs=1", "finetune.reuse=weights", "model.hidden=8"]
     fit(context, {"train": log}, tmp_path, [*job, "data.split_by=time"])
