@@ -17,6 +17,7 @@ from prectr.pipeline.data.values import numbers, spellings, times
 from prectr.pipeline.data.values.arrays import (
     TEXT,
     as_mask,
+    content_of,
     is_moment,
     matching,
     replaced,
@@ -28,7 +29,8 @@ from prectr.pipeline.data.values.text import LIST_MARK
 Indices = NDArray[np.integer]
 
 _BOOLEANS = pa.array(spellings.BOOLEANS, TEXT)
-_HARMLESS_BYTES = bytes(set(range(256)).difference(spellings.VARIANT_BYTES))
+_INITIALS = "".join(word[0] for word in spellings.BOOLEANS).encode()
+_HARMLESS_BYTES = bytes(set(range(256)).difference(spellings.VARIANT_BYTES, _INITIALS))
 
 
 class Tokens(NamedTuple):
@@ -63,7 +65,7 @@ def tokenise(column: Column, cells: pa.Array) -> Tokens:
     if column.role == "bag":
         return _bag_tokens(column, cells)
     cells = texts_of(cells)
-    content = _content(cells)
+    content = content_of(cells)
     if b"\\" in content and column.null_text:
         cells = pc.if_else(pc.equal(cells, column.null_text), None, cells)
     if LIST_MARK.encode() in content:
@@ -71,18 +73,19 @@ def tokenise(column: Column, cells: pa.Array) -> Tokens:
     return Tokens([_hashed(column, spelt_all(column, cells))], np.arange(len(cells)))
 
 
-def _content(texts: pa.Array) -> bytes:
-    return bytes(texts.buffers()[2] or b"")
-
-
 def spelt_all(column: Column, texts: pa.Array) -> pa.Array:
     """Return `Column.spelt` of each text."""
     texts = texts_of(texts)
     if column.flag:
         return replaced(texts, as_mask(texts.is_valid()), column.spelt)
-    variant = as_mask(pc.is_in(texts, _BOOLEANS))
-    if _content(texts).translate(None, _HARMLESS_BYTES):
-        variant = matching(texts, spellings.VARIANT)
+    variant = np.zeros(len(texts), np.bool_)
+    if telling := content_of(texts).translate(None, _HARMLESS_BYTES):
+        are_initials = not telling.translate(None, _INITIALS)
+        variant = (
+            as_mask(pc.is_in(texts, _BOOLEANS))
+            if are_initials
+            else matching(texts, spellings.VARIANT)
+        )
     if column.width:
         short = as_mask(pc.less(pc.binary_length(texts), column.width))
         variant = variant | (short & as_mask(pc.ascii_is_decimal(texts)) if short.any() else short)

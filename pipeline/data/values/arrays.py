@@ -28,6 +28,11 @@ def as_mask(flags: pa.Array) -> NDArray[np.bool_]:
     return np.asarray(flags.fill_null(False) if flags.null_count else flags)
 
 
+def content_of(texts: pa.Array) -> bytes:
+    """Return the bytes of all the texts, and of any others that share their buffer."""
+    return bytes(texts.buffers()[2] or b"")
+
+
 def with_nulls(texts: pa.Array) -> pa.Array:
     """Turn each `NULL_TEXT` into a null."""
     is_null = pc.equal(texts, text.NULL_TEXT)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from prectr.pipeline.data.values.arrays import is_number, matching, texts_of
+from prectr.pipeline.data.values.arrays import as_mask, content_of, is_number, matching, texts_of
 from prectr.pipeline.data.values.text import DURATION, PER_SECOND, shortest
 
 Numbers = NDArray[np.float64]
@@ -97,7 +97,11 @@ def read_plain(cells: pa.Array, mark: str = ".") -> Numbers:
     if is_number(cells.type):
         return np.array(cells.to_numpy(zero_copy_only=False), np.float64)
     texts = texts_of(cells)
-    plain = matching(texts, rf"^-?[0-9]+([{mark}][0-9]+)?$")
+    content = content_of(texts)
+    if b"-" in content or mark.encode() in content:
+        plain = matching(texts, rf"^-?[0-9]+([{mark}][0-9]+)?$")
+    else:  # This is many times as fast as the pattern.
+        plain = as_mask(pc.ascii_is_decimal(texts))
     chosen = texts if plain.all() else texts.filter(plain)
     if mark != ".":
         chosen = pc.replace_substring(chosen, mark, ".")
