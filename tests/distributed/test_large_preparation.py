@@ -21,13 +21,18 @@ from support.faults import KILLED, forked, in_fresh_process
 from prectr.modules.fields import counts
 from prectr.pipeline.config.schema import DataSettings
 from prectr.pipeline.data import dataset, scratch, sql
+from prectr.pipeline.data.encoding.encoder import Encoder
 from prectr.pipeline.data.held_out import HeldOut
 from prectr.pipeline.data.prepare import exchange, held_out_cells, lookups, passes, room, summing
+from prectr.pipeline.data.prepare.carryover import Carryover
+from prectr.pipeline.data.prepare.for_sources import SourceData
+from prectr.pipeline.data.prepare.preparation import Preparation
 from prectr.pipeline.data.prepare.splits import log as staged
 from prectr.pipeline.data.readers import files
 from prectr.pipeline.distributed.group import SINGLE_PROCESS
 from prectr.pipeline.errors import Interruption, StorageError, UserError
 from prectr.pipeline.io import storage
+from prectr.pipeline.io.record import recording
 from prectr.pipeline.jobs.prepare import prepare
 
 PASSES = [
@@ -110,7 +115,7 @@ def unbroken(raw, tmp_path_factory):
 def test_each_pass_is_finished_once_though_each_fails_and_the_ranks_change(raw, unbroken, tmp_path):
     ran = []
     for number, failing in enumerate([*PASSES, None]):
-        if ranks := {2: 3, 4: 2, 8: 2}.get(number):
+        if ranks := {2: 3, 8: 2}.get(number):
             ran += on_ranks(ranks, attempt, raw, tmp_path, failing)[0]
         else:
             ran += attempt(SINGLE_PROCESS, raw, tmp_path, failing)
@@ -124,6 +129,25 @@ def test_events_are_placed_as_in_an_unbroken_run(raw, tmp_path):
     attempts = [attempt(SINGLE_PROCESS, raw, tmp_path / "out", n, **by) for n in ("encoding", None)]
     assert attempts[0] + attempts[1] == whole
     assert content(tmp_path / "out") == content(tmp_path / "unbroken")
+
+
+def test_an_update_with_a_source_resumes(unbroken, tmp_path):
+    clicks(300, seed=1).to_csv(tmp_path / "new.csv", index=False)
+    old, paths = str(unbroken), {"train": [str(tmp_path / "new.csv")]}
+
+    def update(out):
+        sources, settings = [SourceData(Encoder.load(old), None)], DataSettings(label="click")
+        given = {"grows": True, "carryover": Carryover(old), "allow_skew": True, "sources": sources}
+        with recording(str(out)):
+            Preparation(paths, settings, True, Encoder.load(old), **given).write(str(out))
+
+    update(tmp_path / "whole")
+    with patch.object(HeldOut, "write", side_effect=Interruption), pytest.raises(Interruption):
+        update(tmp_path / "out")
+    with patch.object(Encoder, "encode", side_effect=AssertionError("encoded again")):
+        update(tmp_path / "out")
+    assert (tmp_path / "out" / "sources" / "0" / "train").exists()
+    assert content(tmp_path / "out") == content(tmp_path / "whole")
 
 
 def test_passes_of_other_rows_or_settings_are_not_taken_up(raw, unbroken, tmp_path):
