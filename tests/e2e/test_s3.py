@@ -122,17 +122,18 @@ def counted_preparation(context, bucket):
     requests = []
     storage.S3._client.meta.events.register("before-send.s3", lambda **_: requests.append(1))
     dataset.GROUP_ROWS, dataset.GROUPS_PER_PART, lock.RENEW_SECONDS = 200, 1, 600
-    prepare({"train": [f"{bucket}/days"]}, DataSettings(label="click"), f"{bucket}/data", context)
+    settings = DataSettings(label="click", drop=["time", "brand", "site", "country", "device"])
+    prepare({"train": [f"{bucket}/days"]}, settings, f"{bucket}/data", context)
     return len(requests)
 
 
 def test_rank_0_makes_at_most_twice_the_requests_of_another_rank(client, bucket, log):
     header, *rows = log.read_text().splitlines()
-    for day in range(4):
+    for day in range(6):
         text = "\n".join([header, *rows[day * 250 :][:250]])
         client.put_object(Bucket=bucket.removeprefix("s3://"), Key=f"days/{day}.csv", Body=text)
-    first, second = on_ranks(2, counted_preparation, bucket)
-    assert first <= 2 * second
+    first, *others = on_ranks(3, counted_preparation, bucket)
+    assert first <= 2 * min(others)
     assert not storage.exists(f"{bucket}/data/.scratch")
 
 
