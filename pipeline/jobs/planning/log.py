@@ -30,7 +30,7 @@ from prectr.pipeline.jobs.planning.vocabulary_growth import Growth, grown
 _MANY_ROWS = 1 << 40
 _SHARES = {"train": 0.8, "valid": 0.1, "test": 0.1}
 _SAMPLE_ROWS = 1 << 13
-_VALUE_BYTES, _KEY_BYTES = 5, 8
+_VALUE_BYTES, _KEY_BYTES = 5, 6
 """A short value takes about so much in a vocabulary's file, and a row's key in the record."""
 
 
