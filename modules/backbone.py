@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from prectr.modules.events import Events
     from prectr.modules.seats import Seats
+    from prectr.modules.side_inputs.layer import Addend
 
 INIT_STD = 0.01
 
@@ -58,12 +59,12 @@ class Mask(nn.Module):
         embeddings: Tensor,
         masked: Tensor | None,
         lookup_only: int,
-        addend: Tensor | None = None,
+        addend: Addend | None = None,
     ) -> Tensor:
         if lookup_only:
             embeddings = embeddings[:-lookup_only]
         if addend is not None:
-            embeddings = reduced(embeddings) + addend
+            embeddings = addend.added_to(reduced(embeddings))
         if masked is not None and self.vector is not None:
             # This is exact at weights of 0 and 1, and unlike `where` is vectorised on a CPU.
             weights = masked[..., None].to(embeddings.dtype)
@@ -126,7 +127,7 @@ class Backbone(nn.Module):
         lookup_only: int = 0,
         dense: Tensor | None = None,
         unrolled: KeyedJaggedTensor | None = None,
-        addend: Tensor | None = None,
+        addend: Addend | None = None,
         events: Events | None = None,
         seats: dict[int, Seats] | None = None,
     ) -> Encoding:

@@ -14,6 +14,8 @@ _SHARING = 4
 _ROW_EDGES, _ROWS = (1e-4, 4.5, 9.5), (0.0, 1.9, 6.6, 13.8)
 _SHARE_EDGES, _SHARES = (0.22, 0.51, 0.78), (0.13, 0.38, 0.65, 0.87)
 """Whichever bands of rows and of clicked shares a rare tally falls into, so do other tallies."""
+ROW_BANDS = dict(zip(_ROWS[1:], (range(1, 5), range(5, 10), range(10, RARE_BELOW)), strict=True))
+"""The counts of rows that each rounded count stands for."""
 
 
 def with_coarse(statistics: State) -> State:

@@ -27,6 +27,12 @@ class TargetStatistics(TallyTable):
     rates: Tensor
     centres: Tensor
     """The [C, labels] means of the input that tells how many rows had the key."""
+    embedded_from: Tensor | None
+    """[C]: with fewer rows than this, a value has its statistics in place of its embedding.
+
+    A rare value's embedding learns the clicks of all its rows, and so would tell a training row,
+    beside the tally of the other folds, its own label. A long run finds that out.
+    """
     fold_rates: Tensor | None
     order: Tensor | None
     """Each cross's place among the keyed crosses and then the large fields, if there are any."""
@@ -43,8 +49,8 @@ class TargetStatistics(TallyTable):
     def take(self, state: State) -> None:
         super().take(state)
         self.coarse = TallyTable(coarse) if (coarse := within(state, COARSE)) else None
-        for name in ("slots", "rates", "centres"):
-            self.register_buffer(name, state[name])
+        for name in ("slots", "rates", "centres", "embedded_from"):
+            self.register_buffer(name, state.get(name))
         for name in ("fold_rates", "edges"):
             self.register_buffer(name, state.get(name), persistent=False)
         values, order = within(state, "values"), None
@@ -61,24 +67,40 @@ class TargetStatistics(TallyTable):
             return torch.bucketize(moments, self.edges, right=True) % FOLDS
         return numbers % FOLDS
 
-    def forward(self, ids: Tensor, folds: Tensor | None) -> Tensor:
-        """Map [fields of one id, B] ids to [F, B, D]. Training rows come with their folds."""
-        inputs = pad(self.inputs(ids, folds), (0, 0, 0, 0, 0, 1))
+    def forward(self, ids: Tensor, folds: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Map [fields of one id, B] ids to [F, B, D], and any [F, B] factors of the embeddings.
+
+        Training rows come with their folds.
+        """
+        tallies, kept = self._look_up(ids, folds), None
+        if self.embedded_from is not None:
+            rows = tallies.unflatten(1, self.tallies.shape[1:])[:, ::2].sum(1).amax(1)
+            is_kept = pad((rows >= self.embedded_from[:, None]).float(), (0, 0, 0, 1), value=1.0)
+            kept = (
+                is_kept.index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape).amin(1)
+            )
+        inputs = pad(self._inputs(tallies, folds), (0, 0, 0, 0, 0, 1))
         hosted = inputs.index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape)
         weight = pad(self.weight, (0, self.unserved))
-        return torch.bmm(hosted.flatten(1, 2).transpose(1, 2), weight)
+        return torch.bmm(hosted.flatten(1, 2).transpose(1, 2), weight), kept
 
     def inputs(self, ids: Tensor, folds: Tensor | None) -> Tensor:
         """Return [C, 3 x labels, B]: the excess rate, the smoothed log odds ratio and the count."""
+        return self._inputs(self._look_up(ids, folds), folds)
+
+    def _look_up(self, ids: Tensor, folds: Tensor | None) -> Tensor:
+        """Return the [C, sums x labels, B] tallies."""
+        found = (self.coarse or self).look_up(ids, folds)
+        if self.values is not None and self.order is not None:
+            found = torch.cat([found, self.values(ids, folds)]).index_select(0, self.order)
+        return found.transpose(1, 2).contiguous()
+
+    def _inputs(self, tallies: Tensor, folds: Tensor | None) -> Tensor:
         rate = self.rates[:, None]
         if folds is not None:
             assert self.fold_rates is not None
             rate = self.fold_rates[folds].T
-        found = (self.coarse or self).look_up(ids, folds)
-        if self.values is not None and self.order is not None:
-            found = torch.cat([found, self.values(ids, folds)]).index_select(0, self.order)
-        found = found.transpose(1, 2).contiguous()
-        rows, excess, *unlabelled = found.chunk(self.tallies.shape[1], dim=1)
+        rows, excess, *unlabelled = tallies.chunk(self.tallies.shape[1], dim=1)
         # After updates on days of other rates, the excess can be more than the rate allows.
         lift = excess / (rows + _PRIOR_ROWS)
         odds = (1 + lift / rate).clamp(min=0.01) / (1 - lift / (1 - rate)).clamp(min=0.01)

@@ -17,8 +17,8 @@ from prectr.modules.inference.blend import Blend, ProbedSource
 from prectr.modules.inference.model import InferenceModel
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import Schema
-from prectr.modules.side_inputs.coarsening import coarse_tallies
 from prectr.modules.side_inputs.key_index import State, within
+from prectr.modules.side_inputs.rare_bands import coarse_values
 from prectr.pipeline.checkpoint import state_names
 from prectr.pipeline.checkpoint.manifests import Weights, score_lines
 from prectr.pipeline.checkpoint.run_dir import RunDir, RunManifest
@@ -154,7 +154,7 @@ class StoredTensors:
         rates = read(state_names.CLICK_RATES, 0, labels)
         for span in spans(0, rows):
             exact = read(state_names.VALUE_TALLIES, span.start, span.stop - span.start)
-            yield coarse_tallies(exact, rates)
+            yield coarse_values(exact, rates)
 
     def field_rows(self, owner: int, first: int, count: int) -> Tensor:
         """Read some rows, with their padding, of the main table of a field that owns one."""

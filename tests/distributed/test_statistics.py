@@ -11,12 +11,13 @@ from support import SMALL, fit, logged, make_rows, on_ranks
 
 import prectr as library
 from prectr.modules.schema import UNKNOWN
+from prectr.modules.side_inputs import rare_bands
 from prectr.modules.side_inputs.layer import SideInputs
 from prectr.pipeline.checkpoint.state_names import VALUE_TALLIES
 from prectr.pipeline.config.loading import read_settings
 from prectr.pipeline.data import dataset
 from prectr.pipeline.jobs import train as jobs
-from prectr.pipeline.training.side_inputs import fitting, keys, sample
+from prectr.pipeline.training.side_inputs import fitting, keys, sample, tallies
 from prectr.pipeline.training.side_inputs.outlook import Outlook
 
 CROSSES = [(0, 0), (1, 1), (2, 2), (3, 3), (0, 1)]
@@ -25,7 +26,8 @@ SETTINGS += ["model.batch_norm=false", "metrics.importance_rows=0"]
 
 
 def with_keys_for(context, ids, function, *arguments):
-    """Run on a rank of its own, where fields past so many ids are large."""
+    """Run on a rank of its own, where fields past so many ids are large, and else treated alike."""
+    tallies.EMBEDDED_FROM, rare_bands.ROW_BANDS = 0, {}
     keys.SMALL_FIELDS_SHARE = ids / keys.MAX_TALLIES
     return function(context, *arguments)
 
@@ -81,7 +83,10 @@ def two_days(context, folder, name):
 
 
 @pytest.mark.slow
-def test_a_run_and_its_update_are_the_same_with_large_fields(tmp_path, context, prectr):
+def test_a_run_and_its_update_are_the_same_with_large_fields(
+    tmp_path, context, prectr, monkeypatch
+):
+    monkeypatch.setattr(rare_bands, "ROW_BANDS", {})
     for day in (1, 2, 3):
         write_day(tmp_path / f"{day}.csv", day)
     expected = two_days(context, tmp_path, "keyed")

@@ -8,9 +8,10 @@ import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
+from prectr.modules.fields.counts import RARE_BELOW
 from prectr.modules.schema import Schema
-from prectr.modules.side_inputs.coarsening import coarse_tallies
 from prectr.modules.side_inputs.key_index import State, index_of
+from prectr.modules.side_inputs.rare_bands import coarse_values
 from prectr.modules.side_inputs.statistics import FOLDS
 from prectr.modules.side_inputs.tally_table import ID_LIMIT, packed
 from prectr.pipeline.data.encoding.id_map import IdMap
@@ -21,6 +22,9 @@ from prectr.pipeline.training.side_inputs.folds import Folds
 from prectr.pipeline.training.side_inputs.keys import Keys, Places, crosses_of, keyed_tallies
 from prectr.pipeline.training.side_inputs.sample import RowSample
 from prectr.pipeline.training.side_inputs.value_shards import BLOCK_ROWS, dealt, shard_state
+
+EMBEDDED_FROM = RARE_BELOW - 0.5
+"""A large field's value needs more rows than this for its embedding to be used."""
 
 Tallies = NDArray[np.float32]
 
@@ -56,6 +60,8 @@ def added(
     if places.layout.size:
         values = _with_values(state, places, counter, rates, sizes, ranks)
         ranks.add_up(sizes)
+        is_large = np.isin(range(len(crosses)), places.layout[0])
+        values["embedded_from"] = torch.from_numpy(is_large * EMBEDDED_FROM).float()
     np.add.at(sizes, keys // ID_LIMIT**2, _sizes(views[:, FOLDS]))
     # The weights were trained for the centres that a cross already has.
     fresh = torch.from_numpy(sizes / np.maximum(counter.weights, 1)).float()
@@ -86,7 +92,7 @@ def _with_values(
     for first in range(0, len(exact), BLOCK_ROWS):
         span = slice(first, first + BLOCK_ROWS)
         block = counter.tallies(counter.values[:, span]) + exact[span, None]
-        exact[span], views[span] = block[:, FOLDS], coarse_tallies(torch.from_numpy(block), rates)
+        exact[span], views[span] = block[:, FOLDS], coarse_values(torch.from_numpy(block), rates)
         fields = starts.searchsorted(counter.own[span], "right") - 1
         np.add.at(sizes, large[fields], _sizes(exact[span]))
     return shard_state(torch.from_numpy(places.layout), torch.from_numpy(exact), views, ranks)
@@ -129,7 +135,11 @@ def remapped(state: State, maps: Sequence[IdMap]) -> State:
 
 def emptied(state: State) -> State:
     keys, tallies = keyed_tallies(state)
-    kept = {name: tensor for name, tensor in state.items() if not name.startswith("values.")}
+    kept = {
+        name: tensor
+        for name, tensor in state.items()
+        if not name.startswith(("values.", "embedded_from"))
+    }
     return _with_tallies(kept, keys[:0], tallies[:0])
 
 

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from prectr.modules.side_inputs.coarsening import coarse_tallies
 from prectr.modules.side_inputs.key_index import State
 from prectr.modules.side_inputs.layer import SideInputs
+from prectr.modules.side_inputs.rare_bands import coarse_values
 from prectr.modules.side_inputs.value_tallies import ShardedValueTallies
 from prectr.pipeline.checkpoint.local_shards import Shard
 from prectr.pipeline.checkpoint.state_names import VALUE_TALLIES
@@ -80,5 +80,5 @@ def read_shard(
                 exact[new_ids + start - own.start] = block[old_ids - first]
 
     ranks.on_all_ranks(fill)
-    views = [coarse_tallies(block, statistics["rates"]) for block in exact.split(BLOCK_ROWS)]
+    views = [coarse_values(block, statistics["rates"]) for block in exact.split(BLOCK_ROWS)]
     return shard_state(layout, exact, torch.cat(views)[:, None], ranks)

@@ -24,6 +24,8 @@ def widened_statistics(state: State, crosses: Sequence[Cross], schema: Schema) -
     parts = old.masked_fill(old == count, unused), new
     grown = {"crosses": torch.cat([state["crosses"], fresh := torch.tensor(crosses)])}
     grown["centres"] = pad(state["centres"], (0, 0, 0, len(crosses)))
+    if "embedded_from" in state:
+        grown["embedded_from"] = pad(state["embedded_from"], (0, len(crosses)))
     grown["slots"] = torch.cat([pad(p, (0, most - p.shape[1]), value=unused) for p in parts])
     if (coarse := f"{COARSE}.crosses") in state:
         aliased = len(state.get(f"{COARSE}.paired", [[]])[0])

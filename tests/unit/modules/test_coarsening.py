@@ -10,6 +10,7 @@ from prectr.modules.schema import UNKNOWN
 from prectr.modules.side_inputs import coarsening, tally_table
 from prectr.modules.side_inputs.coarsening import coarsened
 from prectr.modules.side_inputs.key_index import index_of
+from prectr.modules.side_inputs.rare_bands import coarse_values
 from prectr.modules.side_inputs.tally_table import TallyTable, packed
 
 
@@ -41,6 +42,19 @@ def test_each_rare_tally_looks_like_one_of_another_count_of_rows(rate):
         if rows < 20:
             alike[seen].add(rows)
     assert min(map(len, alike.values())) > 1
+
+
+@pytest.mark.parametrize("rate", [0.003, 0.2, 0.5, 0.93])
+def test_a_large_field_s_rare_tallies_stay_in_order_and_none_is_alone_in_its_band(rate):
+    exact = [(rows, clicks) for rows in range(20) for clicks in range(rows + 1)]
+    tallies = torch.tensor([[[rows], [clicks - rows * rate]] for rows, clicks in exact])
+    coarse, alike = coarse_values(tallies, torch.tensor([rate]))[..., 0], defaultdict(set)
+    for (rows, _), seen in zip(exact[1:], coarse[1:].tolist(), strict=True):
+        alike[tuple(seen)].add(rows)
+    assert not coarse[0].any()
+    assert min(map(len, alike.values())) > 1
+    smoothed = (rows[:, 1] / (rows[:, 0] + 4) for rows in (tallies[..., 0], coarse))
+    assert np.corrcoef(*smoothed)[0, 1] > 0.99
 
 
 def test_rare_values_share_their_pairs_and_frequent_ones_keep_theirs():

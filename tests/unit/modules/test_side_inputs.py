@@ -84,7 +84,7 @@ def test_every_fourth_member_goes_without_statistics(tmp_path, members, served):
     rows, *_ = make_rows(tmp_path, 400)
     sample = RowSample.of(rows)
     layer = TargetStatistics(first_tallies(sample, rows.schema), 2 * members, members)
-    addend = layer(torch.from_numpy(sample.ids).long(), None).unflatten(2, (members, 2))
+    addend = layer(torch.from_numpy(sample.ids).long(), None)[0].unflatten(2, (members, 2))
     assert addend.any(dim=(0, 1, 3)).tolist() == [number < served for number in range(members)]
 
 
@@ -157,6 +157,18 @@ def test_past_the_limit_the_rarest_pairs_go_and_no_single_value(monkeypatch):
     assert len(state["tallies"]) - 1 == 16
     assert packed(3, 3, 3) in state["index.keys"]
     assert np.flatnonzero(state["values.tallies"][:, 0, 0] == 0).tolist() == [1, 9 + 1]
+
+
+def test_a_rare_value_of_a_large_field_has_statistics_in_place_of_its_embedding(monkeypatch):
+    monkeypatch.setattr(keys, "MAX_TALLIES", 4 * (4 + 9))
+    sample = drawn(700)
+    state = first_tallies(sample, SCHEMA, crosses=[(0, 0), (1, 1), (2, 2), (0, 2)])
+    _, kept = TargetStatistics(state, 4, 2)(torch.from_numpy(sample.ids).long(), None)
+    rows = np.bincount(sample.ids[2], sample.weights[0])[sample.ids[2]]
+    expected = (rows >= 19.5) & (sample.ids[2] != UNKNOWN)
+    assert 0.1 < expected.mean() < 0.9
+    assert kept[:2].all()
+    assert kept[2].tolist() == expected.tolist()
 
 
 def test_only_pairs_that_tell_something_are_chosen():
