@@ -98,7 +98,7 @@ def test_only_few_labels_or_many_unlabelled_rows_get_a_trial(labelled, unlabelle
 
 def test_a_comparison_takes_auto_for_no_objective():
     (arms,) = make_groups({"pretrain.objective": "auto"}, [], [], [])
-    assert [arm.objective for arm in arms] == ["scratch", "rfd", "mfp", "cl4ctr"]
+    assert [arm.objective for arm in arms] == ["scratch", "rfd", "mfp", "cl4ctr", "untrained"]
 
 
 def test_a_trial_keeps_the_run_that_validates_better(command, named, tmp_path):

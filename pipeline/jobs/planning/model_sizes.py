@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,8 @@ from prectr.pipeline.training.side_inputs.crosses import Cross
 from prectr.pipeline.training.side_inputs.keys import MAX_TALLIES, crosses_of, layout_for
 from prectr.pipeline.training.side_inputs.outlook import Outlook
 from prectr.pipeline.training.side_inputs.sample import MAX_ROWS
+
+_MANY_RANKS = 1 << 16
 
 
 class ModelSizes(NamedTuple):
@@ -83,6 +85,13 @@ def model_sizes(config: Config, stage: Stage, log: PlannedLog, ranks: int) -> Mo
     )
 
 
+class _FirstOfMany(RankGroup):
+    """Count as the first of many ranks does, which holds all keys, but few of the large fields."""
+
+    def exchange(self, rows: Any, counts: list[int]) -> Any:
+        return rows[: counts[0]]
+
+
 def _side_inputs(config: Config, log: PlannedLog) -> tuple[State, float]:
     """Return the side inputs of the sample, and how many times larger the log's keys are.
 
@@ -90,12 +99,13 @@ def _side_inputs(config: Config, log: PlannedLog) -> tuple[State, float]:
     fixed vocabulary. A vocabulary that grows faster than that draws the power halfway to its own.
     """
     sampled, rows = len(log.sample["train"]), len(log.splits["train"])
-    side = counted_side_inputs(config, log.sample, min(1, rows / sampled))
+    share, first = min(1, min(rows, MAX_ROWS) / sampled), _FirstOfMany(0, [""] * _MANY_RANKS)
+    side = counted_side_inputs(config, log.sample, share, group=first)
     times = min(rows, MAX_ROWS / config.finetune.label_fraction) / sampled
     if times <= 1 or not (keys := _keys(side)):
         return side, 1
     crosses = crosses_of(within(side, STATISTICS))
-    of_half = max(1, _keys(counted_side_inputs(config, log.sample, 0.5, crosses)))
+    of_half = max(1, _keys(counted_side_inputs(config, log.sample, 0.5, crosses, first)))
     power = min(max(0, math.log2(keys / of_half)), 1)
     added = log.schema.features / log.sample["train"].schema.features
     power = max(power, (power + math.log(added, rows / sampled)) / 2)

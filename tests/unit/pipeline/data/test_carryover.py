@@ -66,15 +66,15 @@ def test_counts_carry_over_and_the_stalest_values_leave(tmp_path, cap):
 def test_updates_have_limits_without_a_setting(tmp_path, monkeypatch):
     monkeypatch.setattr(counting, "MAX_GROWN", 2)
     monkeypatch.setattr(counting, "MAX_WAITING", 1)
-    assert counts_of(prepared(tmp_path, 0, "aabbbccxy")) == {"a": 2, "b": 3, "c": 2}
-    assert counts_of(prepared(tmp_path, 1, "cxy")) == {"b": 3, "c": 3, "x": 2}
+    assert counts_of(prepared(tmp_path, 0, "aabbbccxy", min_count=2)) == {"a": 2, "b": 3, "c": 2}
+    assert counts_of(prepared(tmp_path, 1, "cxy", min_count=2)) == {"b": 3, "c": 3, "x": 2}
 
 
 def test_a_damaged_carryover_is_refused_and_none_is_needed(tmp_path):
-    prepared(tmp_path, 0, "aab")
+    prepared(tmp_path, 0, "aab", min_count=2)
     path = tmp_path / "0" / FILE
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(UserError, match=r"carryover\.parquet is damaged"):
         prepared(tmp_path, 1, "ab")
     path.unlink()
-    assert counts_of(prepared(tmp_path, 1, "ab")) == {"a": 3}
+    assert counts_of(prepared(tmp_path, 1, "ab", min_count=2)) == {"a": 3}
