@@ -10,7 +10,7 @@ from prectr.modules.embedding.embedder import Embedder
 from prectr.modules.embedding.history import History, Items
 from prectr.modules.interaction import Interaction
 from prectr.modules.schema import MISSING, Schema
-from prectr.modules.seats import Seats
+from prectr.modules.seats import Lists, Seats
 from prectr.modules.sequence_encoder import for_each_row
 from prectr.modules.side_inputs.layer import SideInputs
 
@@ -30,6 +30,8 @@ class Jagged(NamedTuple):
 
     ids: Tensor
     lengths: Tensor
+    on_host: Lists | None = None
+    """The same as arrays, in which equal lists are found without a wait for the device."""
 
 
 Bag = Jagged | Tensor
@@ -68,8 +70,8 @@ class WholeTable(nn.Module):
 def _seats_of(history: Sequence[Bag]) -> Seats | None:
     """Find the rows with equal lists. A graph, whose lists are padded, cannot."""
     lists = [bag for bag in history if isinstance(bag, Jagged)]
-    on_host = [(bag.ids.cpu().numpy(), bag.lengths.cpu().numpy()) for bag in lists]
-    seats = Seats.of_equal(on_host) if lists else None
+    on_host = [bag.on_host for bag in lists if bag.on_host]
+    seats = Seats.of_equal(on_host) if on_host else None
     return seats and seats.to(lists[0].ids.device)
 
 

@@ -40,7 +40,9 @@ def _forward(network: InferenceBackbone, ids: Ids) -> tuple[Tensor, Tensor]:
     inputs: list[Bag] = []
     for part in (ids, *ids.sources):
         inputs += [tensor(part.single.T)]
-        inputs += [Jagged(tensor(bag.ids, bag.wide_type), tensor(bag.lengths)) for bag in part.bags]
+        for bag in part.bags:
+            lists = np.asarray(bag.ids, bag.wide_type), np.asarray(bag.lengths, np.int64)
+            inputs.append(Jagged(tensor(lists[0], bag.wide_type), tensor(lists[1]), lists))
         inputs += [] if part.dense is None else [torch.tensor(part.dense).to(device)]
     with torch.autocast(device.type, enabled=False):  # The calling program may have it on.
         found: tuple[Tensor, Tensor] = network(*inputs)

@@ -59,7 +59,8 @@ def test_the_guides_run_in_turn(prectr, log, tmp_path, monkeypatch):
     rows = pd.read_csv(log)
     rows.to_csv("clicks.csv", index=False)
     rows[:50].drop(columns="click").to_csv("new_rows.csv", index=False)
-    rows.assign(user=rows["user"] + 1, buy=rows["price"] > 20).to_csv("monday.csv", index=False)
+    buys = rows["click"] * (rows.index % 2)
+    rows.assign(user=rows["user"] + 1, buy=buys).to_csv("monday.csv", index=False)
     rows[:1400].drop(columns="click").to_csv("log.csv", index=False)
     rows[1400:].to_csv("labelled.csv", index=False)
     for page in ("README.md", "serving.md", "comparing.md"):
@@ -73,7 +74,7 @@ def test_the_guides_run_in_turn(prectr, log, tmp_path, monkeypatch):
         for code in blocks(page, "python"):
             exec(code, names := {})
             assert names["scores"].shape == (50,)
-    prectr(*list(commands("reuse.md"))[-1], "data.drop=price")  # The README has run the others.
+    prectr(*list(commands("reuse.md"))[-1])  # The README has run the others.
     for verb, *words in commands("vectors.md"):
         prectr(verb, *words, *(BRIEF if verb == "pretrain" else []))
     exec(blocks("vectors.md", "python")[0], names := {})

@@ -57,14 +57,16 @@ def field_vectors(
 
     def batches() -> Iterator[pa.RecordBatch]:
         first, vocabulary = FIRST_VALUE, encoder.vocabularies[owner]
+        field = encoder.schema.fields[owner]
         for block in typed_values(owners(encoder.columns)[owner], vocabulary):
             for values in (block.slice(start, step) for start in range(0, len(block), step)):
                 parts = [] if averages is None else [averages[first : first + len(values)]]
                 if stage.supervised or averages is None:
                     parts.append(_ROW_LENGTH * unit(table(first, len(values)).astype(float)))
+                is_rare = field.has_rare & (field.counts[first : first + len(values)] == 1)
                 first += len(values)
                 vectors = vector_column(unit(np.hstack(parts)))
-                yield pa.record_batch({"value": values, "vector": vectors})
+                yield pa.record_batch({"value": values, "vector": vectors}).filter(~is_rare)
 
     return batches()
 
@@ -75,7 +77,7 @@ def _counted_rows(folder: str, encoder: Encoder, group: RankGroup) -> Dataset | 
     if group.on_rank0(lambda: Prepared.holds(data, fingerprint)):
         splits = open_splits(data)
         names = ("train", "unlabelled", *splits["train"].splitting.refitted)
-        return reduce(add, (splits[name] for name in names if name in splits))
+        return reduce(add, (splits[name] for name in names if name in splits)).for_training()
     logger.warning(
         f"The prepared rows of {folder} are no longer in {data}, so each vector is its table row"
         " alone, whose neighbours may be no better than chance. Put the rows back to average them."
