@@ -83,7 +83,8 @@ def measured(name: str, data: Path, out: Path) -> Iterator[str]:
     out.mkdir(parents=True)
     case, source, gains = CASES[name](data, out), out / "source", []
     peaks(*PRECTR, *case.source, "--out", source)
-    alone = _seconds("fit", *case.task, f"data.drop={case.dropped}", "--out", out / "scratch")
+    plain = f"data.drop={case.dropped}", "pretrain.objective=none"
+    alone = _seconds("fit", *case.task, *plain, "--out", out / "scratch")
     for seed in _SEEDS:
         run = out / f"task-{seed}"
         seconds = _seconds("fit", *case.task, "--init-from", source, f"seed={seed}", "--out", run)
