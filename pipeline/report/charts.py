@@ -191,6 +191,11 @@ def draw_gains(axes: Axes, curves: Curves) -> None:
         (line,) = axes.plot(labels, mean, "-o", label=arm)
         axes.fill_between(labels, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     axes.set(xscale="log", xlabel="Labelled rows", ylabel="Test AUC, less that from scratch")
+    # A log scale's own labels are formulas, which these charts show as plain text.
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.xaxis.set_minor_formatter("")
+    counts = sorted({count for gains in curves.values() for count in gains})
+    axes.set_xticks(counts)
 
 
 def of_label_counts(model: str, curves: Curves) -> Chart:

@@ -148,7 +148,9 @@ def _with_rows(statistics: State, train: Dataset, outlook: Outlook, group: RankG
         samples = [rows.sample for rows in counted]
         later = outlook.later[-1] if outlook.later else None
         crosses, splitting = crosses_of(statistics), train.splitting
-        is_timed = outlook.looks_back and splitting.is_timed and splitting.has_moments
+        # A counter of each user's events does not tell which of two users' rows came first.
+        is_shared = splitting.is_calendar or not train.schema.events
+        is_timed = outlook.looks_back and splitting.is_timed and splitting.has_moments and is_shared
         folds = choose_folds(samples[0], crosses, outlook.earlier, later, is_timed)
         return choose_places(statistics, train.schema, samples), folds
 
