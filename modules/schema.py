@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prectr.modules.fields.base import Field
+from prectr.modules.fields.counts import Counts, summary_of
 from prectr.modules.fields.events import EventField
 from prectr.modules.fields.sequence import SequenceField
 
@@ -17,6 +18,11 @@ MISSING = 0
 UNKNOWN = 1
 """The out-of-vocabulary id of every field, for values that training rows held rarely or never."""
 FIRST_VALUE = 2
+
+
+def values_seen_once(counts: Counts) -> int:
+    """Count the values of a vocabulary that occur once. Missing and unknown are no values."""
+    return summary_of(counts).once - int(np.count_nonzero(counts[:FIRST_VALUE] == 1))
 
 
 @dataclass(frozen=True, eq=False)

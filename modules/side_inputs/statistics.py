@@ -72,30 +72,27 @@ class TargetStatistics(TallyTable):
 
         Training rows come with their folds.
         """
-        tallies, kept = self._look_up(ids, folds), None
+        tallies, kept = self.tallies_of(ids, folds), None
         if self.embedded_from is not None:
             rows = tallies.unflatten(1, self.tallies.shape[1:])[:, ::2].sum(1).amax(1)
             is_kept = pad((rows >= self.embedded_from[:, None]).float(), (0, 0, 0, 1), value=1.0)
             kept = (
                 is_kept.index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape).amin(1)
             )
-        inputs = pad(self._inputs(tallies, folds), (0, 0, 0, 0, 0, 1))
+        inputs = pad(self.inputs(tallies, folds), (0, 0, 0, 0, 0, 1))
         hosted = inputs.index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape)
         weight = pad(self.weight, (0, self.unserved))
         return torch.bmm(hosted.flatten(1, 2).transpose(1, 2), weight), kept
 
-    def inputs(self, ids: Tensor, folds: Tensor | None) -> Tensor:
-        """Return [C, 3 x labels, B]: the excess rate, the smoothed log odds ratio and the count."""
-        return self._inputs(self._look_up(ids, folds), folds)
-
-    def _look_up(self, ids: Tensor, folds: Tensor | None) -> Tensor:
+    def tallies_of(self, ids: Tensor, folds: Tensor | None) -> Tensor:
         """Return the [C, sums x labels, B] tallies."""
         found = (self.coarse or self).look_up(ids, folds)
         if self.values is not None and self.order is not None:
             found = torch.cat([found, self.values(ids, folds)]).index_select(0, self.order)
         return found.transpose(1, 2).contiguous()
 
-    def _inputs(self, tallies: Tensor, folds: Tensor | None) -> Tensor:
+    def inputs(self, tallies: Tensor, folds: Tensor | None) -> Tensor:
+        """Return [C, 3 x labels, B]: the excess rate, the smoothed log odds ratio and the count."""
         rate = self.rates[:, None]
         if folds is not None:
             assert self.fold_rates is not None

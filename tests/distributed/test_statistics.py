@@ -41,7 +41,8 @@ def counted(context, rows, ids, most_rows):
     layer = SideInputs(state, rows.schema, 4, 1).statistics
     numbers = torch.arange(600).chunk(context.size)[context.rank]
     own = torch.from_numpy(ids).long()[:, numbers]
-    found = torch.stack([layer.inputs(own, layer.folds(numbers, None)), layer.inputs(own, None)])
+    views = layer.folds(numbers, None), None
+    found = torch.stack([layer.inputs(layer.tallies_of(own, folds), folds) for folds in views])
     return found.numpy(), layer.values and layer.values.exact.numpy()
 
 

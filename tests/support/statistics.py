@@ -32,7 +32,7 @@ def first_tallies(sample, schema, unlabelled=(), crosses=None, folds=None):
 def inputs(state, ids, numbers=None, moments=None):
     layer = TargetStatistics(state, 4, 2)
     folds = None if numbers is None else layer.folds(numbers, moments)
-    return layer.inputs(torch.from_numpy(ids).long(), folds)
+    return layer.inputs(layer.tallies_of(torch.from_numpy(ids).long(), folds), folds)
 
 
 def by_loops(sample, cross, row, label, seen):

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from prectr.modules.fields.counts import summary_of
-from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN, Schema
+from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN, Schema, values_seen_once
 
 
 class ColumnProfile(BaseModel, frozen=True):
@@ -49,9 +49,8 @@ class Profile(BaseModel, frozen=True):
         """
         unknown, missing = [], []
         for field in schema.fields:
-            (total, _, once), special = summary_of(field.counts), field.counts[:FIRST_VALUE]
-            once -= int(np.count_nonzero(special == 1))
-            unknown.append((special[UNKNOWN] + once) / max(1, total))
+            total, special = summary_of(field.counts).total, field.counts[:FIRST_VALUE]
+            unknown.append((special[UNKNOWN] + values_seen_once(field.counts)) / max(1, total))
             missing.append(special[MISSING] / max(1, total))
         return cls(rows=schema.rows, unknown=unknown, missing=missing)
 

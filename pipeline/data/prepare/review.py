@@ -3,11 +3,9 @@
 import logging
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
 from prectr.modules.fields.base import Field
 from prectr.modules.fields.counts import summary_of
-from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN
+from prectr.modules.schema import FIRST_VALUE, MISSING, UNKNOWN, values_seen_once
 from prectr.pipeline.data.encoding.encoder import Encoder, owners
 from prectr.pipeline.errors import quoted
 from prectr.pipeline.observability.console import format_table
@@ -39,8 +37,7 @@ def describe(encoder: Encoder, roles: Mapping[str, str | None]) -> None:
 
 
 def _rare_rows(field: Field) -> int:
-    once = summary_of(field.counts).once - np.count_nonzero(field.counts[:FIRST_VALUE] == 1)
-    return int(field.counts[UNKNOWN] + once * field.has_rare)
+    return int(field.counts[UNKNOWN] + values_seen_once(field.counts) * field.has_rare)
 
 
 def useless_columns(encoder: Encoder, skipped: int = 0) -> Iterator[str]:
@@ -49,8 +46,7 @@ def useless_columns(encoder: Encoder, skipped: int = 0) -> Iterator[str]:
         encoder.columns[skipped:], encoder.by_column[skipped:], strict=True
     ):
         counts, name = vocabularies[0].counts, quoted(column.name)
-        total, _, once = summary_of(counts)
-        alone = counts[UNKNOWN] + once - np.count_nonzero(counts[:FIRST_VALUE] == 1)
+        total, alone = summary_of(counts).total, counts[UNKNOWN] + values_seen_once(counts)
         if column.role == "vector" or column.is_derived:  # Their ids tell little.
             continue
         if alone >= _UNIQUE_SHARE * total > 0 and not column.second:

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from prectr.modules.side_inputs.statistics import FOLDS
@@ -12,7 +10,7 @@ from prectr.pipeline.distributed.group import RankGroup
 from prectr.pipeline.training.side_inputs.crosses import Cross
 from prectr.pipeline.training.side_inputs.folds import Folds
 from prectr.pipeline.training.side_inputs.keys import Places
-from prectr.pipeline.training.side_inputs.sample import RowSample, rate_of
+from prectr.pipeline.training.side_inputs.sample import RowSample, places_among, rate_of
 from prectr.pipeline.training.side_inputs.value_shards import dealt, own_rows
 
 _MANY_UNLABELLED = 20
@@ -58,7 +56,7 @@ class Counter:
                     )
                 else:
                     found, rows = chunk.keys(number, cross)
-                    places = pc.index_in(found, pa.array(keys[number])).fill_null(-1).to_numpy()
+                    places = places_among(found, keys[number])
                     rows, places = rows[places >= 0], places[places >= 0] + firsts[number]
                 cells = places * FOLDS + folds[rows]
                 addends = {channel: values[rows] for channel, values in channels.items()}

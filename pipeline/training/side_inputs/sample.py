@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from prectr.modules.schema import UNKNOWN
@@ -150,6 +151,11 @@ def numbered(keys: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int
     """Return the distinct keys, and each key's place among them."""
     encoded = pa.array(keys).dictionary_encode()
     return encoded.dictionary.to_numpy(), encoded.indices.to_numpy().astype(np.intp)
+
+
+def places_among(keys: NDArray[np.int64], known: NDArray[np.int64]) -> NDArray[np.int32]:
+    """Return each key's place among the known ones, or -1."""
+    return np.asarray(pc.index_in(keys, pa.array(known)).fill_null(-1).to_numpy())
 
 
 def rate_of(clicks: NDArray[np.float64], weights: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
@@ -20,7 +18,7 @@ from prectr.pipeline.training.side_inputs.counting import Counter
 from prectr.pipeline.training.side_inputs.crosses import Cross, hosts
 from prectr.pipeline.training.side_inputs.folds import Folds
 from prectr.pipeline.training.side_inputs.keys import Keys, Places, crosses_of, keyed_tallies
-from prectr.pipeline.training.side_inputs.sample import RowSample
+from prectr.pipeline.training.side_inputs.sample import RowSample, places_among
 from prectr.pipeline.training.side_inputs.value_shards import BLOCK_ROWS, dealt, shard_state
 
 EMBEDDED_FROM = RARE_BELOW - 0.5
@@ -52,7 +50,7 @@ def added(
     rates = torch.from_numpy(counter.rates).float()
     rates = state["rates"].repeat(FOLDS + 1, 1) if "rates" in state else rates
     keys, views = np.concatenate(places.keys), counter.tallies(counter.keyed)
-    found = pc.index_in(old_keys, pa.array(keys)).fill_null(-1).to_numpy()
+    found = places_among(old_keys, keys)
     views[found[found >= 0]] += old[found >= 0, None]
     is_seen = views[:, FOLDS].any((1, 2))
     keys, views = keys[is_seen], views[is_seen]
