@@ -95,12 +95,12 @@ class TrainingModel(nn.Module):
         super().__init__()
         # The pipeline runs a module ahead of the step only if it lies beside the sharded ones.
         self.corruption = objective.corruption()
-        if side_inputs is not None and any(field.has_rare for field in schema.fields):
-            self.corruption = RareAsUnknown(self.corruption)
         if schema.lacking:
             self.corruption = MaskingOfLacking(self.corruption)
         # A corruption may change or mask each row's lists in its own way.
         self._keeps_lists = type(self.corruption) is Uncorrupted
+        if side_inputs is not None and any(field.has_rare for field in schema.fields):
+            self.corruption = RareAsUnknown(self.corruption)
         if shared:
             self.corruption = SharedNumbering(schema, self.corruption)
         if schema.sequences:

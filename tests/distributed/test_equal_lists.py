@@ -101,6 +101,19 @@ def test_training_and_files_encode_equal_lists_once(prectr, log, tmp_path, encod
     np.testing.assert_allclose(read_scores(tmp_path / "scores.csv")[::10], alone, atol=1e-6)
 
 
+def test_values_that_occur_once_do_not_keep_training_from_sharing(prectr, tmp_path, encoded):
+    rows = candidates()
+    tags = np.random.default_rng(0).integers(len(rows), size=len(rows))
+    tagged = [row | {"tag": f"tag-{tag}"} for row, tag in zip(rows, tags, strict=True)]
+    log = saved(tmp_path / "log.parquet", tagged)
+    quick = *QUICK, "pretrain.objective=none", "metrics.importance_rows=0"
+    prectr("fit", log, "--label", "click", "--out", tmp_path / "run", *quick)
+    assert open_splits(str(tmp_path / "run" / "data"))["train"].schema.fields[-1].has_rare
+    lists = [own for own, shops in zip(encoded[7], encoded[5], strict=True) if shops > 50]
+    assert len(lists) > 8
+    assert max(lists) < 3 * USERS
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_only_equal_lists_share_a_window(seed):
     random = np.random.default_rng(seed)
