@@ -4,7 +4,7 @@ from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, linear
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from prectr.modules.backbone import Encoding
 from prectr.modules.batch import Batch
@@ -58,7 +58,8 @@ class Click(Objective):
         if isinstance(self.head, MemberHeads):
             logits: Tensor = self.head(q)
             return logits
-        return linear(q, self.head.weight * self.parts, self.head.bias).unsqueeze(2)
+        # The committee stores q with the rows last, where `linear` takes ten times as long.
+        return torch.addmm(self.head.bias, self.head.weight * self.parts, q.T).T.unsqueeze(2)
 
 
 class LinearHead(nn.Linear):

@@ -121,7 +121,8 @@ class Readout(nn.Module):
             rows = rows[..., : self.width]
         # TorchRec's mean pooling is silently wrong where row-wise tables stand beside others.
         if self.averages:
-            rows = rows / features.lengths().view(len(self.keys), -1, 1).transpose(0, 1)
+            lengths = features.lengths().view(len(self.keys), -1).T.contiguous()
+            rows = rows / lengths.to(rows.dtype)[..., None]
         # A sharded table cannot be told to need no gradient.
         return rows.detach() if self.frozen else rows
 

@@ -54,11 +54,8 @@ class _Layers(torch.autograd.Function):
         for layer in layers:
             norm, scale, weight = layer.norm, layer.dropout.scale, layer.weight.to(state.dtype)
             sums = torch.bmm(weight, state).view(1, -1, rows)
-            gain, running = norm.weight * scale, (norm.running_mean, norm.running_var)
-            outputs, *moments = torch.native_batch_norm(
-                sums, gain, norm.bias * scale, *running, True, norm.momentum, norm.eps
-            )
-            norm.num_batches_tracked.add_(1)
+            gain = norm.weight * scale
+            outputs, *moments = _normalised(norm, sums, gain, norm.bias * scale)
             saved += [state, weight, sums, gain, *moments, layer.dropout.rectify_(outputs)]
             state = outputs.view(members, -1, rows)
         ctx.save_for_backward(*saved)
@@ -86,6 +83,22 @@ class _Layers(torch.autograd.Function):
             gradient = torch.bmm(weight.mT, gradient) if saved else torch.bmm(gradient.mT, weight)
         by_row = _permuted(gradient.view(len(gradient), rows, fields, -1), 1, 2, 0)
         return None, by_row.view(ctx.shape), *found
+
+
+def _normalised(norm: Any, sums: Tensor, gain: Tensor, bias: Tensor) -> list[Tensor]:
+    """Return batch norm's outputs, means and inverse deviations of [1, channels, B] sums.
+
+    Group norm with a group for each channel gives the same, and is four times as fast on a CPU.
+    """
+    _, channels, rows = sums.shape
+    outputs, mean, inverse = torch.native_group_norm(
+        sums, gain, bias, 1, channels, rows, channels, norm.eps
+    )
+    mean, inverse = mean.view(-1), inverse.view(-1)
+    unbiased = inverse.pow(-2).sub_(norm.eps).mul_(rows / (rows - 1))
+    torch._foreach_lerp_([norm.running_mean, norm.running_var], [mean, unbiased], norm.momentum)
+    norm.num_batches_tracked.add_(1)
+    return [outputs, mean, inverse]
 
 
 def _permuted(tensor: Tensor, *order: int) -> Tensor:

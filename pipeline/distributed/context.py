@@ -66,7 +66,7 @@ class DistributedContext(RankGroup):
         return self.host_memory
 
     def all_gather(self, value: T) -> list[T]:
-        return _gather(value, self.control)
+        return [value] if self.size == 1 else _gather(value, self.control)
 
     def add_up(self, array: Any) -> None:
         dist.all_reduce(torch.from_numpy(array), group=self.control)

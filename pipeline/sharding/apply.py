@@ -1,5 +1,6 @@
 """Placing the tables where the plan has them, and drawing their first weights."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -97,7 +98,7 @@ def shard(
 def _initialise(model: nn.Module, seed: int) -> None:
     """Draw each block of rows from a separate seed, so that no plan or rank count changes it."""
     for path, tables in named_tables(model).items():
-        for name, rows, first, _, _ in local_shards(tables):
+        for name, rows, first, shape, _ in local_shards(tables):
             rows.zero_()
             if not tables.init_std:
                 continue
@@ -105,7 +106,9 @@ def _initialise(model: nn.Module, seed: int) -> None:
                 first - first % _INIT_BLOCK_ROWS, first + len(rows), _INIT_BLOCK_ROWS
             ):
                 generator = torch.Generator().manual_seed(derive_seed(seed, path, name, start))
-                block = torch.randn(_INIT_BLOCK_ROWS, tables.width, generator=generator)
+                # torch draws 16 numbers at a time, so a short block starts as a whole one does.
+                size = min(_INIT_BLOCK_ROWS, math.ceil((shape[0] - start) / 16) * 16)
+                block = torch.randn(size, tables.width, generator=generator)
                 low, high = max(start, first), min(start + _INIT_BLOCK_ROWS, first + len(rows))
                 rows[low - first : high - first, : tables.width] = (
                     block[low - start : high - start] * tables.init_std

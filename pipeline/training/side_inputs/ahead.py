@@ -15,7 +15,7 @@ _MOST_KEPT_BYTES = 1 << 29
 
 
 class ReadAhead:
-    """Read several small batches at once, and keep what was read for later epochs if it is little.
+    """Read several small batches at once, and keep their statistics for later epochs if they fit.
 
     Whoever gives the side inputs other counts after a batch was read must call `forget`.
     """
@@ -24,12 +24,11 @@ class ReadAhead:
         """`returning` counts the rows if this rank meets each in several epochs, or else is 0."""
         self._layer, self._together = layer, max(1, _ROWS_AT_ONCE // batch_rows)
         self._dtype = torch.bfloat16 if bf16 else torch.float32
-        weights = [part.weight for part in (layer.statistics, layer.ranks) if part is not None]
-        shape = len(weights[0]), sum(weight.shape[1] for weight in weights)
-        keys = len(layer.fields) + 1
+        statistics, keys = layer.statistics, len(layer.fields) + 1
+        shape = (0, 0) if statistics is None else statistics.weight.shape[:2]
         size = returning * (shape[0] * shape[1] * self._dtype.itemsize + keys * 4)
-        has_large = layer.statistics is not None and layer.statistics.embedded_from is not None
-        rows = 0 if has_large or size > _MOST_KEPT_BYTES else returning
+        can_keep = statistics is not None and statistics.embedded_from is None
+        rows = returning if can_keep and size <= _MOST_KEPT_BYTES else 0
         self._kept = torch.empty(rows, *shape, dtype=self._dtype)
         self._keys = torch.full((rows, keys), -1, dtype=torch.int32)
         """The ids and the fold with which each row was read. Hiding changes ids between epochs."""
@@ -52,16 +51,21 @@ class ReadAhead:
         ids, numbers = torch.cat(parts, dim=1), _joined([of.numbers for of in group])
         assert numbers is not None
         folds = layer.folds(numbers, _joined([of.moments for of in group]))
-        if int(numbers.max()) >= len(self._kept):
+        if layer.statistics is None or int(numbers.max()) >= len(self._kept):
             return layer.features(ids, folds)
         keys = torch.cat([ids, (numbers if folds is None else folds)[None]]).T.int()
         stale = (self._keys.index_select(0, numbers) != keys).any(1).nonzero().flatten()
         if len(stale):
-            read = layer.features(ids[:, stale], None if folds is None else folds[stale]).inputs
+            read, _ = layer.statistics.hosted(
+                ids[:, stale], None if folds is None else folds[stale]
+            )
             by_row = read.to(self._dtype).flatten(0, 1).T.contiguous()
             self._kept.flatten(1).index_copy_(0, numbers[stale], by_row)
             self._keys.index_copy_(0, numbers[stale], keys[stale])
-        return SideFeatures(self._kept.index_select(0, numbers).permute(1, 2, 0), None)
+        inputs = self._kept.index_select(0, numbers)
+        if layer.ranks is not None:  # They are one lookup away, and would double what is kept.
+            inputs = torch.cat([inputs, layer.ranks.of(ids).to(self._dtype).transpose(0, 1)], 2)
+        return SideFeatures(inputs.permute(1, 2, 0), None)
 
 
 def _joined(parts: Sequence[Tensor | None]) -> Tensor | None:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from support import make_rows, on_ranks, settings
@@ -11,6 +12,7 @@ from support.statistics import first_tallies
 from prectr.pipeline.config.stage import FINETUNE
 from prectr.pipeline.data.cold_start import hiding_for
 from prectr.pipeline.training.side_inputs import ahead
+from prectr.pipeline.training.side_inputs.levels import _state as ranks_state
 from prectr.pipeline.training.side_inputs.sample import RowSample
 from prectr.pipeline.training.trainer import Trainer
 
@@ -19,12 +21,14 @@ ROWS, EPOCHS = 301, 3
 
 def train(context, rows, precision, reads_ahead):
     side = {f"statistics.{k}": v for k, v in first_tallies(RowSample.of(rows), rows.schema).items()}
+    levels = np.random.default_rng(0).integers(0, 256, rows.schema.sizes[2], np.int16)
+    side |= {f"ranks.{k}": v for k, v in ranks_state({2: levels}, rows.schema).items()}
     config = settings(model__name="committee", batch_size=40, precision=precision)
     with patch.object(ahead, "_ROWS_AT_ONCE", 130):
         trainer = Trainer(config, FINETUNE, rows.schema, len(rows), context, side)
     trainer.read_ahead = trainer.read_ahead if reads_ahead else None
-    layer, loader = trainer.side_inputs, trainer.loader(rows)
-    with patch.object(layer, "features", wraps=layer.features) as reading:
+    layer, loader = trainer.side_inputs.statistics, trainer.loader(rows)
+    with patch.object(layer, "hosted", wraps=layer.hosted) as reading:
         losses = [loss for epoch in range(EPOCHS) for loss in trainer.train(loader.epoch(epoch))]
     return torch.stack(losses).tolist(), sum(
         call.args[0].shape[1] for call in reading.call_args_list
