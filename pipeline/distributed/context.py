@@ -1,5 +1,6 @@
 """This process's place among the ranks. A single process is a job of one rank."""
 
+import copy
 import os
 import socket
 import sys
@@ -66,7 +67,7 @@ class DistributedContext(RankGroup):
         return self.host_memory
 
     def all_gather(self, value: T) -> list[T]:
-        return [value] if self.size == 1 else _gather(value, self.control)
+        return _gather(value, self.control)
 
     def add_up(self, array: Any) -> None:
         dist.all_reduce(torch.from_numpy(array), group=self.control)
@@ -90,6 +91,8 @@ class DistributedContext(RankGroup):
 
 
 def _gather(value: T, group: dist.ProcessGroup) -> list[T]:
+    if group.size() == 1:  # One rank gets a copy as several do, but waits for no thread of gloo's.
+        return [copy.deepcopy(value)]
     values: list[Any] = [None] * group.size()
     dist.all_gather_object(values, value, group=group)
     return values

@@ -229,6 +229,18 @@ def test_initial_and_loaded_weights_depend_on_no_plan(tmp_path):
     torch.testing.assert_close(reference.read_whole(tmp_path / "three"), one, atol=0, rtol=0)
 
 
+def test_a_small_table_starts_as_the_first_rows_of_a_large_one(tmp_path, context):
+    for size in (21, 20_000):
+        rows, _, _ = make_rows(tmp_path / str(size), ROWS, sizes=(size, 5))
+        initial_weights(context, settings(model__embedding_dim=3), rows, tmp_path / f"{size}-saved")
+    small, large = (
+        reference.read_whole(tmp_path / f"{size}-saved")["backbone.tables.rows.f0"]
+        for size in (21, 20_000)
+    )
+    assert len(small) == 21
+    assert torch.equal(small, large[:21])
+
+
 def test_loading_skips_nothing(tmp_path, context):
     rows, _, _ = make_rows(tmp_path, ROWS)
     initial_weights(context, settings(), rows, tmp_path / "saved")
