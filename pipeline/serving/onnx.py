@@ -45,6 +45,16 @@ def _with_long_sequences(schema: Schema) -> Schema:
     return replace(schema, fields=fields, sources=sources)
 
 
+def _name_its_type(node: Any) -> None:
+    """Make a CastLike a Cast. ONNX Runtime warns of each one that it cannot fold, as it loads."""
+    import onnx_ir
+
+    constant = onnx_ir.convenience.get_const_tensor(node.inputs[1])
+    if (dtype := (node.inputs[1] if constant is None else constant).dtype) is not None:
+        node.op_type, node.attributes["to"] = "Cast", onnx_ir.AttrInt64("to", dtype)
+        node.resize_inputs(1)
+
+
 def serialised(
     network: InferenceModel, schema: Schema, weights: str, places: Mapping[str, range]
 ) -> bytes:
@@ -96,6 +106,8 @@ def serialised(
             )
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # They hold stack traces with this machine's paths.
+        if node.op_type == "CastLike":
+            _name_its_type(node)
     graph: bytes = onnx_ir.to_proto(program.model).SerializeToString()
     # A graph cannot follow a class that branches on its input.
     engine = OnnxEngine(graph, os.path.dirname(weights), network.score_names)

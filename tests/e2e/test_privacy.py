@@ -103,10 +103,11 @@ def test_an_export_scores_as_its_run_in_bulk_and_row_by_row(folder):
         assert export.predict([records[number]]) == pytest.approx(expected[number], abs=1e-6)
 
 
-def test_onnx_scores_as_the_run(prectr, folder, tmp_path):
-    prectr("export", folder / "run", "--out", tmp_path / "onnx", "--onnx")
+def test_onnx_loads_quietly_and_scores_as_the_run(folder, tmp_path, capfd):
+    assert main(["export", str(folder / "run"), "--out", str(tmp_path / "onnx"), "--onnx"]) == 0
     assert "side_inputs.statistics.aliases" in load_file(tmp_path / "onnx" / "model.safetensors")
     rows, session = draw(400, 1), onnxruntime.InferenceSession(tmp_path / "onnx" / "model.onnx")
+    assert "W:onnxruntime" not in capfd.readouterr().err
     (found,) = session.run(["score"], library.load_encoder(tmp_path / "onnx").encode(rows))
     np.testing.assert_allclose(found, library.load(folder / "run").predict(rows), atol=1e-5)
 
