@@ -14,6 +14,8 @@ Cross = tuple[int, int]
 """Two places among the fields of one id. A single field has its place twice."""
 
 _MAX_PAIRS = 32
+_MOST_COMPARED = 96
+"""Among more pairs than this, forward selection finds those that fit the sample by chance."""
 _PAIRED_FIELDS = 24
 _ROWS = 1 << 16
 _TELLING, _CONVINCING = 2, 3
@@ -142,8 +144,8 @@ def choose_crosses(
     pairs = combinations(sorted(paired[:_PAIRED_FIELDS]), 2)
     convincing = {pair: t for pair in pairs if (t := evidence.t_statistic(pair)) > _CONVINCING}
     ranked = sorted(convincing, key=lambda pair: -convincing[pair])
-    is_crowded = len(ranked) > _MAX_PAIRS
-    chosen = evidence.by_news(ranked, singles, lasts) if is_crowded else filter(lasts, ranked)
+    compares = _MAX_PAIRS < len(ranked) <= _MOST_COMPARED
+    chosen = evidence.by_news(ranked, singles, lasts) if compares else filter(lasts, ranked)
     return sorted(singles) + list(islice(chosen, _MAX_PAIRS))
 
 

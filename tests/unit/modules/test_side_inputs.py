@@ -195,6 +195,18 @@ def test_pairs_that_repeat_a_telling_field_leave_room_for_one_that_adds_to_it():
     assert all(right >= 9 for _, right in pairs)
 
 
+def test_among_hundreds_of_pairs_none_is_chosen_for_what_it_adds_by_chance():
+    """Only the user tells the label. Pairs of the user's traits tell less, and add only noise."""
+    random = np.random.default_rng(0)
+    user = random.integers(2, 1000, size=20_000, dtype=np.int32)
+    traits = random.integers(2, 14, size=(20, 1000), dtype=np.int32)[:, user]
+    clicked = (random.random((1, 20_000)) < random.beta(0.3, 6, 1000)[user]).astype(float)
+    sample = RowSample(np.vstack([user, traits]), clicked, np.ones_like(clicked))
+    chosen = choose_crosses(sample, schema_of(np.ones(1000), *[np.ones(14)] * 20))
+    pairs = [(left, right) for left, right in chosen if left != right]
+    assert sorted(pairs[:20]) == [(0, trait) for trait in range(1, 21)]
+
+
 def test_a_pair_must_hold_on_later_rows():
     sample, later = drawn(5000), drawn(2000, seed=1)
     assert (0, 1) in choose_crosses(sample, SCHEMA, [later])
