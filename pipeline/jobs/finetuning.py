@@ -256,8 +256,9 @@ def _with_hiding(job: Job, train: Dataset, outlook: Outlook, maps: IdMaps) -> Da
         return train
 
     def plan() -> Hiding:
-        later = outlook.unknown_soonest() if outlook.is_refit else unknown_shares(outlook.valid)
-        return hiding_for(train, hiding_rates(outlook.train, later), maps())
+        old = maps()
+        later = outlook.unknown_next_day(old) if outlook.is_refit else unknown_shares(outlook.valid)
+        return hiding_for(train, hiding_rates(outlook.train, later), old)
 
     hiding = job.context.on_rank0(plan)
     rates = {field: youth.rate for field, youth in hiding.fields.items()}
@@ -265,7 +266,7 @@ def _with_hiding(job: Job, train: Dataset, outlook: Outlook, maps: IdMaps) -> Da
     if often := [f"{quoted(names[n])} in {rate:.0%}" for n, rate in rates.items() if rate >= 0.05]:
         stage = REFIT if outlook.is_refit else FINETUNE.name
         logger.info(
-            f"{stage}: validation rows hold many new values, so training hides"
+            f"{stage}: later rows hold many new values, so training hides"
             f" {', '.join(often)} of its rows."
         )
     return replace(train, hiding=hiding)

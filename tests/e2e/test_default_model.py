@@ -1,6 +1,7 @@
 """The default model and its side inputs, as a user meets them."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -180,6 +181,38 @@ def test_an_unknown_article_is_scored_as_a_fresh_one(prectr, tmp_path):
     asked = pd.DataFrame({"article": ["new", *(f"a{n}" for n in range(100, 300))]})
     new, *known = library.load(tmp_path / "run").predict(asked)
     assert new > 2 * np.mean(known)
+
+
+def news_log(path, days, seed, market=""):
+    """Each article is shown for a day and a half, and is clicked far more in its first 12 hours."""
+    random = np.random.default_rng(seed)
+    minute = random.integers(1440 * days.start, 1440 * days.stop, size=4000 * len(days))
+    article = minute // 20 - random.integers(108, size=len(minute))
+    rate = np.where(minute - 20 * article < 720, 0.6, 0.1)
+    rows = {
+        "time": pd.Timestamp("2024-03-04") + pd.to_timedelta(minute, "min"),
+        "article": [f"{market}a{n}" for n in article],
+        "click": (random.random(len(minute)) < rate).astype(int),
+    }
+    pd.DataFrame(rows).to_csv(path, index=False)
+    return path
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_daily_update_prepares_for_a_whole_day_of_new_articles(prectr, tmp_path):
+    """A third of a day's rows show an article of that day, but few of its validation rows do."""
+    settings = "data.split_by=time", "data.drop=time", *BRIEF
+    prectr("fit", news_log(tmp_path / "0.csv", range(3), 0), "--out", tmp_path / "0", *settings)
+
+    def hidden_in_the_refit(market):
+        day = news_log(tmp_path / f"{market}1.csv", range(3, 4), 1, market)
+        printed = prectr("fit", day, "--init-from", tmp_path / "0", "--out", day.with_suffix(""))
+        shares = re.findall(r'refit: .* hides "article" in (\d+)%', printed.err)
+        return int(shares[0]) if shares else 0
+
+    assert 22 <= hidden_in_the_refit("") <= 34
+    # Another market's articles are all new once, which says nothing of the next day.
+    assert hidden_in_the_refit("abroad") < 12
 
 
 def test_an_infinite_time_counts_as_the_earliest(prectr, tmp_path):

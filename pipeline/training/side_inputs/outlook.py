@@ -1,6 +1,6 @@
 """What the validation rows show of the rows to come, by which the statistics are chosen."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 from prectr.modules.schema import UNKNOWN
 from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.data.encoding.id_map import IdMap
 from prectr.pipeline.data.late_values import LateValues
 from prectr.pipeline.training.side_inputs.sample import CountedRows, RowSample
 
 _DAY = 86_400
 _FEWEST_ROWS = 500
+_FIRST_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,24 @@ class Outlook:
         last = times[min(max(day, _FEWEST_ROWS), len(times)) - 1]
         return sample.take(np.flatnonzero(sample.moments <= last))
 
-    def unknown_soonest(self) -> NDArray[np.float64]:
-        """Return each field's share of the `soonest` rows that is embedded as out of vocabulary."""
+    def unknown_next_day(self, maps: Sequence[IdMap]) -> NDArray[np.float64]:
+        """Return each field's share of rows that a refit will embed as out of vocabulary.
+
+        An update gives the maps from its old model's ids. Its `soonest` rows may span an hour, in
+        which few values are new, so it also goes by what the old model met in a whole day.
+        """
         late, schema = self.valid.late or LateValues({}), self.valid.schema
         by_field = zip(schema.single_valued, self.soonest.ids, strict=True)
-        return np.array([((ids == UNKNOWN) | late.among(n, ids)).mean() for n, ids in by_field])
+        shares = np.array([((ids == UNKNOWN) | late.among(n, ids)).mean() for n, ids in by_field])
+        moments = self.earlier.moments
+        if not maps or moments is None or not self.train.splitting.is_calendar:
+            return shares
+        # What is new from the first rows on, as after a gap or in a new market, is new only once.
+        start = np.quantile(moments, _FIRST_SHARE)
+        first, day = moments <= start, moments < start + _DAY
+        by_field = zip(schema.single_valued, self.earlier.ids, strict=True)
+        are_new = (~maps[field].known[ids] for field, ids in by_field)
+        return np.maximum(shares, [new[day].mean() - new[first].mean() for new in are_new])
 
     def labelled(self, train: Dataset) -> CountedRows:
         """Return the rows to count, for the measured model's rows or the refit's."""
