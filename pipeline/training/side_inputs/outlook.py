@@ -72,7 +72,8 @@ class Outlook:
         first, day = moments <= start, moments < start + _DAY
         by_field = zip(schema.single_valued, self.earlier.ids, strict=True)
         are_new = (~maps[field].known[ids] for field, ids in by_field)
-        return np.maximum(shares, [new[day].mean() - new[first].mean() for new in are_new])
+        appeared = [new[day].mean() - new[first].mean() for new in are_new]
+        return np.asarray(np.maximum(shares, appeared))
 
     def labelled(self, train: Dataset) -> CountedRows:
         """Return the rows to count, for the measured model's rows or the refit's."""
