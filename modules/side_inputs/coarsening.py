@@ -29,14 +29,15 @@ def coarsened(exact: State) -> State:
     """Return the state of a `TallyTable` for the state of exact tallies.
 
     The pairs that a rare value is in would list its rows one by one. So there, rare values go by
-    an alias that several of them share.
+    an alias that several of them share. Rows without a label count towards being frequent.
     """
     crosses, keys, tallies = exact["crosses"], exact["index.keys"][1:], exact["tallies"][1:]
     of_cross, ids = unpacked(keys)
     is_pair = crosses[:, 0] != crosses[:, 1]
     fields = torch.where(is_pair[:, None], crosses, -1)[of_cross].T
     paired, aliases = crosses[is_pair].unique(), []
-    sides = (2 * of_cross + torch.arange(2)[:, None], tallies[:, 0].amax(1).expand(2, -1))
+    rows = tallies[:, ::2].sum(1).amax(1)
+    sides = (2 * of_cross + torch.arange(2)[:, None], rows.expand(2, -1))
     for field in paired:
         found = fields == field
         slots = ids[found] % ALIAS_SLOTS

@@ -15,15 +15,13 @@ from prectr.modules.side_inputs.tally_table import TallyTable, packed
 
 
 def table_of(tallies, cross, rate):
-    """From {(left id, right id): (rows, clicks)}."""
+    """From {(left id, right id): (rows, clicks)}, with any count of unlabelled rows after them."""
     keys = np.array([packed(0, *ids) for ids in tallies])
-    sums = [
-        [[0.0], [0.0]],
-        *([[rows], [clicks - rows * rate]] for rows, clicks in tallies.values()),
-    ]
+    sums = torch.tensor([(n, clicks - n * rate, *more) for n, clicks, *more in tallies.values()])
+    sums = torch.cat([torch.zeros_like(sums[:1]), sums])[..., None]
     exact = {f"index.{name}": tensor for name, tensor in index_of(keys).items()}
     exact |= {"crosses": torch.tensor([cross]), "rates": torch.tensor([rate])}
-    return TallyTable(coarsened(exact | {"tallies": torch.tensor(sums)}))
+    return TallyTable(coarsened(exact | {"tallies": sums}))
 
 
 def found(table, pairs):
@@ -68,6 +66,17 @@ def test_rare_values_share_their_pairs_and_frequent_ones_keep_theirs():
         assert rows[user - 2]
         seen_with[tuple(rows)].append(user)
     assert set(map(len, seen_with.values())) == {4}
+
+
+@pytest.mark.parametrize(("unlabelled", "sharing"), [(18, 4), (19, 1)])
+def test_unlabelled_rows_make_a_value_frequent_but_never_its_tally_exact(unlabelled, sharing):
+    users = range(2, 10)
+    tallies = {(user, user): (1, 1, unlabelled) for user in users}
+    table = table_of(tallies | {(20, item): (20, 5, 0) for item in users}, (0, 1), 0.25)
+    for user in users:
+        rows = np.transpose(found(table, ((user, item) for item in users)))[0]
+        assert rows[user - 2]
+        assert rows[rows > 0] == pytest.approx([1.9] * sharing)
 
 
 def test_too_few_rare_values_to_hide_among_have_no_pairs():
