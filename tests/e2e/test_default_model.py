@@ -215,6 +215,17 @@ def test_a_daily_update_prepares_for_a_whole_day_of_new_articles(prectr, tmp_pat
     assert hidden_in_the_refit("abroad") < 12
 
 
+@pytest.mark.usefixtures("no_report")
+def test_a_log_of_one_day_prepares_for_a_whole_day_of_new_articles(prectr, tmp_path):
+    settings = "data.split_by=time", "data.drop=time", *BRIEF
+    log = news_log(tmp_path / "0.csv", range(1), 0)
+    printed = prectr("fit", log, "--out", tmp_path / "run", *settings)
+    next_day = pd.read_csv(news_log(tmp_path / "1.csv", range(1, 2), 1))
+    new = 100 * (~next_day["article"].isin(pd.read_csv(log)["article"])).mean()
+    (hidden,) = re.findall(r'refit: .* hides "article" in (\d+)%', printed.err)
+    assert 0.5 * new <= int(hidden) <= new
+
+
 def test_an_infinite_time_counts_as_the_earliest(prectr, tmp_path):
     hours = np.arange(600)
     rows = {"at": [-np.inf, *hours[1:]], "article": hours // 10, "click": (hours % 3 == 0) * 1}

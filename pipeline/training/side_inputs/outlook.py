@@ -16,6 +16,8 @@ from prectr.pipeline.training.side_inputs.sample import CountedRows, RowSample
 _DAY = 86_400
 _FEWEST_ROWS = 500
 _FIRST_SHARE = 0.02
+_OLD_SHARE = 0.1
+"""In a log of about a day, so many of the first rows stand for the days before it."""
 
 
 @dataclass(frozen=True)
@@ -58,20 +60,29 @@ class Outlook:
     def unknown_next_day(self, maps: Sequence[IdMap]) -> NDArray[np.float64]:
         """Return each field's share of rows that a refit will embed as out of vocabulary.
 
-        An update gives the maps from its old model's ids. Its `soonest` rows may span an hour, in
-        which few values are new, so it also goes by what the old model met in a whole day.
+        The `soonest` rows of an update or a short log may span an hour, in which few values are
+        new. So it also goes by what appeared in the course of a day: an update's first, given the
+        maps from its old model's ids, or else the last of the training rows.
         """
         late, schema = self.valid.late or LateValues({}), self.valid.schema
         by_field = zip(schema.single_valued, self.soonest.ids, strict=True)
         shares = np.array([((ids == UNKNOWN) | late.among(n, ids)).mean() for n, ids in by_field])
-        moments = self.earlier.moments
-        if not maps or moments is None or not self.train.splitting.is_calendar:
+        moments, held_out = self.earlier.moments, self._valid.moments
+        if moments is None or held_out is None or not self.train.splitting.is_calendar:
+            return shares
+        if maps:
+            start = moments.min()
+            by_field = zip(schema.single_valued, self.earlier.ids, strict=True)
+            are_new = (~maps[field].known[ids] for field, ids in by_field)
+        elif np.ptp(held_out) < _DAY:
+            start = max(moments.max() - _DAY, np.quantile(moments, _OLD_SHARE))
+            are_new = (~np.isin(ids, ids[moments < start]) for ids in self.earlier.ids)
+        else:
             return shares
         # What is new from the first rows on, as after a gap or in a new market, is new only once.
-        start = np.quantile(moments, _FIRST_SHARE)
-        first, day = moments <= start, moments < start + _DAY
-        by_field = zip(schema.single_valued, self.earlier.ids, strict=True)
-        are_new = (~maps[field].known[ids] for field, ids in by_field)
+        since = moments >= start
+        soon = np.quantile(moments[since], _FIRST_SHARE)
+        first, day = since & (moments <= soon), since & (moments < soon + _DAY)
         appeared = [new[day].mean() - new[first].mean() for new in are_new]
         return np.asarray(np.maximum(shares, appeared))
 
