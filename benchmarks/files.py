@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 import timeit
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
@@ -182,8 +183,9 @@ def time_one_row(folder: Path) -> str:
         overrides = "--preset", "criteo", "--valid", log, "--test", log, "data.min_count=1"
         peaks(*PRECTR, "fit", values, "--out", run, *overrides, *briefly)
         model = Model(run)
-        times = [total * 1000 for total in timeit.repeat(partial(model.predict, [row]), number=100)]
-        said.append(f"{_spread([total / 100 for total in times])} ms at {features:,} features")
+        with warnings.catch_warnings(action="ignore"):  # The row is unlike the made-up values.
+            totals = timeit.repeat(partial(model.predict, [row]), number=100)
+        said.append(f"{_spread([total * 10 for total in totals])} ms at {features:,} features")
     return f"one row: {', and '.join(said)}"
 
 
