@@ -1,10 +1,12 @@
 """The default model on logs of growing size.
 
     python -m prectr.benchmarks.scaling items NEW_FOLDER
+    python -m prectr.benchmarks.scaling fields NEW_FOLDER
     python -m prectr.benchmarks.scaling sizes FOLDER --rows 1e4 1e6 --arms model.hidden=128,128
 
 `items` sets plain `fit` on two ranks beside a smoothed count, where each item has a click rate of
-its own. `sizes` gives the validation AUC of each arm's settings on `prectr synth`'s log.
+its own. `fields` runs it on a table with more and more columns of noise. `sizes` gives the
+validation AUC of each arm's settings on `prectr synth`'s log.
 """
 
 import argparse
@@ -17,12 +19,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prectr.benchmarks.drills.processes import PRECTR, TORCHX, peaks
+from prectr.benchmarks.history import cpu_seconds_of_children
 from prectr.pipeline.metrics.auc import auc
 
 _ROWS, _ITEMS, _HELD_OUT = 5_000_000, 1_200_000, 250_000
 _CLICKS, _OTHERS = 1.5, 4.5
 """The items' click rates follow a beta law with these parameters, which the count is told."""
+_TABLE_ROWS, _TELLING_FIELDS, _WIDTHS, _VALUES = 20_000, 20, (40, 400), 30
 _MEASURING = "pretrain.objective=none", "finetune.refit=false", "metrics.importance_rows=0"
+
+
+def _auc(run: Path, split: str) -> str:
+    return f"{json.loads((run / 'result.json').read_text())[split]['auc']:.4f}"
 
 
 def against_a_count(out: Path) -> Iterator[str]:
@@ -45,7 +53,38 @@ def against_a_count(out: Path) -> Iterator[str]:
     peaks(
         *launch, train, "--valid", valid, "--test", test, "--label", "click", "--out", out / "run"
     )
-    yield f"fit has {json.loads((out / 'run/result.json').read_text())['test']['auc']:.4f}."
+    yield f"fit has {_auc(out / 'run', 'test')}."
+
+
+def by_width(out: Path) -> Iterator[str]:
+    """Categories and numbers take turns, and the first of them add up to the click's logit.
+
+    There are as many test rows as other rows.
+    """
+    random, rows = np.random.default_rng(0), 2 * _TABLE_ROWS
+    columns, logits = {}, np.full(rows, -1.0)
+    for field in range(max(_WIDTHS)):
+        if field % 2:
+            columns[f"number_{field}"] = effect = random.normal(size=rows)
+        else:
+            codes = random.integers(_VALUES, size=rows)
+            columns[f"category_{field}"] = np.char.add("v", codes.astype(str))
+            effect = random.normal(size=_VALUES)[codes]
+        if field < _TELLING_FIELDS:
+            logits += 0.3 * effect
+    clicks = random.logistic(size=rows) < logits
+    true_auc = auc(logits[_TABLE_ROWS:], clicks[_TABLE_ROWS:], None)
+    yield f"The true logits have a test AUC of {true_auc:.4f}."
+    out.mkdir(parents=True)
+    log = pa.table({"click": clicks} | columns)
+    for width in _WIDTHS:
+        table, run = log.select(range(1 + width)), out / str(width)
+        pq.write_table(table[:_TABLE_ROWS], train := out / f"train-{width}.parquet")
+        pq.write_table(table[_TABLE_ROWS:], test := out / f"test-{width}.parquet")
+        before = cpu_seconds_of_children()
+        peaks(*PRECTR, "fit", train, "--test", test, "--label", "click", "--out", run)
+        seconds = cpu_seconds_of_children() - before
+        yield f"With {width} fields, fit has {_auc(run, 'test')} in {seconds:.0f} CPU seconds."
 
 
 def by_size(out: Path, sizes: list[float], arms: list[str]) -> Iterator[str]:
@@ -59,23 +98,25 @@ def by_size(out: Path, sizes: list[float], arms: list[str]) -> Iterator[str]:
         for arm in arms:
             run = out / f"{rows} {arm}"
             peaks(*PRECTR, "fit", data, "--out", run, *_MEASURING, *arm.split())
-            aucs.append(f"{json.loads((run / 'result.json').read_text())['valid']['auc']:.4f}")
+            aucs.append(_auc(run, "valid"))
         yield f"| {rows:,} | {' | '.join(aucs)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("items", "sizes"))
+    parser.add_argument("what", choices=("items", "fields", "sizes"))
     parser.add_argument("out", type=Path)
     parser.add_argument("--rows", type=float, nargs="+", default=[1e4, 1e5, 1e6, 5e6, 2e7])
     parser.add_argument(
         "--arms", nargs="+", default=[f"model.hidden={n},{n}" for n in (64, 128, 256)]
     )
     given = parser.parse_args()
-    is_items = given.what == "items"
-    for line in (
-        against_a_count(given.out) if is_items else by_size(given.out, given.rows, given.arms)
-    ):
+    measurements = {
+        "items": against_a_count(given.out),
+        "fields": by_width(given.out),
+        "sizes": by_size(given.out, given.rows, given.arms),
+    }
+    for line in measurements[given.what]:
         print(line, flush=True)
 
 
