@@ -62,13 +62,15 @@ def by_width(out: Path) -> Iterator[str]:
     There are as many test rows as other rows.
     """
     random, rows = np.random.default_rng(0), 2 * _TABLE_ROWS
-    columns, logits = {}, np.full(rows, -1.0)
+    columns: dict[str, pa.Array] = {}
+    logits = np.full(rows, -1.0)
     for field in range(max(_WIDTHS)):
         if field % 2:
-            columns[f"number_{field}"] = effect = random.normal(size=rows)
+            effect = random.normal(size=rows)
+            columns[f"number_{field}"] = pa.array(effect)
         else:
             codes = random.integers(_VALUES, size=rows)
-            columns[f"category_{field}"] = np.char.add("v", codes.astype(str))
+            columns[f"category_{field}"] = pa.array(np.char.add("v", codes.astype(str)))
             effect = random.normal(size=_VALUES)[codes]
         if field < _TELLING_FIELDS:
             logits += 0.3 * effect
