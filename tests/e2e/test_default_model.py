@@ -226,6 +226,15 @@ def test_a_log_of_one_day_prepares_for_a_whole_day_of_new_articles(prectr, tmp_p
     assert 0.5 * new <= int(hidden) <= new
 
 
+@pytest.mark.usefixtures("no_report")
+def test_a_log_that_ends_in_its_first_weekend_expects_no_new_kind_of_day(prectr, tmp_path):
+    log = news_log(tmp_path / "log.csv", range(7), 0)
+    printed = prectr("fit", log, "--out", tmp_path / "run", "data.split_by=time", *BRIEF)
+    (hidden,) = re.findall(r"refit: .* hides (.*)", printed.err)
+    assert "article" in hidden
+    assert "is_weekend" not in hidden
+
+
 def test_an_infinite_time_counts_as_the_earliest(prectr, tmp_path):
     hours = np.arange(600)
     rows = {"at": [-np.inf, *hours[1:]], "article": hours // 10, "click": (hours % 3 == 0) * 1}

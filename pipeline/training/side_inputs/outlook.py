@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from prectr.modules.schema import UNKNOWN
 from prectr.pipeline.data.dataset import Dataset
+from prectr.pipeline.data.encoding.columns import is_time_part
 from prectr.pipeline.data.encoding.id_map import IdMap
 from prectr.pipeline.data.late_values import LateValues
 from prectr.pipeline.training.side_inputs.sample import CountedRows, RowSample
@@ -76,7 +77,12 @@ class Outlook:
             are_new = (~maps[field].known[ids] for field, ids in by_field)
         elif np.ptp(held_out) < _DAY:
             start = max(moments.max() - _DAY, np.quantile(moments, _OLD_SHARE))
-            are_new = (~np.isin(ids, ids[moments < start]) for ids in self.earlier.ids)
+            # That a log's last day brought its first Saturday says nothing of the next day.
+            recurs = (is_time_part(schema.fields[field].name) for field in schema.single_valued)
+            are_new = (
+                ~(np.isin(ids, ids[moments < start]) | recurring)
+                for ids, recurring in zip(self.earlier.ids, recurs, strict=True)
+            )
         else:
             return shares
         # What is new from the first rows on, as after a gap or in a new market, is new only once.
