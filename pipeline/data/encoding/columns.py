@@ -47,11 +47,6 @@ _SPANS_AWAY = 3
 _YEARS_AWAY = 5
 
 
-def is_time_part(field: str) -> bool:
-    """Say whether a field's name is that of a time column's weekday, hour or the like."""
-    return field.endswith(tuple(f".{part}" for part in _TIME_PARTS))
-
-
 class BadCell(Exception):
     """A cell can have no id. The message follows the column's name in a sentence."""
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from prectr.modules.schema import UNKNOWN
 from prectr.pipeline.data.dataset import Dataset
-from prectr.pipeline.data.encoding.columns import is_time_part
+from prectr.pipeline.data.encoding.encoder import load_columns, owners
 from prectr.pipeline.data.encoding.id_map import IdMap
 from prectr.pipeline.data.late_values import LateValues
 from prectr.pipeline.training.side_inputs.sample import CountedRows, RowSample
@@ -78,10 +78,11 @@ class Outlook:
         elif np.ptp(held_out) < _DAY:
             start = max(moments.max() - _DAY, np.quantile(moments, _OLD_SHARE))
             # That a log's last day brought its first Saturday says nothing of the next day.
-            recurs = (is_time_part(schema.fields[field].name) for field in schema.single_valued)
+            columns = owners(load_columns(self.train.folder))
+            by_field = zip(schema.single_valued, self.earlier.ids, strict=True)
             are_new = (
-                ~(np.isin(ids, ids[moments < start]) | recurring)
-                for ids, recurring in zip(self.earlier.ids, recurs, strict=True)
+                ~np.isin(ids, ids[moments < start]) & (columns[field].role != "time")
+                for field, ids in by_field
             )
         else:
             return shares
